@@ -1,0 +1,1 @@
+"""Times ringattn beside its peers. See `python -m scripts.benchmark --help`."""
