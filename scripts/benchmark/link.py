@@ -236,7 +236,9 @@ def emulate(rank: int, world: int, link: Link) -> Iterator[Meter]:
         ranks = options.global_ranks_in_group or range(world)
         return EmulatedGroup(options.group_id, ranks, options.group_rank, link, meter)
 
-    dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=["cpu", "cuda"])
+    # One device type, as NCCL has: reading a control message then waits for the GPU, as it really would.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=[device])
     hook = sys.excepthook
     dist.init_process_group(BACKEND, rank=rank, world_size=world, store=dist.HashStore())
     sys.excepthook = hook  # torch wraps it at every start, and there are hundreds

@@ -1,0 +1,78 @@
+"""What is measured: a shape, a mask, a number of ranks and a link."""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from .link import Link
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One attention call at batch 1. The default heads are Llama-3-8B's."""
+
+    seq_len: int
+    link: Link
+    world: int = 8
+    heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    causal: bool = True
+    cu_seqlens: tuple[int, ...] | None = None
+    window: int | None = None  # how many keys a query sees, its own included
+    kernel: str = "cudnn" if ON_GPU else "auto"  # as ringattn names it
+    workload: str = "causal"
+
+    @property
+    def dense(self) -> bool:
+        return self.cu_seqlens is None and self.window is None
+
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        return self.cu_seqlens or (0, self.seq_len)
+
+    @property
+    def pairs(self) -> int:
+        """How many (query, key) pairs are visible."""
+        total = 0
+        for start, stop in pairwise(self.boundaries):
+            length = stop - start
+            reach = min(self.window or length, length)
+            total += reach * length - reach * (reach - 1) // 2 if self.causal else length * length
+        return total
+
+    @property
+    def forward_flops(self) -> int:
+        """Over all ranks, counting visible pairs only. Backward does 2.5 times as many."""
+        return 4 * self.pairs * self.heads * self.head_dim
+
+
+def pack(seq_len: int, shortest: int, longest: int, seed: int | str) -> tuple[int, ...]:
+    """Boundaries of documents with log-uniform lengths. The last one is cut to fit."""
+    rng = random.Random(seed)
+    boundaries = [0]
+    while boundaries[-1] < seq_len:
+        length = round(math.exp(rng.uniform(math.log(shortest), math.log(longest))))
+        boundaries.append(min(boundaries[-1] + length, seq_len))
+    return tuple(boundaries)
+
+
+_pools: dict[str, Tensor] = {}
+
+
+def random_tensor(role: str, *shape: int) -> Tensor:
+    """Normal values. Tensors of one role share memory, so that a new cell draws nothing."""
+    size = math.prod(shape)
+    if role not in _pools or _pools[role].numel() < size:
+        _pools[role] = torch.randn(size, dtype=DTYPE, device=DEVICE)
+    return _pools[role][:size].view(shape).detach()

@@ -1,0 +1,143 @@
+"""ringattn and its peers, each through its public call where it has one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import ringattn
+
+from . import kernels, ring_flash
+from .cell import DEVICE, ON_GPU, Cell
+from .kernels import Attend
+from .ulysses import ulysses
+
+OURS = "ringattn"
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One rank's attention, ready to be called on its shards of query, key and value."""
+
+    attend: Attend
+    layout: str = "bshd"  # or "bhsd"
+    tokens: int | None = None  # on this rank, if that may not be an equal share
+    context: Callable[[], AbstractContextManager[object]] = nullcontext  # entered outside the timing
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`prepare` does what a trainer does once a batch. It returns an `Attention`, or just its function."""
+
+    name: str  # "family: variant". ringattn is compared with each other family's fastest variant.
+    prepare: Callable[[Cell, DeviceMesh], Attention | Attend]
+    one_rank: bool = False  # no rank is slower than the first, so an emulation need not play the others
+
+
+def ours(strategy: str = "auto", *, two_dimensional: bool = False, layout: str = "bshd") -> Contender:
+    """ringattn, on the sharder that suits the mask. On two dimensions, a node is the second."""
+
+    def prepare(cell: Cell, mesh: DeviceMesh) -> Attention:
+        if two_dimensional:
+            mesh = init_device_mesh(DEVICE, (cell.world // cell.link.node_size, cell.link.node_size))
+        sharder_type = ringattn.ZigzagSharder if cell.dense else ringattn.BalancedSharder
+        if cell.window is not None:
+            sharder_type = ringattn.EquipartitionSharder
+        documents = None if cell.cu_seqlens is None else list(cell.cu_seqlens)
+        sharder = sharder_type(mesh, cell.seq_len, cu_seqlens=documents, link_speed=cell.link.speed)
+        attend = partial(
+            ringattn.attention,
+            sharder=sharder,
+            is_causal=cell.causal,
+            window_size=None if cell.window is None else (cell.window - 1, 0),
+            strategy=strategy,
+            kernel=cell.kernel,
+            layout=layout,
+        )
+        return Attention(attend, layout, len(sharder.indices))
+
+    return Contender(f"{OURS}: {strategy}" + (", 2-D" if two_dimensional else ""), prepare)
+
+
+def torch_cp(rotation: str) -> Contender:
+    """torch's `context_parallel` on cuDNN, given the layout that spares it a copy."""
+
+    def prepare(cell: Cell, mesh: DeviceMesh) -> Attention:
+        from torch.distributed.tensor.experimental import _attention as cp
+
+        @contextmanager
+        def context() -> Iterator[None]:
+            cp.set_rotate_method(rotation)
+            cp._cp_options.enable_load_balance = cell.causal  # it refuses to balance a full mask
+            positions = torch.arange(cell.seq_len, device=DEVICE)
+            patch = cp.context_parallel(mesh, buffers=[positions], buffer_seq_dims=[0])
+            patch.__enter__()
+            try:
+                with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                    yield
+            finally:
+                patch.__exit__(None, None, None)  # told of an exception, it would stay in place
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=cell.causal, enable_gqa=True)
+
+        return Attention(attend, "bhsd", context=context)
+
+    return Contender(f"torch CP: {rotation}", prepare)
+
+
+def plain_ulysses(kernel: str) -> Contender:
+    def prepare(cell: Cell, mesh: DeviceMesh) -> Attend:
+        return ulysses(kernels.KERNELS[kernel](cell), mesh.get_group())
+
+    return Contender(f"plain Ulysses: {kernel}", prepare, one_rank=True)
+
+
+def ring_flash_attn(cell: Cell) -> Contender:
+    def dense(cell: Cell, mesh: DeviceMesh) -> Attend:
+        library = ring_flash.load()
+        function = library.zigzag_ring_flash_attn_func if cell.causal else library.ring_flash_attn_func
+        return partial(function, causal=cell.causal, group=mesh.get_group())
+
+    def packed(cell: Cell, mesh: DeviceMesh) -> Attend:
+        # It cuts each document into 2W equal chunks. Moving the boundaries spares it the padding.
+        local = sorted({2 * round(bound / (2 * cell.world)) for bound in cell.boundaries})
+        attend = partial(
+            ring_flash.load().zigzag_ring_flash_attn_varlen_func,
+            cu_seqlens=torch.tensor(local, dtype=torch.int32, device=DEVICE),
+            max_seqlen=max(stop - start for start, stop in pairwise(local)),
+            causal=True,
+            group=mesh.get_group(),
+        )
+        return kernels.without_batch(attend)
+
+    if cell.dense:
+        return Contender("ring-flash-attn: " + ("zigzag" if cell.causal else "ring"), dense)
+    # Rank 0 gathers and scatters queries at every step. If another rank is slower, this flatters it.
+    return Contender("ring-flash-attn: zigzag varlen", packed, one_rank=True)
+
+
+def bare_kernel(kernel: str) -> Contender:
+    """A kernel on the whole sequence, for a cell of one rank."""
+    return Contender(f"kernel: {kernel}", lambda cell, mesh: kernels.KERNELS[kernel](cell), one_rank=True)
+
+
+def peers(cell: Cell) -> Sequence[Contender]:
+    """Every peer that is installed and supports the cell."""
+    found = []
+    if cell.heads % cell.world == 0 and (cell.kv_heads % cell.world == 0 or cell.world % cell.kv_heads == 0):
+        found += [plain_ulysses(kernel) for kernel in kernels.candidates(cell)]
+    if ON_GPU and cell.dense:
+        found += [torch_cp("allgather"), torch_cp("alltoall")]
+    if ON_GPU and cell.window is None and ring_flash.installed():
+        found.append(ring_flash_attn(cell))
+    return found

@@ -1,0 +1,129 @@
+"""Single-device kernels, for plain Ulysses and for the ideal time. None goes through ringattn.
+
+Each is prepared once for a cell's mask, and is then a differentiable function of the whole
+sequence's query, key and value, `[1, tokens, heads, head size]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from .cell import DEVICE, ON_GPU, Cell
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+FLEX_BLOCK = 128
+
+
+def cudnn(cell: Cell) -> Attend:
+    operator = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+    return _heads_first(lambda q, k, v: operator(q, k, v, None, True, 0.0, cell.causal)[0])
+
+
+def torch_flash(cell: Cell) -> Attend:
+    operator = torch.ops.aten._flash_attention_forward.default
+    window = {} if cell.window is None else {"window_size_left": cell.window - 1, "window_size_right": 0}
+    bounds, longest = _documents(cell)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return operator(q, k, v, bounds, bounds, longest, longest, 0.0, cell.causal, False, **window)[0]
+
+    return attend if bounds is None else without_batch(attend)
+
+
+def flash_attn_4(cell: Cell) -> Attend:
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    mask = {"causal": cell.causal, "window_size": (cell.window - 1, 0) if cell.window else (None, None)}
+    bounds, longest = _documents(cell)
+    if bounds is None:
+        return lambda q, k, v: flash_attn_func(q, k, v, **mask)[0]
+    mask |= {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
+    return without_batch(lambda q, k, v: flash_attn_varlen_func(q, k, v, **mask)[0])
+
+
+def flex(cell: Cell) -> Attend:
+    compiled, mask = _compiled_flex(), block_mask(cell)
+    return _heads_first(lambda q, k, v: compiled(q, k, v, block_mask=mask, enable_gqa=True))
+
+
+def sdpa(cell: Cell) -> Attend:
+    """With a dense mask, for trying the benchmark on the CPU."""
+    index = torch.arange(cell.seq_len, device=DEVICE)
+    mask = (index >= _first_keys(cell)[:, None]) & (index <= index[:, None]) if cell.causal else None
+    return _heads_first(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
+
+
+KERNELS = {kernel.__name__: kernel for kernel in (cudnn, torch_flash, flash_attn_4, flex, sdpa)}
+
+
+@cache
+def has_flash_attn_4() -> bool:
+    return ON_GPU and find_spec("flash_attn") is not None and find_spec("flash_attn.cute") is not None
+
+
+def candidates(cell: Cell) -> list[str]:
+    """The kernels that could be the fastest on a cell, the likeliest first."""
+    if not ON_GPU:
+        return ["sdpa"]
+    if cell.kernel == "cudnn" and cell.dense:
+        return ["cudnn"]
+    in_torch = ["cudnn"] if cell.dense else ["torch_flash", "flex"]
+    return ["flash_attn_4", *in_torch] if has_flash_attn_4() else in_torch
+
+
+def block_mask(cell: Cell) -> BlockMask:
+    """A causal cell's mask, built from its blocks' corners so that a new pack costs little."""
+    if cell.seq_len % FLEX_BLOCK:
+        raise ValueError(f"the sequence must be a multiple of {FLEX_BLOCK} tokens")
+    first = _first_keys(cell)
+    starts = torch.arange(0, cell.seq_len, FLEX_BLOCK, device=DEVICE)
+    touched = (starts + FLEX_BLOCK > first[::FLEX_BLOCK, None]) & (starts <= starts[:, None])
+    full = (starts >= first[FLEX_BLOCK - 1 :: FLEX_BLOCK, None]) & (starts < starts[:, None])
+
+    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = blocks[None, None].int()
+        return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key >= first[query]) & (key <= query)
+
+    return BlockMask.from_kv_blocks(*listed(touched & ~full), *listed(full), FLEX_BLOCK, visible)
+
+
+def without_batch(attend: Attend) -> Attend:
+    return lambda q, k, v: attend(q.squeeze(0), k.squeeze(0), v.squeeze(0)).unsqueeze(0)
+
+
+def _heads_first(attend: Attend) -> Attend:
+    return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+
+
+@cache
+def _compiled_flex() -> Callable[..., Tensor]:
+    # With fullgraph, too many shapes raise, where they would silently run the slow eager version.
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)  # type: ignore[return-value]
+
+
+def _documents(cell: Cell) -> tuple[Tensor | None, int]:
+    """A pack's boundaries on the device, and the longest document's length."""
+    longest = max(stop - start for start, stop in pairwise(cell.boundaries))
+    if cell.cu_seqlens is None:
+        return None, longest
+    return torch.tensor(cell.cu_seqlens, dtype=torch.int32, device=DEVICE), longest
+
+
+def _first_keys(cell: Cell) -> Tensor:
+    """Each query's first visible key. Documents and windows differ only in this."""
+    bounds = torch.tensor(cell.boundaries, device=DEVICE)
+    index = torch.arange(cell.seq_len, device=DEVICE)
+    first = bounds[torch.bucketize(index, bounds, right=True) - 1]
+    return first.maximum(index - (cell.window or cell.seq_len) + 1).int()

@@ -1,0 +1,252 @@
+"""Times contenders on a cell: interleaved, medians after warm-up, host time included.
+
+A sample is a burst of calls between two synchronisations, so the host may run ahead as it does from
+layer to layer. Backward runs on the calling thread, because a model pays for the hand-over to
+autograd's thread once a step and not once a layer. Forward alone is training's forward.
+"""
+
+from __future__ import annotations
+
+import gc
+import math
+import re
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from statistics import fmean, median
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from . import kernels
+from .cell import ON_GPU, Cell, random_tensor
+from .contenders import Attention, Contender, bare_kernel
+from .link import Link, Meter
+from .profiling import profile
+from .ranks import REAL, REAL_RANK, clock, play, worst
+
+Row = dict[str, Any]
+Step = Callable[[bool], object]  # runs forward, and backward too if told so
+Workload = Callable[[Cell, Attention], Step]
+
+MIB = 2**20
+BACKWARD_FACTOR = 3.5  # forward plus backward, in forwards' FLOPs
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much to measure."""
+
+    ranks: Sequence[int] | None = None  # by default all for a pack, else first, middle and last
+    repeats: int = 3  # samples, at most. With 0 the first call is reported, warm-up included.
+    burst: float = 0.02  # seconds that a sample lasts, at least
+    budget: float = 0.2  # seconds after which a contender gets no further sample on a rank
+    forward: bool = True  # also time forward alone
+    ideal: bool = True  # also time the kernel on the whole sequence
+    plan_every: int | None = None  # count preparation and the first call's extra once in so many calls
+    profile: bool = False
+    only: str = ""  # regular expressions on contenders' names
+    skip: str | None = None
+
+    def admits(self, contender: Contender) -> bool:
+        skipped = self.skip is not None and re.search(self.skip, contender.name)
+        return bool(re.search(self.only, contender.name)) and not skipped
+
+    def ranks_of(self, cell: Cell) -> list[int]:
+        if REAL:
+            return [REAL_RANK]
+        if self.ranks is not None:
+            return list(dict.fromkeys(rank % cell.world for rank in self.ranks))
+        if cell.cu_seqlens is not None:
+            return list(range(cell.world))
+        return sorted({0, (cell.world - 1) // 2, cell.world - 1})
+
+
+def one_call(cell: Cell, attention: Attention) -> Step:
+    """The usual workload: one attention call on random shards."""
+    tokens = cell.seq_len // cell.world if attention.tokens is None else attention.tokens
+
+    def shard(role: str, heads: int) -> torch.Tensor:
+        middle = (tokens, heads) if attention.layout == "bshd" else (heads, tokens)
+        return random_tensor(role, 1, *middle, cell.head_dim)
+
+    heads = {"query": cell.heads, "key": cell.kv_heads, "value": cell.kv_heads}
+    inputs = [shard(role, count).requires_grad_() for role, count in heads.items()]
+    grad_out = shard("gradient", cell.heads)
+
+    def step(backward: bool) -> object:
+        out = attention.attend(*inputs)
+        return torch.autograd.grad(out, inputs, grad_out) if backward else out
+
+    return step
+
+
+def prepare(contender: Contender, cell: Cell, mesh: DeviceMesh) -> Attention:
+    prepared = contender.prepare(cell, mesh)
+    return prepared if isinstance(prepared, Attention) else Attention(prepared)
+
+
+def describe(cell: Cell, contender: str) -> Row:
+    """The columns that say what a row is about."""
+    link = str(cell.link) if cell.world > 1 else None
+    return {
+        "workload": cell.workload,
+        "seq_len": cell.seq_len,
+        "world": cell.world,
+        "link": link,
+        "contender": contender,
+    }
+
+
+@contextmanager
+def reporting(row: Row) -> Iterator[None]:
+    """Put a failure in the row, and its traceback on stderr, so that the others can go on."""
+    try:
+        yield
+    except Exception as error:
+        print(f"{row['contender']} failed:\n{traceback.format_exc()}", file=sys.stderr)
+        row["error"] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+        if REAL:
+            raise  # the other ranks are waiting in a collective
+        clock()  # its transfers must end before their buffers are used again
+
+
+@dataclass
+class _Run:
+    """One contender on one rank."""
+
+    row: Row  # the contender's, over all ranks
+    attention: Attention
+    step: Step
+    first: float  # seconds to prepare and make the first call
+    sent_bytes: int | None
+    peak_bytes: float | None
+    samples: dict[bool, list[float]] = field(default_factory=dict)  # by whether backward ran too
+    host: list[float] = field(default_factory=list)
+
+    def sample(self, backward: bool, effort: Effort) -> None:
+        share = 1 if backward else 1 / BACKWARD_FACTOR
+        samples = self.samples.setdefault(backward, [])
+        if samples and sum(samples) >= effort.budget * share:
+            return
+        with self.attention.context():
+            if samples:
+                estimate = samples[-1]
+            else:
+                estimate, host = self._time(backward, 1)
+            calls = math.ceil(effort.burst * share / estimate)
+            seconds = estimate
+            if samples or calls > 1:  # else the call that sized the burst was a sample already
+                seconds, host = self._time(backward, max(calls, 1))
+        samples.append(seconds)
+        if backward:
+            self.host.append(host)
+
+    def _time(self, backward: bool, calls: int) -> tuple[float, float]:
+        worst(0.0)
+        start = clock()
+        for _ in range(calls):
+            self.step(backward)
+        queued = time.perf_counter()
+        return worst(clock() - start) / calls, (queued - start) / calls
+
+    def result(self, effort: Effort) -> Row:
+        seconds = median(self.samples.get(True) or [self.first])
+        result = {"ms": 1e3 * seconds, "sent_bytes": self.sent_bytes, "peak_bytes": self.peak_bytes}
+        if self.host:
+            result["host_ms"] = 1e3 * median(self.host)
+        if self.samples.get(False):
+            result["forward_ms"] = 1e3 * median(self.samples[False])
+        if effort.plan_every is not None:
+            planning = max(self.first - seconds, 0.0)
+            result["planning_ms"] = 1e3 * planning
+            result["ms"] = 1e3 * (seconds + planning / effort.plan_every)
+        return result
+
+
+def _start(
+    row: Row, contender: Contender, cell: Cell, mesh: DeviceMesh, meter: Meter | None, workload: Workload
+) -> _Run:
+    """Prepare and make the first call, which warms up and gives the bytes and the memory."""
+    start = clock()
+    attention = prepare(contender, cell, mesh)
+    preparing = clock() - start
+    step = workload(cell, attention)
+    with attention.context():
+        sent = meter.sent_bytes if meter else 0
+        if ON_GPU:
+            torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated() if ON_GPU else 0
+        worst(0.0)
+        start = clock()
+        step(True)
+        first = worst(preparing + clock() - start)
+    peak = worst(torch.cuda.max_memory_allocated() - held) if ON_GPU else None
+    return _Run(row, attention, step, first, meter.sent_bytes - sent if meter else None, peak)
+
+
+def _measure_rank(
+    cell: Cell, rank: int, entries: Sequence[tuple[Contender, Row]], effort: Effort, workload: Workload
+) -> None:
+    with play(cell, rank) as (mesh, meter), torch.autograd.set_multithreading_enabled(False):
+        runs = []
+        for contender, row in entries:
+            with reporting(row):
+                runs.append(_start(row, contender, cell, mesh, meter, workload))
+        for backward in (True, False) if effort.forward else (True,):
+            for run in runs * effort.repeats:
+                if "error" not in run.row:
+                    with reporting(run.row):
+                        run.sample(backward, effort)
+        for run in runs:
+            if "error" in run.row:
+                continue
+            run.row["ranks"][rank] = run.result(effort)
+            if effort.profile and len(run.row["ranks"]) == 1:
+                with reporting(run.row), run.attention.context():
+                    profile(f"{run.row['contender']}, {cell.workload}, {cell.seq_len}, rank {rank}", run.step)
+
+
+def measure(
+    cell: Cell, contenders: Sequence[Contender], effort: Effort | None = None, workload: Workload = one_call
+) -> list[Row]:
+    """A row for each contender, with its slowest rank's times and each rank's under "ranks"."""
+    effort = effort or Effort()
+    # A full collection takes longer than most calls. This way later ones look only at new objects.
+    gc.collect()
+    gc.freeze()
+    entries = [(c, describe(cell, c.name) | {"ranks": {}}) for c in contenders if effort.admits(c)]
+    for rank in effort.ranks_of(cell):
+        due = [(c, row) for c, row in entries if "error" not in row and not (c.one_rank and row["ranks"])]
+        if due:
+            _measure_rank(cell, rank, due, effort, workload)
+    ideal = _ideal(cell, effort) if effort.ideal and entries else {}
+    return [row if "error" in row else row | _over_ranks(cell, row["ranks"]) | ideal for _, row in entries]
+
+
+def _over_ranks(cell: Cell, ranks: dict[int, Row]) -> Row:
+    slowest = max(ranks, key=lambda rank: ranks[rank]["ms"])
+    row = {"slowest_rank": None if REAL else slowest, "forward_flops": cell.forward_flops / cell.world}
+    for key, value in ranks[slowest].items():
+        if value is not None:
+            row[key] = (fmean if key == "sent_bytes" else max)(result[key] for result in ranks.values())
+    return row
+
+
+_ideals: dict[Cell, Row] = {}
+
+
+def _ideal(cell: Cell, effort: Effort) -> Row:
+    """The kernel on the whole sequence, divided by the number of ranks."""
+    whole = replace(cell, world=1, link=Link(math.inf), workload="")
+    kernel = kernels.candidates(cell)[0]
+    if whole not in _ideals or (effort.forward and "forward_ms" not in _ideals[whole]):
+        plain = Effort(None, max(effort.repeats, 1), effort.burst, effort.budget, effort.forward, ideal=False)
+        (_ideals[whole],) = measure(whole, [bare_kernel(kernel)], plain)
+    row = _ideals[whole]
+    times = {f"ideal_{key}": row[key] / cell.world for key in ("ms", "forward_ms") if key in row}
+    return times | {"ideal_kernel": kernel}
