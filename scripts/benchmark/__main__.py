@@ -84,7 +84,8 @@ def run(names: Sequence[str], options: Options, path: Path | None) -> dict[str, 
     results: dict[str, Any] = {"machine": machine, "options": repr(options), "suites": {}}
     for name in names:
         start = time.perf_counter()
-        suite = results["suites"][name] = {"about": SUITES[name].__doc__, "rows": []}
+        suite: dict[str, Any] = {"about": SUITES[name].__doc__, "rows": []}
+        results["suites"][name] = suite
         try:
             for row in SUITES[name](options):
                 suite["rows"].append(row)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -47,13 +48,15 @@ def ours(strategy: str = "auto", *, two_dimensional: bool = False, layout: str =
     """ringattn, on the sharder that suits the mask. On two dimensions, a node is the second."""
 
     def prepare(cell: Cell, mesh: DeviceMesh) -> Attention:
+        speed: Any = cell.link.speed
         if two_dimensional:
+            speed = (speed, cell.link.node_speed or speed)
             mesh = init_device_mesh(DEVICE, (cell.world // cell.link.node_size, cell.link.node_size))
         sharder_type = ringattn.ZigzagSharder if cell.dense else ringattn.BalancedSharder
         if cell.window is not None:
             sharder_type = ringattn.EquipartitionSharder
         documents = None if cell.cu_seqlens is None else list(cell.cu_seqlens)
-        sharder = sharder_type(mesh, cell.seq_len, cu_seqlens=documents, link_speed=cell.link.speed)
+        sharder = sharder_type(mesh, cell.seq_len, cu_seqlens=documents, link_speed=speed)
         attend = partial(
             ringattn.attention,
             sharder=sharder,

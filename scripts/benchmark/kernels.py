@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,10 @@ def torch_flash(cell: Cell) -> Attend:
 def flash_attn_4(cell: Cell) -> Attend:
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
-    mask = {"causal": cell.causal, "window_size": (cell.window - 1, 0) if cell.window else (None, None)}
+    mask: dict[str, Any] = {
+        "causal": cell.causal,
+        "window_size": (cell.window - 1, 0) if cell.window else (None, None),
+    }
     bounds, longest = _documents(cell)
     if bounds is None:
         return lambda q, k, v: flash_attn_func(q, k, v, **mask)[0]

@@ -219,7 +219,9 @@ def measure(
     # A full collection takes longer than most calls. This way later ones look only at new objects.
     gc.collect()
     gc.freeze()
-    entries = [(c, describe(cell, c.name) | {"ranks": {}}) for c in contenders if effort.admits(c)]
+    entries: list[tuple[Contender, Row]] = [
+        (c, describe(cell, c.name) | {"ranks": {}}) for c in contenders if effort.admits(c)
+    ]
     for rank in effort.ranks_of(cell):
         due = [(c, row) for c, row in entries if "error" not in row and not (c.one_rank and row["ranks"])]
         if due:

@@ -44,7 +44,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         axis.set_xscale("log", base=2)
         axis.set_xticks(lengths, [tokens(length) for length in lengths])
         where = f"emulated link of {link} GB/s" if machine["emulated"] else "real link"
-        axis.set(title=f"Slowest of {world} ranks, {where}", xlabel="tokens in the whole sequence")
+        axis.set(title=f"{world} ranks, {where}", xlabel="tokens in the whole sequence")
         axis.grid(alpha=0.3)
     axes[0].set(ylabel="TFLOP/s a rank", ylim=(0, None))
     axes[-1].legend(loc="lower right")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from collections.abc import Iterator
@@ -28,6 +29,11 @@ def real_group() -> Iterator[None]:
         dist.init_process_group("nccl" if ON_GPU else "gloo")
     yield
     if REAL:
+        # A group that a mesh keeps alive until the interpreter exits can abort the process.
+        _real_meshes.clear()
+        gc.unfreeze()
+        gc.collect()
+        dist.barrier()
         dist.destroy_process_group()
 
 

@@ -173,7 +173,7 @@ def lengths(options: Options) -> Iterator[Row]:
         varied = [replace(cell, seq_len=n) for n in random.Random(0).sample(spread, options.steps)]
         for contender in filter(effort.admits, options.ours("auto")):
             for rank in effort.ranks_of(cell):
-                row = describe(cell, contender.name) | {"ranks": {rank: {}}}
+                row: Row = describe(cell, contender.name) | {"ranks": {rank: {}}}
                 with reporting(row):
                     # The first step warms up, and the fixed length is timed before and after the others.
                     seconds = _time_steps(contender, [cell] * 3 + varied + [cell] * 2, rank)
@@ -189,7 +189,7 @@ def lengths(options: Options) -> Iterator[Row]:
 
 def link(options: Options) -> Iterator[Row]:
     """The link itself: all-to-alls back to back. On an emulated one, the ideal is the time it should take."""
-    for cell in options.cells(32 * K):
+    for cell in options.cells(128 * K):
         sent = random_tensor("key", cell.world, cell.seq_len // cell.world, cell.head_dim)
         received, calls = torch.full_like(sent, torch.nan), 50
         with play(cell, cell.world // 2) as (mesh, meter):
