@@ -1,0 +1,1 @@
+"""Who computes and sends what. Integers only: no tensors, no ranks talking."""

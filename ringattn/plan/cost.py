@@ -1,0 +1,156 @@
+"""Predicted seconds of a forward and backward pass under each strategy, on the slowest rank.
+
+It uses nothing that could differ between ranks, not even which kernels they have. The constants
+are an H100's; only their ratios matter for the choice.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ringattn.plan.heads import ulysses_rounds
+from ringattn.plan.ranges import length
+from ringattn.plan.ring import RingPlan
+
+FLOPS = 570e12
+MEMORY = 2.4e12  # Bytes a second that copies and merges read or write.
+LATENCY = 10e-6  # Of one transfer.
+CALL = 60e-6  # What the GPU loses to one more kernel call, forward and backward.
+HOST_CALL, HOST_STEP = 350e-6, 450e-6  # Python's time for the whole call, and for each step or round.
+FORWARD = 2 / 7  # The forward pass's share of the arithmetic.
+ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to the ring's fixed memory.
+HEAD_GROUPS = (1, 2, 4, 8)
+
+
+class Heads(NamedTuple):
+    batch: int  # One, where the plan lays the batch's rows end to end.
+    heads: int
+    key_heads: int
+    head_size: int
+    value_size: int
+    itemsize: int
+
+    @property
+    def flops_per_pair(self) -> float:
+        return 7.0 * self.batch * self.heads * (self.head_size + self.value_size)
+
+    @property
+    def head_bytes(self) -> int:
+        """Of one token's key and value, or query and output, for one head."""
+        return self.batch * (self.head_size + self.value_size) * self.itemsize
+
+
+class Estimate(NamedTuple):
+    strategy: str
+    seconds: float
+    head_groups: int = 1
+    sent: int = 0  # Bytes, by the rank that sends most.
+    fetched: int = 0  # Bytes of remote keys that one rank holds at once.
+
+
+def ring(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
+    ranks, steps = np.arange(plan.size), len(plan.distances)
+    key_bytes = heads.key_heads * heads.head_bytes
+    largest = [int(plan.traffic[ranks, ranks - distance].max()) * key_bytes for distance in plan.distances]
+    link = sum(largest) / speed + steps * LATENCY
+    # Ranks wait for each other at every step, so each step lasts as long as its busiest rank's.
+    work = _work(plan, heads) * _step_imbalance(plan) + steps * (CALL + 7 * _query_pass(plan, heads))
+    forward = max(FORWARD * work, link + FORWARD * work / (steps + 1))
+    backward = max((1 - FORWARD) * work + link / max(steps, 1), 2 * link)
+    seconds = max(forward + backward, HOST_CALL + steps * HOST_STEP)
+    return Estimate("ring", seconds, 1, _sent(plan, key_bytes), 2 * max(largest, default=0))
+
+
+def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
+    key_bytes = heads.key_heads * heads.head_bytes
+    largest = int(max(plan.traffic.sum(0).max(), plan.traffic.sum(1).max())) * key_bytes
+    if not largest:
+        return ring(plan, heads, speed)._replace(strategy="allgather")
+
+    def estimate(groups: int) -> Estimate:
+        link = largest / speed + groups * LATENCY
+        work = _work(plan, heads) + 2 * groups * CALL + 8 * _query_pass(plan, heads) + 6 * largest / MEMORY
+        local = work * _local_share(plan)
+        remote = work - local
+        forward = max(
+            max(FORWARD * local, link / groups) + FORWARD * remote, link + FORWARD * remote / groups
+        )
+        ends = 2 * link / groups if groups > 1 else link + max(link, (1 - FORWARD) * local)
+        backward = max((1 - FORWARD) * remote + max(ends, (1 - FORWARD) * local), 2 * link)
+        seconds = max(forward + backward, HOST_CALL + 1.7 * groups * HOST_STEP)
+        return Estimate(
+            "allgather", seconds, groups, _sent(plan, key_bytes), min(largest, 2 * largest // groups)
+        )
+
+    return min((estimate(n) for n in HEAD_GROUPS if n <= heads.key_heads), key=_seconds)
+
+
+def ulysses(plan: RingPlan, heads: Heads, speed: float, ranks: int) -> Estimate:
+    """`plan` places the tokens on all ranks, `ranks` of which exchange heads."""
+    own_heads = -(-heads.heads // ranks)
+    rounds = ulysses_rounds(heads.heads, heads.key_heads, ranks, 1, share_keys=False)
+    key_heads = max(sum(length([group.keys]) for group in own) for own in zip(*rounds, strict=True))
+    queries, keys = (ranks * max(map(_tokens, side)) * heads.head_bytes for side in (plan.queries, plan.keys))
+    queries, keys = queries * own_heads, keys * key_heads
+    pairs = sum(block.pairs for block in plan.mask.blocks) * ranks / plan.size
+    work = pairs * heads.flops_per_pair * own_heads / heads.heads / FLOPS + 8 * (queries + keys) / MEMORY
+    away = (ranks - 1) / ranks
+
+    def estimate(groups: int) -> Estimate:
+        # In each pass the first round's arrival and the last round's return are not hidden.
+        link = away * (queries + keys) / speed + 3 * groups * LATENCY
+        exposed = away * (queries / groups + keys / min(groups, key_heads)) / speed + 3 * LATENCY
+        busy = work + groups * CALL
+        seconds = sum(max(share * busy + exposed, link) for share in (FORWARD, 1 - FORWARD))
+        seconds = max(seconds, HOST_CALL + 2 * groups * HOST_STEP)
+        return Estimate("ulysses", seconds, groups, round(2 * away * (queries + keys)))
+
+    return min((estimate(n) for n in HEAD_GROUPS if n <= own_heads), key=_seconds)
+
+
+def estimates(plan: RingPlan, heads: Heads, speed: float) -> list[Estimate]:
+    """Every strategy of a 1-D mesh. `speed` is in bytes a second."""
+    return [ring(plan, heads, speed), allgather(plan, heads, speed), ulysses(plan, heads, speed, plan.size)]
+
+
+def fastest(options: list[Estimate]) -> Estimate:
+    return min(
+        (e for e in options if e.strategy != "allgather" or e.fetched <= ALLGATHER_LIMIT), key=_seconds
+    )
+
+
+def _seconds(estimate: Estimate) -> float:
+    return estimate.seconds
+
+
+def _tokens(pieces: list) -> int:
+    return sum(piece.stop - piece.start for piece in pieces)
+
+
+def _work(plan: RingPlan, heads: Heads) -> float:
+    return max(plan.pairs) * heads.flops_per_pair / FLOPS
+
+
+def _query_pass(plan: RingPlan, heads: Heads) -> float:
+    """Reading or writing one rank's output once."""
+    return max(map(_tokens, plan.queries)) * heads.heads * heads.head_bytes / 2 / MEMORY
+
+
+def _sent(plan: RingPlan, key_bytes: int) -> int:
+    """Keys go out in both passes, and the gradients of fetched keys go back."""
+    return int((2 * plan.traffic.sum(0) + plan.traffic.sum(1)).max()) * key_bytes
+
+
+def _local_share(plan: RingPlan) -> float:
+    """Roughly, the share of the work that needs no fetched key."""
+    own = max(map(_tokens, plan.keys)) / 2
+    return own / (own + plan.traffic.sum(1).max())
+
+
+def _step_imbalance(plan: RingPlan) -> float:
+    """Roughly, how unevenly the ranks' work falls on the ring's steps. Zigzag on one document gives 1."""
+    if len(plan.mask.blocks) <= plan.mask.rows or not plan.distances:
+        return 1.0
+    ranks = np.arange(plan.size)
+    by_step = np.stack([plan.traffic[ranks, ranks - distance] for distance in plan.distances])
+    return float((by_step.max(1).sum() / by_step.sum(0).max()) ** 0.5)

@@ -1,0 +1,64 @@
+"""Lists of half-open token ranges."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+Range = tuple[int, int]
+
+
+def length(ranges: Iterable[Range]) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+def chunks(start: int, stop: int, count: int) -> list[Range]:
+    """Cut a range into `count` chunks, sized as `torch.tensor_split` sizes them."""
+    size, extra = divmod(stop - start, count)
+    return list(pairwise(start + i * size + min(i, extra) for i in range(count + 1)))
+
+
+def coalesce(ranges: Iterable[Range]) -> list[Range]:
+    """The same tokens in the same order, in as few ranges as possible."""
+    result: list[Range] = []
+    for start, stop in ranges:
+        if result and result[-1][1] == start:
+            result[-1] = (result[-1][0], stop)
+        elif start < stop:
+            result.append((start, stop))
+    return result
+
+
+def union(ranges: Iterable[Range]) -> list[Range]:
+    """The tokens of any of the ranges, sorted, each once."""
+    result: list[Range] = []
+    for start, stop in sorted(ranges):
+        if result and start <= result[-1][1]:
+            result[-1] = (result[-1][0], max(stop, result[-1][1]))
+        elif start < stop:
+            result.append((start, stop))
+    return result
+
+
+def intersect(start: int, stop: int, ordered: Sequence[Range]) -> list[Range]:
+    """The parts of one range that lie in a sorted list of disjoint ranges."""
+    result = []
+    for i in range(bisect_right(ordered, start, key=lambda r: r[1]), len(ordered)):
+        if ordered[i][0] >= stop:
+            break
+        result.append((max(start, ordered[i][0]), min(stop, ordered[i][1])))
+    return result
+
+
+def split(ranges: Sequence[Range], count: int) -> list[list[Range]]:
+    """Cut the tokens of `ranges`, in their order, into `count` chunks."""
+    cuts = chunks(0, length(ranges), count)
+    parts: list[list[Range]] = [[] for _ in cuts]
+    part = offset = 0
+    for start, stop in ranges:
+        while start < stop:
+            while cuts[part][1] <= offset:
+                part += 1
+            taken = min(stop - start, cuts[part][1] - offset)
+            parts[part].append((start, start + taken))
+            start, offset = start + taken, offset + taken
+    return parts

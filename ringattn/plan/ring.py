@@ -1,0 +1,179 @@
+"""A mask intersected with a placement: each rank's blocks, and the keys it must fetch for them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ringattn.plan.blocks import Block, join
+from ringattn.plan.ranges import Range, coalesce, intersect, length, union
+from ringattn.plan.sequence import Mask, Sequence
+
+Placement = list[list[Range]]  # Each rank's sharded tokens, in its local order.
+
+
+class Piece(NamedTuple):
+    """Consecutive tokens of the sequence, and where they lie in a rank's tensor."""
+
+    start: int
+    stop: int
+    offset: int
+    replicated: bool = False
+
+    def rows(self, start: int, stop: int) -> Range:
+        return self.offset + start - self.start, self.offset + stop - self.start
+
+
+@dataclass
+class Stage:
+    """One exchange of keys, and the blocks that the fetched keys serve. The local stage fetches none."""
+
+    blocks: list[Block]
+    keys: list[Range]  # The tokens that the blocks' columns stand for.
+    send: list[Range] = field(default_factory=list)  # Local rows, peer after peer.
+    send_counts: list[int] = field(default_factory=list)
+    receive_counts: list[int] = field(default_factory=list)
+    reorder: list[Range] | None = None  # The received rows in the blocks' order, if that differs.
+
+
+class RingPlan:
+    """Every rank derives the same plan, so each send meets its receive."""
+
+    def __init__(self, mask: Mask, queries: Placement, keys: Placement) -> None:
+        self.mask = mask
+        self.size = len(queries)
+        self.queries = [_pieces(mask.queries, ranges, mask.rows) for ranges in queries]
+        same = keys is queries and mask.keys is mask.queries
+        self.keys = self.queries if same else [_pieces(mask.keys, ranges, mask.rows) for ranges in keys]
+
+    @cached_property
+    def _seen(self) -> list[list[Block]]:
+        """For each rank, the mask's rows for its sharded queries."""
+        return [
+            [
+                block
+                for piece in pieces
+                if not piece.replicated
+                for i in self.mask.blocks_of_queries(piece.start, piece.stop)
+                if (block := self.mask.blocks[i].clip(piece.start, piece.stop))
+            ]
+            for pieces in self.queries
+        ]
+
+    @cached_property
+    def _needs(self) -> list[list[Range]]:
+        return [union((block.k_start, block.k_stop) for block in blocks) for blocks in self._seen]
+
+    @cached_property
+    def pairs(self) -> list[int]:
+        """Visible pairs in each rank's sharded queries."""
+        return [sum(block.pairs for block in blocks) for blocks in self._seen]
+
+    @cached_property
+    def traffic(self) -> np.ndarray:
+        """`[reader, owner]`: how many keys travel."""
+        traffic = np.zeros((self.size, self.size), dtype=np.int64)
+        owned = [
+            (p.start, p.stop, r) for r, pieces in enumerate(self.keys) for p in pieces if not p.replicated
+        ]
+        if owned:
+            starts, stops, owners = np.array(sorted(owned)).T
+            for reader, needs in enumerate(self._needs):
+                if needs:
+                    # How many needed keys lie below a token is piecewise linear in the token.
+                    edges = np.array(needs)
+                    sizes = edges[:, 1] - edges[:, 0]
+                    below = np.stack([sizes.cumsum() - sizes, sizes.cumsum()], axis=1)
+                    first, last = np.interp([starts, stops], edges.ravel(), below.ravel())
+                    traffic[reader] = np.bincount(owners, np.rint(last - first), self.size)
+        np.fill_diagonal(traffic, 0)
+        return traffic
+
+    @cached_property
+    def distances(self) -> list[int]:
+        """The ring steps in which any rank fetches anything."""
+        readers, owners = self.traffic.nonzero()
+        return np.flatnonzero(np.bincount((readers - owners) % self.size)).tolist()
+
+    def local_stage(self, rank: int) -> Stage:
+        # Replicated queries meet replicated keys on every rank; only the first counts them.
+        blocks = self._blocks(self.queries[rank], self.keys[rank], replicated_pairs=rank == 0)
+        return Stage(blocks, [(piece.start, piece.stop) for piece in self.keys[rank]])
+
+    def remote_stages(self, rank: int, *, at_once: bool) -> list[Stage]:
+        """One stage a ring step, or one for them all."""
+        if at_once:
+            return [self._remote_stage(rank, self.distances)] if self.distances else []
+        return [self._remote_stage(rank, [distance]) for distance in self.distances]
+
+    def _remote_stage(self, rank: int, distances: list[int]) -> Stage:
+        send: list[Range] = []
+        keys: list[Range] = []
+        send_counts, receive_counts = [0] * self.size, [0] * self.size
+        for reader in sorted((rank + distance) % self.size for distance in distances):
+            rows = [piece.rows(*tokens) for piece, tokens in self._transfer(rank, reader)]
+            send += rows
+            send_counts[reader] = length(rows)
+        for owner in sorted((rank - distance) % self.size for distance in distances):
+            fetched = [tokens for _, tokens in self._transfer(owner, rank)]
+            keys += fetched
+            receive_counts[owner] = length(fetched)
+
+        queries = [piece for piece in self.queries[rank] if not piece.replicated]
+        stage = Stage(
+            self._blocks(queries, _laid_out(keys)), keys, coalesce(send), send_counts, receive_counts
+        )
+        if len(stage.blocks) > 2:
+            # A document's keys arrive scattered over its owners. One copy may save many kernel calls.
+            blocks = self._blocks(queries, _laid_out(sorted(keys)))
+            if len(blocks) < len(stage.blocks):
+                stage.reorder = coalesce(p.rows(p.start, p.stop) for p in sorted(_laid_out(keys)))
+                stage.blocks, stage.keys = blocks, sorted(keys)
+        return stage
+
+    def _transfer(self, owner: int, reader: int) -> list[tuple[Piece, Range]]:
+        if not self.traffic[reader, owner]:
+            return []
+        return [
+            (piece, tokens)
+            for piece in self.keys[owner]
+            if not piece.replicated
+            for tokens in intersect(piece.start, piece.stop, self._needs[reader])
+        ]
+
+    def _blocks(self, queries: list[Piece], keys: list[Piece], replicated_pairs: bool = True) -> list[Block]:
+        keys_of: dict[int, list[Piece]] = defaultdict(list)
+        for k in keys:
+            for document in self.mask.blocks_of_keys(k.start, k.stop):
+                keys_of[document].append(k)
+        found: dict[int, list[Block]] = defaultdict(list)
+        for q in queries:
+            for document in self.mask.blocks_of_queries(q.start, q.stop):
+                for k in keys_of.get(document, ()):
+                    block = self.mask.blocks[document].clip(q.start, q.stop, k.start, k.stop)
+                    if block and (replicated_pairs or not (q.replicated and k.replicated)):
+                        found[document].append(block.shift(q.offset - q.start, k.offset - k.start))
+        return [block for blocks in found.values() for block in join(blocks)]
+
+
+def _laid_out(ranges: Iterable[Range]) -> list[Piece]:
+    pieces, offset = [], 0
+    for start, stop in coalesce(ranges):
+        pieces.append(Piece(start, stop, offset))
+        offset += stop - start
+    return pieces
+
+
+def _pieces(sequence: Sequence, ranges: list[Range], rows: int) -> list[Piece]:
+    held = sequence.with_replicated(ranges)
+    pieces, offset = [], 0
+    for row in range(rows):
+        base = row * sequence.length
+        for i, (start, stop) in enumerate(held):
+            if start < stop:
+                pieces.append(Piece(base + start, base + stop, offset, i in (0, len(held) - 1)))
+                offset += stop - start
+    return pieces

@@ -1,0 +1,95 @@
+"""One batch's sequence, and the mask that two of them make."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ringattn.plan.blocks import UNBOUNDED, Block, tight
+from ringattn.plan.ranges import Range
+
+
+class Document(NamedTuple):
+    start: int
+    stop: int
+    real_start: int  # Without the padding at either end.
+    real_stop: int
+
+
+@dataclass(frozen=True)
+class Sequence:
+    length: int
+    rows: tuple[tuple[Document, ...], ...]  # One row stands for a whole batch of equal rows.
+    replicated: tuple[int, int] = (0, 0)
+
+    @staticmethod
+    def plain(length: int) -> "Sequence":
+        return Sequence(length, ((Document(0, length, 0, length),),))
+
+    @property
+    def sharded(self) -> Range:
+        return self.replicated[0], self.length - self.replicated[1]
+
+    @property
+    def all_replicated(self) -> bool:
+        return sum(self.replicated) == self.length
+
+    def with_replicated(self, ranges: list[Range]) -> list[Range]:
+        """All that a rank with these ranges holds, in its local order."""
+        start, stop = self.sharded
+        return [(0, start), *ranges, (stop, self.length)]
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The visible pairs, as one block a document.
+
+    Where batch rows differ they are laid end to end, so that token i of row b has the number
+    b * length + i, and the batch is planned as one long row.
+    """
+
+    queries: Sequence
+    keys: Sequence
+    window: tuple[int, int] = (-1, -1)  # A causal mask is (-1, 0).
+    bottom_right: bool = False
+
+    @property
+    def rows(self) -> int:
+        return max(len(self.queries.rows), len(self.keys.rows))
+
+    def documents(self, row: int) -> list[tuple[Document, Document, int]]:
+        """Each query document, its key document, and what alignment adds to a query's position."""
+        queries, keys = (s.rows[row % len(s.rows)] for s in (self.queries, self.keys))
+        return [
+            (q, k, (k.stop - k.start) - (q.stop - q.start) if self.bottom_right else 0)
+            for q, k in zip(queries, keys, strict=True)
+        ]
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Sorted and disjoint, both by query and by key."""
+        left, right = (UNBOUNDED if side < 0 else side for side in self.window)
+        blocks = []
+        for row in range(self.rows):
+            for q, k, shift in self.documents(row):
+                diagonal = k.start - q.start + shift
+                block = tight(*q[2:], *k[2:], diagonal - left, diagonal + right)
+                if block:
+                    blocks.append(block.shift(row * self.queries.length, row * self.keys.length))
+        return blocks
+
+    @cached_property
+    def _query_stops(self) -> list[int]:
+        return [block.q_stop for block in self.blocks]
+
+    @cached_property
+    def _key_stops(self) -> list[int]:
+        return [block.k_stop for block in self.blocks]
+
+    def blocks_of_queries(self, start: int, stop: int) -> range:
+        first, last = bisect_right(self._query_stops, start), bisect_right(self._query_stops, stop - 1)
+        return range(first, last + (last < len(self.blocks) and self.blocks[last].q_start < stop))
+
+    def blocks_of_keys(self, start: int, stop: int) -> range:
+        first, last = bisect_right(self._key_stops, start), bisect_right(self._key_stops, stop - 1)
+        return range(first, last + (last < len(self.blocks) and self.blocks[last].k_start < stop))
