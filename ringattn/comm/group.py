@@ -1,0 +1,160 @@
+"""A mesh's ranks, numbered by their place in it.
+
+Everything travels by all-to-all with per-peer sizes. It costs the host a third of a batched send
+and receive, takes uneven and empty parts on every back end, and needs no warming up.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
+
+
+class Axis(NamedTuple):
+    group: dist.ProcessGroup
+    members: list[int]  # Global ranks, in the mesh's order.
+    rank: int
+    places: list[int] | None  # Each group rank's place in the mesh, if that is not its own number.
+    spread: int  # The widest gap between global ranks along this dimension, anywhere in the mesh.
+
+
+class Transfer:
+    """An exchange under way. It keeps what is sent alive until it has been waited for."""
+
+    def __init__(self, received: Tensor, work: dist.Work | None = None, sent: Tensor | None = None) -> None:
+        self._received, self._work, self._sent = received, work, sent
+
+    def wait(self) -> Tensor:
+        if self._work is not None:
+            self._work.wait()
+            self._work = self._sent = None
+        return self._received
+
+
+class Group:
+    """One rank's view of a mesh of up to two dimensions; with none, it is a rank alone."""
+
+    def __init__(self, axes: Sequence[Axis] = (), device_type: str = "cpu") -> None:
+        self.axes = tuple(axes)
+        self.device_type = device_type
+        self.shape = tuple(len(axis.members) for axis in axes)
+        self.size = math.prod(self.shape)
+        self.rank = 0
+        for axis in axes:
+            self.rank = self.rank * len(axis.members) + axis.rank
+
+    @staticmethod
+    def of(mesh: Mesh) -> "Group":
+        if mesh is None:
+            return Group()
+        if isinstance(mesh, dist.ProcessGroup):
+            members = dist.get_process_group_ranks(mesh)
+            axis = Axis(mesh, members, mesh.rank(), None, max(members) - min(members))
+            on_gpu = dist.get_backend(mesh) != "gloo" and torch.cuda.is_available()
+            return Group([axis], "cuda" if on_gpu else "cpu")
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(
+                f"mesh must be a DeviceMesh, a ProcessGroup that this rank belongs to, or None for one "
+                f"device; got {type(mesh).__name__}."
+            )
+        if mesh.ndim > 2:
+            raise ValueError(
+                f"mesh has {mesh.ndim} dimensions; expected 1, or 2 for (ring, Ulysses). "
+                'Pass a slice of it, such as mesh["cp"].'
+            )
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:
+            raise ValueError(f"Rank {dist.get_rank()} is not in {mesh}. Build sharders on its ranks only.")
+        axes, ranks = [], np.array(mesh.mesh.tolist())
+        for dim in range(mesh.ndim):
+            line = tuple(slice(None) if d == dim else place for d, place in enumerate(coordinate))
+            members, group = ranks[line].tolist(), mesh.get_group(dim)
+            by_group_rank = dist.get_process_group_ranks(group)
+            places = None if by_group_rank == members else [members.index(r) for r in by_group_rank]
+            axes.append(Axis(group, members, coordinate[dim], places, int(np.ptp(ranks, dim).max())))
+        return Group(axes, mesh.device_type)
+
+    def along(self, dim: int) -> "Group":
+        return Group([self.axes[dim]], self.device_type)
+
+    def same_ranks(self, other: "Group") -> bool:
+        return [axis.members for axis in self.axes] == [axis.members for axis in other.axes]
+
+    @cached_property
+    def backends(self) -> dict[str, str]:
+        """The back end for each device type that the ranks can exchange tensors on."""
+        pairs = (pair.partition(":") for pair in dist.get_backend_config(self.axes[0].group).split(","))
+        return {device: backend for device, _, backend in pairs}
+
+    @property
+    def control_device(self) -> torch.device:
+        """Where small messages live: on the host if possible, so that reading them waits for no GPU."""
+        return torch.device("cpu" if "cpu" in self.backends else self.device_type)
+
+    def within_node(self) -> list[bool]:
+        """For each dimension, whether its ranks seem to share a machine.
+
+        It looks at their spread, not at this rank's own machine, to give every rank one answer.
+        """
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
+        return [axis.spread < per_node for axis in self.axes]
+
+    def exchange(self, send: Tensor, send_counts: list[int], receive_counts: list[int]) -> Transfer:
+        """Start sending each rank its rows of the contiguous `send`, and receiving its rows for us."""
+        if self.size == 1:
+            return Transfer(send)
+        (axis,) = self.axes
+        if axis.places is None:
+            return _all_to_all(axis.group, send, send_counts, receive_counts)
+        parts = send.split(send_counts)
+        counts = [receive_counts[place] for place in axis.places]
+        send = torch.cat([parts[place] for place in axis.places])
+        received = _all_to_all(axis.group, send, [send_counts[place] for place in axis.places], counts)
+        by_place = dict(zip(axis.places, received.wait().split(counts), strict=True))
+        return Transfer(torch.cat([by_place[place] for place in range(self.size)]))
+
+    def concatenate(self, rows: Tensor, counts: list[int]) -> Tensor:
+        """Every rank's rows, in the mesh's order. `counts` says how many each has."""
+        for dim in reversed(range(len(self.axes))):
+            line = self.along(dim)
+            first = self.rank // math.prod(self.shape[dim:]) * line.size
+            copies = torch.cat([rows] * line.size).contiguous()
+            rows = line.exchange(copies, [len(rows)] * line.size, counts[first : first + line.size]).wait()
+            counts = [sum(counts[i : i + line.size]) for i in range(0, len(counts), line.size)]
+        return rows
+
+    def sum_scatter(self, rows: Tensor, counts: list[int]) -> Tensor:
+        """The adjoint of `concatenate`: this rank's rows of the sum over ranks."""
+        for dim in range(len(self.axes)):
+            line = self.along(dim)
+            block = len(counts) // line.size
+            sizes = [sum(counts[i : i + block]) for i in range(0, len(counts), block)]
+            parts = line.exchange(rows.contiguous(), sizes, [sizes[line.rank]] * line.size).wait()
+            rows = parts.unflatten(0, (line.size, sizes[line.rank])).sum(0)
+            counts = counts[line.rank * block : (line.rank + 1) * block]
+        return rows
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, stacked."""
+        return self.concatenate(tensor.unsqueeze(0), [1] * self.size)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum of a small tensor over ranks, bit for bit the same on each."""
+        return self.all_gather(tensor).sum(0)
+
+
+def _all_to_all(
+    group: dist.ProcessGroup, send: Tensor, send_counts: list[int], receive_counts: list[int]
+) -> Transfer:
+    received = send.new_empty((sum(receive_counts), *send.shape[1:]))
+    work = dist.all_to_all_single(received, send, receive_counts, send_counts, group, async_op=True)
+    return Transfer(received, work, send)

@@ -1,0 +1,103 @@
+"""A running total of partial results, in float32 or wider."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from ringattn.merge.part import Part
+from ringattn.rows import Rows, copy_into, empty_output
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def merge_stacked(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Merge partial outputs along the first dimension.
+
+    Kernels mark a row that saw nothing with either infinity, and may leave anything in its output.
+    """
+    lses = lses.masked_fill(lses == math.inf, -math.inf)
+    top = lses.amax(0).nan_to_num(math.nan, neginf=0.0)
+    weights = (lses - top).exp()
+    total = weights.sum(0)
+    weights = (weights / total.clamp(min=1)).unsqueeze(-1)
+    return (torch.where(weights == 0, 0, outs) * weights).sum(0), top + total.log()
+
+
+class Accumulator:
+    """Parts wait in pairs, so that two need no wide buffer and the last is fused with the final cast."""
+
+    def __init__(self, like: Tensor, shape: Sequence[int], *, softmax: bool = False) -> None:
+        self._like, self._shape, self._softmax = like, tuple(shape), softmax
+        self._parts: list[Part] = []
+        self._total: Part | None = None
+
+    def add(self, rows: Rows, value: Tensor, lse: Tensor | None = None) -> None:
+        if rows.count:
+            self.settle()
+            self._parts.append(Part(rows, value, lse))
+
+    def settle(self) -> None:
+        """Fold what waits into the total, which frees its memory."""
+        if len(self._parts) == 2:
+            if self._total is None:
+                self._total = self._new_part(empty_output(self._like, self._shape, wide(self._like.dtype)))
+            _combine(self._total, self._parts)
+            self._parts = [self._total]
+
+    def result(self, into: Tensor | None = None) -> Part:
+        """The total, in the dtype of `like`. Rows that got no part are zero, with a log-sum-exp of -inf."""
+        if len(self._parts) == 1 and self._parts[0].rows.covers(self._shape[2]):
+            only = self._parts[0]
+            if into is None:
+                return only._replace(value=only.value.to(self._like.dtype))
+            copy_into(into, only.value)
+            return only._replace(value=into)
+        result = self._new_part(empty_output(self._like, self._shape) if into is None else into)
+        _combine(result, self._parts)
+        return result
+
+    def _new_part(self, value: Tensor) -> Part:
+        lse = value.new_empty(self._shape[:3], dtype=wide(value.dtype)) if self._softmax else None
+        return Part(_all_rows(self._shape[2]), value, lse)
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def _all_rows(tokens: int) -> Rows:
+    return Rows([(0, tokens)])
+
+
+def _combine(target: Part, parts: list[Part]) -> None:
+    """Overwrite `target` with the total of up to two parts. The first may be `target` itself."""
+    value = target.value
+    if parts and value.is_cuda and value.dtype != torch.float64 and value.numel() and _has_triton():
+        from ringattn.merge.fused import combine
+
+        combine(target, parts)
+        return
+    total = target
+    if parts and parts[0] is target:
+        parts = parts[1:]
+    else:
+        total = target._replace(value=torch.zeros_like(value, dtype=wide(value.dtype)))
+        if total.lse is not None:
+            total.lse.fill_(-math.inf)
+    for rows, part, lse in parts:
+        index = rows.on(value.device)
+        part = part.to(total.value.dtype)
+        if total.lse is None or lse is None:
+            total.value.index_add_(2, index, part)
+        else:
+            outs, lses = torch.stack([rows.take(total.value), part]), torch.stack([rows.take(total.lse), lse])
+            total.value[:, :, index], total.lse[:, :, index] = merge_stacked(outs, lses)
+    if total is not target:
+        value.copy_(total.value)

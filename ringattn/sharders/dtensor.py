@@ -1,0 +1,84 @@
+"""Where a sharder's mesh lies in a `DTensor`'s, and sharding one."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from ringattn.sharders.sharder import Sharder
+
+
+def is_dtensor(tensor: object) -> bool:
+    # Importing DTensor is slow, and whoever holds one has done it.
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
+
+
+def context_dims(tensor: Any, sharder: "Sharder | None") -> list[int]:
+    """The dimensions of the tensor's mesh that are the sharder's; none if it spans other ranks only."""
+    if sharder is None:
+        return []
+    mesh = tensor.device_mesh
+    names = [mesh.get_group(dim).group_name for dim in range(mesh.ndim)]
+    dims = [names.index(name) for name in sharder._group_names if name in names]
+    if dims and (len(dims) != len(sharder._group_names) or dims != sorted(dims)):
+        raise ValueError("A DTensor's mesh must hold both dimensions of the sharder's, in order, or neither.")
+    return dims
+
+
+def shard(sharder: "Sharder", tensor: Any, dim: int) -> Tensor:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    dims = _checked_dims(sharder, tensor, dim, Replicate())
+    if dims and not sharder._is_even:
+        raise ValueError(
+            f"A DTensor must be sharded evenly, but this sharder gives the ranks {sharder._sharding.counts} "
+            f"of {sharder.seq_len} tokens. Choose a length that divides, or pass tensor.to_local()."
+        )
+    local = tensor.to_local(grad_placements=_replaced(tensor, dims, Partial()))
+    return _wrap(DTensor, sharder.shard(local, dim), tensor, dims, Shard(dim), dim, sharder.local_len)
+
+
+def unshard(sharder: "Sharder", tensor: Any, dim: int, sum_grad: bool, dims: list[int]) -> Tensor:
+    from torch.distributed.tensor import DTensor, Replicate
+
+    whole = sharder.unshard(tensor.to_local(), dim, sum_grad=sum_grad)
+    return _wrap(DTensor, whole, tensor, dims, Replicate(), dim, sharder.seq_len)
+
+
+def sharded_dims(sharder: "Sharder", tensor: Any, dim: int) -> list[int]:
+    from torch.distributed.tensor import Shard
+
+    return _checked_dims(sharder, tensor, dim, Shard(dim))
+
+
+def _checked_dims(sharder: "Sharder", tensor: Any, dim: int, expected: Any) -> list[int]:
+    dims = context_dims(tensor, sharder)
+    for d, placement in enumerate(tensor.placements):
+        if placement != expected if d in dims else placement.is_shard(dim) or placement.is_partial():
+            raise ValueError(
+                f"The DTensor has placements {tensor.placements}; expected {expected!r} over the sharder's "
+                f"mesh, and dim {dim} whole over any other. Redistribute it first."
+            )
+    return dims
+
+
+def _replaced(tensor: Any, dims: list[int], placement: Any) -> list[Any]:
+    return [placement if d in dims else old for d, old in enumerate(tensor.placements)]
+
+
+def _wrap(
+    kind: Any, local: Tensor, like: Any, dims: list[int], placement: Any, dim: int, tokens: int
+) -> Tensor:
+    shape = [tokens if d == dim and not dims else size for d, size in enumerate(like.shape)]
+    return from_local(kind, local, like.device_mesh, _replaced(like, dims, placement), shape)
+
+
+def from_local(kind: Any, local: Tensor, mesh: Any, placements: list[Any], shape: list[int]) -> Tensor:
+    """A DTensor of a stated shape, since heads may be sharded unevenly."""
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return kind.from_local(
+        local.contiguous(), mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
+    )

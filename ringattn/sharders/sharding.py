@@ -1,0 +1,90 @@
+"""What a sharder knows, as the layers below `attention` see it."""
+
+import hashlib
+import reprlib
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ringattn.comm import Group, agree
+from ringattn.plan.ranges import Range, length
+from ringattn.plan.ring import Placement
+from ringattn.rows import expand
+from ringattn.sharders.describe import Description
+
+# GB/s in each direction, for when the user states none: NVLink, and one InfiniBand card.
+WITHIN_NODE, BETWEEN_NODES = 300.0, 40.0
+
+
+class Sharding:
+    def __init__(
+        self,
+        group: Group,
+        description: Description,
+        placement: Placement,
+        kind: str = "Sharder",
+        link_speed: tuple[float, ...] | None = None,
+        check_every_call: bool = False,
+    ) -> None:
+        self.group = group
+        self.sequence, self.batch, self.boundaries, self.real, self.has_holes = description
+        self.placement = placement
+        self.kind = kind
+        self.link_speed = link_speed or tuple(
+            WITHIN_NODE if near else BETWEEN_NODES for near in group.within_node()
+        )
+        self.check_every_call = check_every_call
+        self.counts = [length(ranges) + sum(self.sequence.replicated) for ranges in placement]
+        self.local_len = self.counts[group.rank]
+        self.cache: dict[Any, Any] = {}  # What has been derived from it, for every layer to reuse.
+        self._agreed: set[str] = set()
+
+    def held_by(self, rank: int) -> list[Range]:
+        return self.sequence.with_replicated(self.placement[rank])
+
+    @cached_property
+    def indices(self) -> np.ndarray:
+        return expand(self.held_by(self.group.rank))
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        starts = [np.array(row) for row in self.boundaries]
+        return np.stack(
+            [self.indices - s[np.searchsorted(s, self.indices, side="right") - 1] for s in starts]
+        )
+
+    def must_compare(self, operation: str) -> bool:
+        return self.group.size > 1 and (self.check_every_call or operation not in self._agreed)
+
+    def compare(self, operation: str, fields: dict[str, str], error: Exception | None) -> None:
+        """Raise on every rank if any has an error, or if they differ in these fields or in their sharders."""
+        agree(self.group, {"the call": operation} | self.fields | fields, error)
+        self.mark_agreed(operation)
+
+    def mark_agreed(self, operation: str) -> None:
+        self._agreed.add(operation)
+
+    @cached_property
+    def fields(self) -> dict[str, str]:
+        padding = "none"
+        if self.real is not None:
+            padding = f"{self.real.size - self.real.sum()} padded tokens (#{digest(self.real.tobytes())})"
+        return {
+            "seq_len": str(self.sequence.length),
+            "the sharder's placement": f"{self.kind} {_summary(self.placement)}",
+            "the documents (cu_seqlens)": _summary([list(row) for row in self.boundaries]),
+            "the padding (padding_mask)": padding,
+            "replicated": str(self.sequence.replicated),
+            "link_speed": str(self.link_speed),
+            "check_every_call": str(self.check_every_call),
+        }
+
+
+def digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=4).hexdigest()
+
+
+def _summary(value: object) -> str:
+    whole = repr(value)
+    return whole if len(whole) <= 80 else f"{reprlib.repr(value)[:80]}... (#{digest(whole.encode())})"

@@ -1,0 +1,108 @@
+"""The operator that gathers shards into the whole tensor, and its gradient."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringattn import handles
+from ringattn.plan.ranges import length
+from ringattn.rows import Rows
+from ringattn.sharders.sharding import Sharding
+
+_library = torch.library.Library("ringattn", "FRAGMENT")
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library.define(
+    "unshard(Tensor shard, Tensor sharder, int dim, SymInt seq_len, bool sum_grad, bool grad) -> Tensor",
+    tags=_TAGS,
+)
+_library.define(
+    "unshard_backward(Tensor grad, Tensor sharder, int dim, SymInt local_len, bool sum_grad) -> Tensor",
+    tags=_TAGS,
+)
+
+
+class _Gather:
+    """Moves sharded tokens only: every rank has its own copy of the replicated ones."""
+
+    def __init__(self, sharding: Sharding) -> None:
+        self.group = sharding.group
+        self.counts = [length(ranges) for ranges in sharding.placement]
+        self.prefix, self.suffix = sharding.sequence.replicated
+        self.own = Rows(sharding.placement[self.group.rank])
+        self.by_rank = Rows(r for ranges in sharding.placement for r in ranges)
+
+    @staticmethod
+    def of(sharding: Sharding) -> "_Gather":
+        if "unshard" not in sharding.cache:
+            sharding.cache["unshard"] = _Gather(sharding)
+        return sharding.cache["unshard"]
+
+    @cached_property
+    def in_order(self) -> Rows:
+        return self.by_rank.inverse()
+
+    def forward(self, shard: Tensor) -> Tensor:
+        prefix, own, suffix = shard.split([self.prefix, self.own.count, self.suffix])
+        # As bytes, because back ends refuse some dtypes.
+        data = own.unsqueeze(-1).flatten(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        data = self.in_order.select(self.group.concatenate(data, self.counts))
+        return torch.cat([prefix, data.view(shard.dtype).view(len(data), *shard.shape[1:]), suffix])
+
+    def backward(self, grad: Tensor, sum_grad: bool) -> Tensor:
+        prefix, suffix = grad[: self.prefix], grad[len(grad) - self.suffix :]
+        if sum_grad:
+            return torch.cat([prefix, self.group.sum_scatter(self.by_rank.select(grad), self.counts), suffix])
+        if self.group.rank:  # Replicated tokens count once.
+            prefix, suffix = torch.zeros_like(prefix), torch.zeros_like(suffix)
+        return torch.cat([prefix, self.own.select(grad), suffix])
+
+
+def refuse(sharding: Sharding, error: Exception) -> None:
+    """Raise `error`, on every rank if they are comparing this call."""
+    if sharding.must_compare("unshard"):
+        sharding.compare("unshard", {}, error)
+    raise error
+
+
+def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: bool, grad: bool) -> Tensor:
+    sharding: Sharding = handles.held(sharder)
+    if shard.shape[dim] != sharding.local_len:
+        message = (
+            f"unshard got {shard.shape[dim]} tokens along dim {dim} of a tensor of shape {list(shard.shape)}; "
+            f"expected this rank's {sharding.local_len}. Pass a shard, and the dimension that holds its tokens."
+        )
+        refuse(sharding, ValueError(message))
+    if sharding.must_compare("unshard"):
+        shape = ["tokens" if d == dim else size for d, size in enumerate(shard.shape)]
+        fields = {"shape": shape, "dtype": shard.dtype, "sum_grad": sum_grad, "requires_grad": grad}
+        sharding.compare("unshard", {name: str(value) for name, value in fields.items()}, None)
+    return _Gather.of(sharding).forward(shard.movedim(dim, 0)).movedim(0, dim).contiguous()
+
+
+def _unshard_backward(grad: Tensor, sharder: Tensor, dim: int, local_len: int, sum_grad: bool) -> Tensor:
+    gather = _Gather.of(handles.held(sharder))
+    return gather.backward(grad.movedim(dim, 0), sum_grad).movedim(0, dim).contiguous()
+
+
+def _resized(tensor: Tensor, sharder: Tensor, dim: int, tokens: int, *_: bool) -> Tensor:
+    return tensor.new_empty([tokens if d == dim else size for d, size in enumerate(tensor.shape)])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    shard, ctx.sharder, ctx.dim, _, ctx.sum_grad, _ = inputs
+    ctx.local_len = shard.shape[ctx.dim]
+
+
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        raise RuntimeError("unshard has no double backward. Call backward without create_graph=True.")
+    shard = torch.ops.ringattn.unshard_backward(grad, ctx.sharder, ctx.dim, ctx.local_len, ctx.sum_grad)
+    return shard, None, None, None, None, None
+
+
+for _name, _function in (("unshard", _unshard), ("unshard_backward", _unshard_backward)):
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ringattn::{_name}", _resized, lib=_library)
+torch.library.register_autograd("ringattn::unshard", _gradient, setup_context=_remember, lib=_library)

@@ -1,0 +1,45 @@
+"""Private parts of torch that ringattn relies on. `tests/test_torch_private.py` watches each.
+
+The attention operators of `torch.ops.aten` are private too; each lives in its kernel's adapter.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import torch
+
+_AUTOGRAD_AND_VMAP = (
+    "AutogradFunctionality",
+    "AutogradOther",
+    "ADInplaceOrView",
+    "FuncTorchBatched",
+    "FuncTorchVmapMode",
+    "FuncTorchDynamicLayerFrontMode",
+    "FuncTorchDynamicLayerBackMode",
+)
+
+
+def next_autograd_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def running_autograd_number() -> int | None:
+    """The number of the node whose backward is running, if one is."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return None if node is None else node._sequence_nr()
+
+
+@contextmanager
+def outside_operator() -> Iterator[None]:
+    """Bring back autograd and vmap, which the dispatcher switches off inside an operator."""
+    with ExitStack() as stack:
+        for name in _AUTOGRAD_AND_VMAP:
+            key = getattr(torch._C.DispatchKey, name)
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def many_compiles() -> AbstractContextManager[None]:
+    """Lift the limit of eight variants a compiled function, past which FlexAttention is not fused."""
+    return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)
