@@ -1,0 +1,1 @@
+"""Local attention kernels behind one contract. They know nothing of ranks."""

@@ -1,0 +1,56 @@
+"""torch's memory-efficient attention."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ringattn.kernels.contract import HALF, Kernel, Support
+from ringattn.kernels.varlen import aligned_lse
+
+
+class Efficient(Kernel):
+    name = "efficient"
+    supports = Support(
+        devices=("cuda",),
+        dtypes=(*HALF, torch.float32),
+        head_sizes=range(8, 1025, 8),
+        deterministic=True,
+        tflops=130,
+    )
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        out, lse, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention.default(
+            q, k, v, attn_bias=None, compute_log_sumexp=True, is_causal=is_causal, scale=scale
+        )
+        return out, lse[:, :, : q.shape[2]]  # It comes padded to a multiple of 32.
+
+    def backward(
+        self,
+        grad_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        *,
+        is_causal: bool,
+        scale: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        no_dropout = torch.empty((), dtype=torch.int64, device="cpu")
+        return torch.ops.aten._scaled_dot_product_efficient_attention_backward.default(
+            grad_out,
+            q,
+            k,
+            v,
+            attn_bias=None,
+            out=out.transpose(1, 2).contiguous().transpose(1, 2),  # It assumes these strides.
+            logsumexp=aligned_lse(pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)),
+            philox_seed=no_dropout,
+            philox_offset=no_dropout,
+            dropout_p=0.0,
+            grad_input_mask=(True, True, True, False),
+            is_causal=is_causal,
+            scale=scale,
+        )[:3]

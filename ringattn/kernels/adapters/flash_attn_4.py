@@ -1,0 +1,75 @@
+"""flash-attn 4."""
+
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from ringattn.kernels.contract import HALF, Support
+from ringattn.kernels.varlen import Layout, VarlenKernel
+
+# It compiles apart for sequences that fit in one tile. A stated maximum may be too high, so keep it above.
+_LEAST_MAXIMUM = 512
+
+
+class FlashAttn4(VarlenKernel):
+    """`forward_settings` and `backward_settings` go to its two functions as keywords, such as `pack_gqa`."""
+
+    name = "flash_attn_4"
+    supports = Support(
+        devices=("cuda",),
+        capabilities=(9, 11),
+        dtypes=HALF,
+        head_sizes=(64, 96, 128),
+        value_size=False,
+        grouped_heads=True,
+        masks="varlen",
+        options=("softcap",),
+        tflops=630,
+        call_seconds=3e-4,
+    )
+
+    def __init__(
+        self,
+        *,
+        forward_settings: dict[str, Any] | None = None,
+        backward_settings: dict[str, Any] | None = None,
+    ) -> None:
+        self._forward_settings, self._backward_settings = forward_settings or {}, backward_settings or {}
+
+    def load(self) -> None:
+        # Its public functions give no backward from a merged log-sum-exp.
+        interface = import_module("flash_attn.cute.interface")
+        self._forward, self._backward = interface._flash_attn_fwd, interface._flash_attn_bwd
+
+    def flash_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, softcap: float
+    ) -> tuple[Tensor, Tensor]:
+        keywords = _keywords(layout, scale) | self._forward_settings
+        # It returns four or five values, by release.
+        return self._forward(q=q, k=k, v=v, softcap=softcap or None, return_lse=True, **keywords)[:2]
+
+    def flash_backward(
+        self, tensors: tuple[Tensor, ...], lse: Tensor, layout: Layout, scale: float, softcap: float
+    ) -> tuple[Tensor, ...]:
+        named = dict(zip(("dout", "q", "k", "v", "out"), tensors, strict=True))
+        return self._backward(
+            **named, lse=lse, softcap=softcap, **_keywords(layout, scale) | self._backward_settings
+        )
+
+
+def _keywords(layout: Layout, scale: float) -> dict[str, Any]:
+    keywords = {
+        "softmax_scale": scale,
+        "causal": layout.causal,
+        "window_size_left": None if layout.left < 0 else layout.left,
+        "window_size_right": None if layout.right < 0 or layout.causal else layout.right,
+    }
+    if layout.cu_queries is None:
+        return keywords
+    return keywords | {
+        "cu_seqlens_q": layout.cu_queries,
+        "cu_seqlens_k": layout.cu_keys,
+        "max_seqlen_q": max(layout.max_queries, _LEAST_MAXIMUM),
+        "max_seqlen_k": max(layout.max_keys, _LEAST_MAXIMUM),
+    }

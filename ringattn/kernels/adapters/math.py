@@ -1,0 +1,183 @@
+"""Attention in plain torch, tile by tile. It takes every option and dtype."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from einops import einsum
+from torch import Tensor
+
+from ringattn.kernels.contract import OPTIONS, Kernel, Support
+from ringattn.kernels.launches import Blocks
+from ringattn.kernels.modifiers import BATCH_ROW, INDEX, MASK_ROW, POSITION, Modifiers, pick
+from ringattn.merge import merge_stacked, wide
+from ringattn.plan.blocks import Block
+from ringattn.torch_private import outside_operator
+
+
+class Math(Kernel):
+    """`tile` is the side of the largest square of scores that it holds for a head."""
+
+    name = "math"
+    supports = Support(
+        devices=("cpu", "cuda", "mps", "xpu"),
+        grouped_heads=True,
+        masks="blocks",
+        options=OPTIONS,
+        deterministic=True,
+        tflops=0.01,
+        call_seconds=1e-3,
+    )
+
+    def __init__(self, tile: int = 512) -> None:
+        self.tile = tile
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, *, blocks: Blocks, modifiers: Modifiers
+    ) -> tuple[Tensor, Tensor]:
+        dtype = wide(q.dtype)
+        out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=dtype)
+        lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+        for tile in self._tiles(q, k, v, blocks, modifiers):
+            scores = tile.finish(tile.add_bias(tile.capped_scores()))
+            tile_lse = scores.logsumexp(3)
+            tile_out = tile.by_key(tile.drop(_probabilities(scores, tile_lse)), tile.v)
+            rows = tile.rows
+            out[rows], lse[rows] = merge_stacked(
+                torch.stack([out[rows], tile_out]), torch.stack([lse[rows], tile_lse])
+            )
+        return out, lse
+
+    def backward(
+        self,
+        grad_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        *,
+        blocks: Blocks,
+        modifiers: Modifiers,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dtype = wide(q.dtype)
+        dq, dk, dv = (torch.zeros_like(tensor, dtype=dtype) for tensor in (q, k, v))
+        for tile in self._tiles(q, k, v, blocks, modifiers):
+            grad = grad_out[tile.rows].to(dtype)
+            capped = tile.capped_scores()
+            with outside_operator(), torch.enable_grad():  # Autograd differentiates `score_mod`.
+                biased = tile.add_bias(capped).detach().requires_grad_(modifiers.score_mod is not None)
+                scores = tile.finish(biased)
+            p = _probabilities(scores.detach(), lse[tile.rows])
+            dv[tile.columns] += tile.by_query(tile.drop(p), grad)
+            ds = p * (tile.drop(tile.dot(grad, tile.v)) - (grad * out[tile.rows]).sum(3, keepdim=True))
+            if modifiers.score_mod is not None:
+                ds = torch.autograd.grad(scores, biased, ds)[0] if scores.requires_grad else ds * 0
+                ds = ds.masked_fill(p == 0, 0)
+            if modifiers.mask_grad is not None:
+                modifiers.mask_grad.index_put_(
+                    tile.mask_index, ds.to(modifiers.mask_grad.dtype), accumulate=True
+                )
+            if modifiers.softcap:
+                ds = ds * (1 - (capped / modifiers.softcap).square())
+            dq[tile.rows] += tile.by_key(ds, tile.k) * modifiers.scale
+            dk[tile.columns] += tile.by_query(ds, tile.q) * modifiers.scale
+        return dq, dk, dv
+
+    def _tiles(
+        self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, modifiers: Modifiers
+    ) -> Iterator["_Tile"]:
+        tokens = blocks.tokens(q.device)
+        for block in blocks.blocks:
+            for top in range(block.q_start, block.q_stop, self.tile):
+                strip = block.clip(top, top + self.tile)
+                assert strip is not None
+                for left in range(strip.k_start, strip.k_stop, self.tile):
+                    tile = strip.clip(top, top + self.tile, left, left + self.tile)
+                    assert tile is not None
+                    yield _Tile(tile, q, k, v, tokens, modifiers)
+
+
+def _probabilities(scores: Tensor, lse: Tensor) -> Tensor:
+    return (scores - lse.masked_fill(lse == -torch.inf, torch.inf).unsqueeze(3)).exp()
+
+
+class _Tile:
+    """A small block, with index tensors that broadcast to its `[batch, heads, queries, keys]` scores."""
+
+    def __init__(
+        self, block: Block, q: Tensor, k: Tensor, v: Tensor, tokens: list[Tensor], modifiers: Modifiers
+    ) -> None:
+        self.block, self.modifiers = block, modifiers
+        self.rows = slice(None), slice(None), slice(block.q_start, block.q_stop)
+        self.columns = slice(None), slice(None), slice(block.k_start, block.k_stop)
+        self.q, self.k, self.v = (
+            t.to(wide(q.dtype)) for t in (q[self.rows], k[self.columns], v[self.columns])
+        )
+        self.queries = tokens[0][:, self.rows[2], None].long()
+        self.keys = tokens[1][:, self.columns[2]].long()
+        self.batch = torch.arange(len(q), device=q.device).view(-1, 1, 1, 1) + self.queries[BATCH_ROW]
+        self.head = torch.arange(q.shape[1], device=q.device).view(-1, 1, 1)
+
+    def _grouped(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(1, (self.k.shape[1], -1))
+
+    def dot(self, by_query: Tensor, by_key: Tensor) -> Tensor:
+        return einsum(self._grouped(by_query), by_key, "b h r q d, b h k d -> b h r q k").flatten(1, 2)
+
+    def by_key(self, weights: Tensor, tensor: Tensor) -> Tensor:
+        return einsum(self._grouped(weights), tensor, "b h r q k, b h k d -> b h r q d").flatten(1, 2)
+
+    def by_query(self, weights: Tensor, tensor: Tensor) -> Tensor:
+        return einsum(self._grouped(weights), self._grouped(tensor), "b h r q k, b h r q d -> b h k d")
+
+    @property
+    def mask_index(self) -> tuple[Tensor, ...]:
+        assert self.modifiers.mask is not None
+        return pick(self.modifiers.mask, self.batch, self.head, self.queries[MASK_ROW], self.keys[INDEX])
+
+    def capped_scores(self) -> Tensor:
+        scores, cap = self.dot(self.q, self.k) * self.modifiers.scale, self.modifiers.softcap
+        return cap * (scores / cap).tanh() if cap else scores
+
+    def add_bias(self, scores: Tensor) -> Tensor:
+        alibi, mask = self.modifiers.alibi, self.modifiers.mask
+        if alibi is not None:
+            distance = (self.queries[POSITION] - self.keys[POSITION]).abs()
+            scores = scores - alibi[pick(alibi, self.batch, self.head)] * distance
+        if mask is not None and mask.dtype != torch.bool:
+            scores = scores + mask[self.mask_index].to(scores.dtype)
+        return scores
+
+    def finish(self, scores: Tensor) -> Tensor:
+        """Apply `score_mod`, then hide what is not visible."""
+        m = self.modifiers
+        visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device)
+        diagonal = self.block.k_start - self.block.q_start
+        visible = visible.tril(self.block.high - diagonal).triu(self.block.low - diagonal)
+        for real, tokens in ((m.real_queries, self.queries), (m.real_keys, self.keys)):
+            if real is not None:
+                visible = visible & real[self.batch, tokens[INDEX]]
+        if m.mask is not None and m.mask.dtype == torch.bool:
+            visible = visible & m.mask[self.mask_index]
+        if m.mask_mod is not None:
+            visible = visible & self._call(lambda _, *place: m.mask_mod(*place), scores.detach())  # type: ignore[misc]
+        if m.score_mod is not None:
+            scores = self._call(m.score_mod, scores).to(scores.dtype)
+        return scores.masked_fill(~visible, -torch.inf)
+
+    def _call(self, callback: Callable[..., Tensor], scores: Tensor) -> Tensor:
+        """Callbacks are written for one score at a time."""
+        axes = (None, None, None, 0), (None, None, 0, None), (None, 0, None, None), (0, None, None, None)
+        for axis in axes:
+            callback = torch.vmap(callback, in_dims=(0, *axis))
+        heads = self.head.flatten() + self.modifiers.first_head
+        with outside_operator():
+            return callback(
+                scores, self.batch[:, 0, 0, 0], heads, self.queries[INDEX, :, 0], self.keys[INDEX]
+            )
+
+    def drop(self, weights: Tensor) -> Tensor:
+        m = self.modifiers
+        if not m.dropout_p:
+            return weights
+        return weights * m.kept(self.batch, self.head, self.queries[INDEX], self.keys[INDEX]) * m.dropout_gain

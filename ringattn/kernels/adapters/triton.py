@@ -1,0 +1,202 @@
+"""ringattn's own Triton kernel: all of a stage's blocks, and every tensor option, in one launch."""
+
+from functools import lru_cache
+from importlib import import_module
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support, capability
+from ringattn.kernels.launches import Blocks
+from ringattn.kernels.modifiers import Modifiers
+from ringattn.plan.blocks import Block
+from ringattn.rows import empty_output, upload
+
+
+class Tiling(NamedTuple):
+    own: int  # Rows that a program owns: queries, or keys for dk and dv.
+    step: int  # Rows of the other side that it takes at a time.
+    warps: int
+    stages: int
+
+
+class Tilings(NamedTuple):
+    forward: Tiling
+    dq: Tiling
+    dkv: Tiling
+
+
+_HOPPER = Tilings(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3))
+_MODEST = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))
+_SMALL = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
+
+
+class Triton(Kernel):
+    """`tilings` overrides the tile sizes, which are tuned for the H100."""
+
+    name = "triton"
+    supports = Support(
+        devices=("cuda",),
+        capabilities=(8, 99),
+        dtypes=(*HALF, torch.float32),
+        head_sizes=range(1, 257),
+        grouped_heads=True,
+        masks="blocks",
+        options=tuple(option for option in OPTIONS if option not in ("mask_mod", "score_mod")),
+        deterministic=True,
+        tflops=400,
+        call_seconds=2e-4,
+    )
+
+    def __init__(self, tilings: Tilings | None = None) -> None:
+        self._tilings = tilings
+
+    def load(self) -> None:
+        self._programs = import_module("ringattn.kernels.adapters.triton_programs")
+
+    def misfit(self, problem: Problem) -> str | None:
+        if problem.deterministic and "attn_mask gradient" in problem.options:
+            return "its gradient of attn_mask is not deterministic"
+        return super().misfit(problem)
+
+    def seconds(self, problem: Problem) -> float:
+        tuned = capability(problem.device) == 9 and problem.dtype in HALF and problem.head_size <= 128
+        return super().seconds(problem) * (1 if tuned else 3.5)
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, *, blocks: Blocks, modifiers: Modifiers
+    ) -> tuple[Tensor, Tensor]:
+        out = empty_output(q, (*q.shape[:3], v.shape[3]))
+        lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+        self._launch("forward", [q, k, v, out], [lse], blocks, modifiers)
+        return out, lse
+
+    def backward(
+        self,
+        grad_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        *,
+        blocks: Blocks,
+        modifiers: Modifiers,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dq, dk, dv = (empty_output(tensor, tensor.shape) for tensor in (q, k, v))
+        lse2, delta = lse.new_empty(lse.shape), lse.new_empty(lse.shape)
+        self._launch("dq", [q, k, v, grad_out, out, dq], [lse.contiguous(), lse2, delta], blocks, modifiers)
+        self._launch(
+            "dkv", [q, k, v, grad_out, dk, dv], [lse2, delta], blocks, modifiers._replace(mask_grad=None)
+        )
+        return dq, dk, dv
+
+    def _launch(
+        self, program: str, tensors: list[Tensor], stats: list[Tensor], blocks: Blocks, m: Modifiers
+    ) -> None:
+        q, k, v = tensors[:3]
+        options = _options(q, k, blocks, m)
+        tiling = getattr(self._tilings or _tilings(q, v, options[0] is not None), program)
+        by_key = program == "dkv"
+        batch, heads, rows, _ = (k if by_key else q).shape
+        work, spans = blocks.derive(
+            (by_key, tiling.own, q.device),
+            lambda: [
+                upload(table, q.device) for table in work_tables(blocks.blocks, rows, tiling.own, by_key)
+            ],
+        )
+        getattr(self._programs, program)[(len(work) * batch * heads,)](
+            *(argument for tensor in tensors for argument in (tensor, *tensor.stride()[:3])),
+            *stats,
+            work,
+            spans,
+            batch,
+            q.shape[1],
+            k.shape[1],
+            q.shape[2],
+            m.scale,
+            *options,
+            q.shape[3],
+            v.shape[3],
+            _width(q),
+            _width(v),
+            tiling.own,
+            tiling.step,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+
+
+def _width(tensor: Tensor) -> int:
+    return max(16, 1 << (tensor.shape[3] - 1).bit_length())
+
+
+def _tilings(q: Tensor, v: Tensor, modified: bool) -> Tilings:
+    if q.element_size() * max(q.shape[3], v.shape[3]) > 256 or q.dtype == torch.float32:
+        return _SMALL
+    return _HOPPER if not modified and capability(q.device) == 9 else _MODEST
+
+
+def work_tables(blocks: list[Block], rows: int, tile: int, by_key: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Cut one side's rows into tiles that no block's edge crosses, longest first.
+
+    A row of `work` is (start, stop, first span, last span). A span is a block as seen from that
+    side: (start, stop, low, high) of the other side's rows.
+    """
+    if by_key:
+        blocks = [Block(b.k_start, b.k_stop, b.q_start, b.q_stop, -b.high, -b.low) for b in blocks]
+    cuts = sorted({0, rows, *(b.q_start for b in blocks), *(b.q_stop for b in blocks)})
+    place = {cut: i for i, cut in enumerate(cuts)}
+    covering: list[list[Block]] = [[] for _ in cuts[1:]]
+    for block in blocks:
+        for i in range(place[block.q_start], place[block.q_stop]):
+            covering[i].append(block)
+    work, spans = [], []  # type: ignore[var-annotated]
+    for (start, stop), own in zip(pairwise(cuts), covering, strict=True):
+        for top in range(start, stop, tile):
+            cost = sum(min(b.k_stop, top + tile + b.high) - max(b.k_start, top + b.low) for b in own)
+            work.append((-cost, top, min(top + tile, stop), len(spans), len(spans) + len(own)))
+        spans += [block[2:] for block in own]
+    return np.array(sorted(work), dtype=np.int32)[:, 1:], np.array(spans, dtype=np.int32)
+
+
+def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> tuple[Any, ...]:
+    """The programs' arguments for modifiers. Most are switched at run time, to keep variants few."""
+    tensors = m.alibi, m.real_queries, m.real_keys, m.seed
+    if not m.softcap and m.mask is None and all(tensor is None for tensor in tensors):
+        return (None,) * 11
+    numbers = (
+        *(tensor is not None for tensor in tensors),
+        q.shape[2],
+        k.shape[2],
+        m.first_head,
+        m.dropout_threshold,
+        *_broadcast_strides(m.alibi, 2),
+        _broadcast_strides(m.real_queries, 2)[0],
+        _broadcast_strides(m.real_keys, 2)[0],
+        *_broadcast_strides(m.mask, 4),
+        *_broadcast_strides(m.mask_grad, 4),
+    )
+    kinds = torch.float32, torch.bool, torch.bool, torch.int64
+    present = (_absent(kind, q.device) if t is None else t for t, kind in zip(tensors, kinds, strict=True))
+    settings = _settings(numbers, q.device)
+    return settings, *blocks.tokens(q.device), *present, m.mask, m.mask_grad, m.softcap or 0.0, m.dropout_gain
+
+
+def _broadcast_strides(tensor: Tensor | None, dims: int) -> list[int]:
+    if tensor is None:
+        return [0] * dims
+    return [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+@lru_cache(maxsize=1024)
+def _settings(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    return upload(np.array(numbers, dtype=np.int64), device)
+
+
+@lru_cache
+def _absent(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(2, dtype=dtype, device=device)

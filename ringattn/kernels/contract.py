@@ -1,0 +1,155 @@
+"""What a kernel must do, and how it says what it can."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+HALF = (torch.float16, torch.bfloat16)
+FLOATS = (*HALF, torch.float32, torch.float64)
+
+# What a mask's blocks cannot express. "holes" is padding inside a document.
+OPTIONS = (
+    "softcap",
+    "alibi_slopes",
+    "attn_mask",
+    "attn_mask gradient",
+    "holes",
+    "dropout",
+    "mask_mod",
+    "score_mod",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Support:
+    """A kernel's declaration. ringattn never hands a kernel anything outside it.
+
+    Attributes:
+        devices: Device types.
+        capabilities: The lowest and highest major CUDA compute capability.
+        head_sizes: The head sizes it takes; None for any.
+        value_size: Whether the value's head size may differ from the key's.
+        grouped_heads: Whether it takes fewer key heads than query heads. If not, they are repeated.
+        masks: What one call can express. Every mask runs on every kernel, cut into such calls:
+            "causal" is a whole rectangle or a causal square, "varlen" many windowed sequences, and
+            "blocks" anything. The last two are for built-in kernels.
+        options: The score modifiers it applies, from `OPTIONS`.
+        lse: Whether it returns the log-sum-exp, without which partial outputs cannot be merged.
+        deterministic: Whether it repeats bit for bit under `torch.use_deterministic_algorithms`.
+        tflops: Its rough speed. `kernel="auto"` never takes a kernel that gives none.
+        call_seconds: The rough fixed cost of a forward and a backward call.
+    """
+
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    capabilities: tuple[int, int] = (0, 99)
+    dtypes: tuple[torch.dtype, ...] = FLOATS
+    head_sizes: range | tuple[int, ...] | None = None
+    value_size: bool = True
+    grouped_heads: bool = False
+    masks: Literal["causal", "varlen", "blocks"] = "causal"
+    options: tuple[str, ...] = ()
+    backward: bool = True
+    lse: bool = True
+    deterministic: bool = False
+    tflops: float = 0.0
+    call_seconds: float = 1e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """What a call asks of a kernel."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_size: int
+    value_size: int
+    options: tuple[str, ...] = ()
+    backward: bool = True
+    deterministic: bool = False
+    flops: float = 1e13  # Of one rank, forward and backward.
+    tiles: int = 1  # About how many rectangles and triangles a rank's mask is made of.
+    ragged: bool = False  # Documents, padding or a window: shapes that seldom repeat.
+
+
+class Kernel:
+    """Attention on one device. Tensors are `[batch, heads, tokens, size]`, with any strides but the last.
+
+    Subclass it, set `name` and `supports`, and write `forward` and `backward`. Neither may change
+    its inputs. `ringattn.testing.check_kernel` holds a kernel to this contract.
+    """
+
+    name: str = "custom"
+    supports: Support = Support()
+    lse_fault: str = "it returns no log-sum-exp"  # For error messages, when `supports.lse` is false.
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """`forward(q, k, v, *, is_causal, scale)` gives the output and its natural-log log-sum-exp.
+
+        The latter is `[batch, heads, queries]`, in float32 or wider. Causal is aligned top-left.
+        """
+        raise NotImplementedError
+
+    def backward(self, grad_out: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """`backward(grad_out, q, k, v, out, lse, *, is_causal, scale)` gives dq, dk and dv.
+
+        `out` and `lse` are merged over all keys, of which `k` and `v` may be only some.
+        """
+        raise NotImplementedError
+
+    def load(self) -> None:
+        """Import what the kernel needs. Any exception only makes the kernel unavailable."""
+
+    def specialize(self, problem: Problem) -> "Kernel":
+        """The kernel that does the work, for one that stands for several."""
+        return self
+
+    def misfit(self, problem: Problem) -> str | None:
+        """Why the kernel cannot take the problem, if it cannot."""
+        s, p = self.supports, problem
+        if p.device.type not in s.devices:
+            return f"it runs on {' and '.join(s.devices)}, not {p.device.type}"
+        if p.device.type == "cuda" and not s.capabilities[0] <= capability(p.device) <= s.capabilities[1]:
+            return f"it does not run on compute capability {capability(p.device)}"
+        if p.dtype not in s.dtypes:
+            return f"it takes {', '.join(map(dtype_name, s.dtypes))}, not {dtype_name(p.dtype)}"
+        for size in (p.head_size, p.value_size):
+            if s.head_sizes is not None and size not in s.head_sizes:
+                return f"it takes head sizes {describe_sizes(s.head_sizes)}, not {size}"
+        if p.value_size != p.head_size and not s.value_size:
+            return "it needs one head size for keys and values"
+        if missing := [option for option in p.options if option not in s.options]:
+            return f"it does not take {', '.join(missing)}"
+        if p.backward and not s.backward:
+            return "it has no backward; call it under torch.no_grad()"
+        if p.deterministic and not s.deterministic:
+            return "it is not deterministic"
+        return None
+
+    def trusted(self, problem: Problem) -> bool:
+        """Whether `kernel="auto"` may take it. Asked last, so it may run a test."""
+        return True
+
+    def seconds(self, problem: Problem) -> float:
+        """A rough time, good only for ranking kernels."""
+        calls = problem.tiles if self.supports.masks == "causal" else 1
+        return problem.flops / (self.supports.tflops * 1e12) + calls * self.supports.call_seconds
+
+
+@cache
+def capability(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe_sizes(sizes: range | tuple[int, ...]) -> str:
+    if isinstance(sizes, range):
+        return f"{sizes[0]} to {sizes[-1]}" + (f" in steps of {sizes.step}" if sizes.step > 1 else "")
+    return ", ".join(map(str, sizes))

@@ -1,0 +1,69 @@
+"""What changes the scores, beyond the blocks of the mask."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringattn.plan.ranges import Range
+from ringattn.rows import heads_of
+
+# The rows of a token table, which says for each row of q or k which token it is.
+BATCH_ROW, INDEX, POSITION, MASK_ROW = range(4)
+
+MIX = (0x21F0AAAD, 0x735A2D97)  # Below 2**31, so that products fit in int64.
+
+
+class Modifiers(NamedTuple):
+    """One call's options. Per-head tensors cover just the heads at hand; gradients are summed in place."""
+
+    scale: float
+    softcap: float | None = None
+    alibi: Tensor | None = None  # [1 or batch, heads]
+    mask: Tensor | None = None  # [1 or batch, 1 or heads, 1 or rows, 1 or all keys]
+    mask_grad: Tensor | None = None
+    sinks: Tensor | None = None  # [1, heads]
+    sinks_grad: Tensor | None = None
+    real_queries: Tensor | None = None  # [batch, whole length], where padding has holes.
+    real_keys: Tensor | None = None
+    dropout_p: float = 0.0
+    seed: Tensor | None = None  # [2]
+    mask_mod: Callable[..., Tensor] | None = None
+    score_mod: Callable[..., Tensor] | None = None
+    first_head: int = 0
+
+    def for_heads(self, heads: Range) -> "Modifiers":
+        sliced = {
+            name: heads_of(tensor, heads)
+            for name in ("alibi", "mask", "mask_grad", "sinks", "sinks_grad")
+            if (tensor := getattr(self, name)) is not None and tensor.shape[1] > 1
+        }
+        return self._replace(first_head=self.first_head + heads[0], **sliced)  # type: ignore[arg-type]
+
+    @property
+    def dropout_threshold(self) -> int:
+        return round(self.dropout_p * 2**32)
+
+    @property
+    def dropout_gain(self) -> float:
+        return 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0.0
+
+    def kept(self, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """Dropout's mask. It is a hash of the pair's place in the whole problem, so no cut changes it."""
+        assert self.seed is not None
+        line = _mix(_mix(_mix(self.seed[0] ^ batch) ^ (head + self.first_head)) ^ query)
+        return _mix(line ^ _mix(self.seed[1] ^ key)) >= self.dropout_threshold
+
+
+def pick(tensor: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
+    """Indices into a tensor that may be broadcast along any dimension."""
+    return tuple(
+        i if size > 1 else torch.zeros_like(i) for size, i in zip(tensor.shape, indices, strict=True)
+    )
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = (x ^ x >> 16) * MIX[0] & 0xFFFFFFFF
+    x = (x ^ x >> 15) * MIX[1] & 0xFFFFFFFF
+    return x ^ x >> 15

@@ -1,0 +1,94 @@
+"""What the flash attention family shares: tokens before heads, and sequences laid end to end."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ringattn.kernels.contract import Kernel
+from ringattn.kernels.launches import Sequences
+
+
+class Layout(NamedTuple):
+    """With boundaries, tensors are `[tokens, heads, size]` and the log-sum-exp `[heads, tokens]`.
+
+    Without, they are `[batch, tokens, heads, size]` and `[batch, heads, tokens]`.
+    """
+
+    cu_queries: Tensor | None
+    cu_keys: Tensor | None
+    max_queries: int
+    max_keys: int
+    left: int  # The window about the bottom-right diagonal; -1 is unbounded.
+    right: int
+
+    @property
+    def causal(self) -> bool:
+        return self.left == -1 and self.right == 0
+
+
+class VarlenKernel(Kernel):
+    """A subclass writes `flash_forward` and `flash_backward`. No row it is given is without keys."""
+
+    def flash_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, softcap: float
+    ) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def flash_backward(
+        self, tensors: tuple[Tensor, ...], lse: Tensor, layout: Layout, scale: float, softcap: float
+    ) -> tuple[Tensor, ...]:
+        """`tensors` are grad_out, q, k, v and out."""
+        raise NotImplementedError
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, softcap: float = 0.0, **mask: Any
+    ) -> tuple[Tensor, Tensor]:
+        layout, batch = _layout(q, k, **mask), len(q)
+        q, k, v = (_to_flash(tensor, layout) for tensor in (q, k, v))
+        out, lse = self.flash_forward(q, k, v, layout, scale, softcap)
+        if layout.cu_queries is not None:
+            lse = lse.unflatten(1, (batch, -1)).transpose(0, 1)
+        return _from_flash(out, batch), lse
+
+    def backward(
+        self,
+        grad_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        *,
+        scale: float,
+        softcap: float = 0.0,
+        **mask: Any,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        layout = _layout(q, k, **mask)
+        if layout.cu_queries is not None:
+            lse = lse.transpose(0, 1).flatten(1)
+        tensors = tuple(_to_flash(tensor, layout) for tensor in (grad_out, q, k, v, out))
+        dq, dk, dv = self.flash_backward(tensors, aligned_lse(lse), layout, scale, softcap)[:3]
+        return _from_flash(dq, len(q)), _from_flash(dk, len(q)), _from_flash(dv, len(q))
+
+
+def aligned_lse(lse: Tensor) -> Tensor:
+    """Contiguous and on a 16-byte boundary, which a slice of one head need not be."""
+    lse = lse.contiguous()
+    return lse.clone() if lse.data_ptr() % 16 else lse
+
+
+def _layout(q: Tensor, k: Tensor, window: tuple[int, int], sequences: Sequences | None = None) -> Layout:
+    if sequences is None:
+        return Layout(None, None, q.shape[2], k.shape[2], *window)
+    # At a stated maximum of one query, FlashAttention-2 switches to a decoding path with another layout.
+    longest = max(2, *sequences.queries), max(sequences.keys)
+    return Layout(*sequences.boundaries(len(q), q.device), *longest, *window)
+
+
+def _to_flash(tensor: Tensor, layout: Layout) -> Tensor:
+    tensor = tensor.transpose(1, 2)
+    return tensor if layout.cu_queries is None else tensor.flatten(0, 1)
+
+
+def _from_flash(tensor: Tensor, batch: int) -> Tensor:
+    return (tensor if tensor.dim() == 4 else tensor.unflatten(0, (batch, -1))).transpose(1, 2)
