@@ -1,0 +1,97 @@
+"""`DTensor` inputs: heads sharded by tensor parallelism, tokens by the sharder."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ringattn.plan.ranges import Range
+from ringattn.sharders import Sharder
+from ringattn.sharders.dtensor import context_dims, from_local, is_dtensor
+
+
+class Distributed:
+    """How the query is spread over its mesh. It unwraps the inputs, and wraps the outputs likewise."""
+
+    def __init__(self, query: Any, layout: str) -> None:
+        self.mesh, self.placements, self.shape = query.device_mesh, query.placements, query.shape
+        self.head_dim, self.token_dim = layout.index("h"), layout.index("t" if layout == "thd" else "s")
+        self.heads = self._own_heads(query.shape[self.head_dim])
+
+    def _own_heads(self, heads: int) -> Range:
+        start, stop = 0, heads
+        for dim, placement in enumerate(self.placements):
+            if placement.is_shard(self.head_dim):  # DTensor chunks as `torch.chunk` does.
+                size = -(-(stop - start) // self.mesh.size(dim))
+                start = min(start + size * self.mesh.get_local_rank(dim), stop)
+                stop = min(start + size, stop)
+        return start, stop
+
+    def local(self, name: str, tensor: Any, sharder: Sharder | None) -> Tensor:
+        """This rank's part of query, key or value."""
+        from torch.distributed.tensor import Partial, Replicate, Shard
+
+        if not is_dtensor(tensor) or tensor.device_mesh != self.mesh:
+            raise TypeError(
+                f"query is a DTensor but {name} is not one on the same mesh. Pass all three alike."
+            )
+        dims = context_dims(tensor, sharder)
+        whole = sharder is not None and sharder.local_len == sharder.seq_len
+        gradients = []
+        for dim, (own, queries) in enumerate(zip(tensor.placements, self.placements, strict=True)):
+            if dim in dims:
+                fits = (
+                    own == Shard(self.token_dim) and sharder._is_even
+                    if not whole or own.is_shard()
+                    else own == Replicate()
+                )  # type: ignore[union-attr]
+            else:
+                fits = own == queries and own in (Replicate(), Shard(self.head_dim))
+            if not fits:
+                raise ValueError(
+                    f"{name} has placements {tensor.placements}; expected Shard({self.token_dim}), evenly, over the "
+                    f"sharder's mesh, as sharder.shard gives, and elsewhere Shard({self.head_dim}) or Replicate() "
+                    "for query, key and value alike. Redistribute it, or pass local tensors."
+                )
+            gradients.append(Partial() if dim in dims and own == Replicate() else own)
+        per_key = self.shape[self.head_dim] // max(tensor.shape[self.head_dim], 1)
+        if tuple(per_key * head for head in self._own_heads(tensor.shape[self.head_dim])) != self.heads:
+            raise ValueError(
+                f"{name}'s heads are not sharded in step with the query's. Repeat them until they divide."
+            )
+        if name == "query" and dims and whole and self.mesh.size(dims[0]) > 1:
+            raise ValueError(
+                "Replicated queries cannot be a DTensor over the sharder's mesh; pass local tensors."
+            )
+        return tensor.to_local(grad_placements=gradients)
+
+    def per_head(self, tensor: Any, head_dim: int) -> Tensor | None:
+        """This rank's heads of an option that is given for all heads."""
+        from torch.distributed.tensor import Partial, Replicate
+
+        if is_dtensor(tensor):
+            sharded = [
+                self.mesh.get_group(d).group_name for d, p in enumerate(self.placements) if p.is_shard()
+            ]
+            mesh = tensor.device_mesh
+            shares = [
+                Partial() if mesh.get_group(d).group_name in sharded else Replicate()
+                for d in range(mesh.ndim)
+            ]
+            tensor = tensor.full_tensor(grad_placements=shares)
+        if tensor is None or tensor.dim() < -head_dim or tensor.shape[head_dim] != self.shape[self.head_dim]:
+            return tensor
+        return tensor.narrow(head_dim, self.heads[0], self.heads[1] - self.heads[0])
+
+    def wrap(self, out: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor
+
+        return from_local(DTensor, out, self.mesh, list(self.placements), [*self.shape[:-1], out.shape[-1]])
+
+    def wrap_lse(self, lse: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor, Shard
+
+        placements = [
+            Shard(1 if p.is_shard(self.head_dim) else 2) if p.is_shard() else p for p in self.placements
+        ]
+        shape = [len(lse), self.shape[self.head_dim], self.shape[self.token_dim]]
+        return from_local(DTensor, lse, self.mesh, placements, shape)

@@ -1,0 +1,80 @@
+"""Say what ringattn would choose, and why."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringattn.frontend.arguments import Objects
+from ringattn.frontend.call import resolve
+from ringattn.frontend.function import attention, prepare
+from ringattn.kernels import registry
+from ringattn.kernels.contract import OPTIONS, Problem
+from ringattn.sharders import Sharder
+
+
+class KernelFit(NamedTuple):
+    name: str
+    fits: bool
+    reason: str | None  # Why not.
+    chosen: bool  # Whether `kernel="auto"` takes it.
+
+
+def list_kernels(
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    head_size: int = 128,
+    value_size: int | None = None,
+    options: Iterable[str] = (),
+    ragged: bool = False,
+    backward: bool = True,
+) -> list[KernelFit]:
+    """Each kernel's fit to long sequences of this configuration, on this machine.
+
+    `options` names the score modifiers in use, and `ragged` stands for documents, padding or a window.
+    """
+    options = tuple(options)
+    if unknown := [option for option in options if option not in OPTIONS]:
+        raise ValueError(f"options has {unknown}; expected some of {', '.join(map(repr, OPTIONS))}.")
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("device is 'cuda', but this machine has no GPU that torch can use.")
+    return _fits(
+        Problem(
+            device=device,
+            dtype=dtype,
+            head_size=head_size,
+            value_size=value_size or head_size,
+            options=options,
+            backward=backward,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            tiles=100 if ragged else 1,
+            ragged=ragged,
+        )
+    )
+
+
+def explain(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None = None, **options: Any) -> str:
+    """The strategy and kernel that `attention` takes for these arguments, and why. It does not communicate."""
+    bound = inspect.signature(attention).bind(query, key, value, sharder, **options)
+    bound.apply_defaults()
+    tensors, settings, objects, _ = prepare(*bound.args, **bound.kwargs)
+    queries, keys = (s and s._sharding for s in (sharder, options.get("kv_sharder")))
+    call = resolve(tensors, queries, keys, settings, objects or Objects(), compare=False)
+    lines = [f"strategy: {call.choice.name}, because {call.choice.reason}"]
+    lines += [
+        f"  {e.strategy}: predicted {e.seconds * 1e3:.2f} ms, {e.sent / 2**20:.1f} MiB sent, {e.head_groups} head group(s)"
+        for e in call.choice.estimates
+    ]
+    lines.append(f"kernel: {call.kernel.name}")
+    lines += [f"  {fit.name}: {fit.reason or 'fits'}" for fit in _fits(call.problem)]
+    return "\n".join(lines)
+
+
+def _fits(problem: Problem) -> list[KernelFit]:
+    best = registry.fastest(problem)
+    verdicts = [registry.judge(name, problem) for name in registry.names()]
+    return [KernelFit(v.name, not v.fault, v.fault, not v.fault and v.name == best.name) for v in verdicts]

@@ -1,0 +1,253 @@
+"""The public `attention`."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
+
+import torch
+from torch import Tensor
+
+from ringattn import handles
+from ringattn.frontend import arguments as check
+from ringattn.frontend.arguments import Objects, Settings, Tensors
+from ringattn.frontend.call import must_compare
+from ringattn.frontend.dtensor import Distributed
+from ringattn.frontend.operator import Attention
+from ringattn.kernels.registry import KernelLike, check_kernel_argument
+from ringattn.sharders import Sharder
+from ringattn.sharders.dtensor import is_dtensor
+
+
+class Options(TypedDict, total=False):
+    is_causal: bool
+    scale: float | None
+    dropout_p: float
+    attn_mask: Tensor | None
+    window_size: tuple[int, int] | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    mask_mod: Callable[..., Tensor] | None
+    score_mod: Callable[..., Tensor] | None
+    kv_sharder: Sharder | None
+    align: str
+    strategy: str
+    kernel: KernelLike
+    layout: str
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sharder: Sharder | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sharder: Sharder | None = None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attention(  # type: ignore[misc]
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sharder: Sharder | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    attn_mask: Tensor | None = None,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    kv_sharder: Sharder | None = None,
+    align: str = "top_left",
+    strategy: str = "auto",
+    kernel: KernelLike = "auto",
+    layout: str = "bhsd",
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over a whole sequence, from this rank's shards of query, key and value.
+
+    Every rank of the sharder's mesh calls it, with the same options. With i and j the query's and
+    key's position in their document:
+
+        score = scale * q_i . k_j
+        score = softcap * tanh(score / softcap)
+        score = score - alibi_slope * |i - j| + additive attn_mask
+        out_i = softmax over the visible j (and the head's sink) times v_j
+
+    A row that sees no key gives zeros and zero gradients.
+
+    Args:
+        sharder: How the queries are sharded, with their documents and padding. None is one device.
+        is_causal: Only j <= i is visible.
+        scale: By default `head_size ** -0.5`.
+        dropout_p: Applied after the softmax, and rescaled.
+        attn_mask: Boolean (true is visible) or additive, broadcastable to
+            `[batch, heads, local queries, all keys in original order]`. It may require grad.
+        window_size: `(left, right)`: only i - left <= j <= i + right is visible; -1 is unbounded.
+        alibi_slopes: `[heads]` or `[batch, heads]`.
+        sinks: `[heads]` logits that take a share of the softmax and have no value. They may require grad.
+        mask_mod, score_mod: FlexAttention's callbacks, given indices in the whole sequence.
+        kv_sharder: For cross-attention, how keys and values are sharded.
+        align: With unequal lengths, "bottom_right" adds key length minus query length to i.
+        strategy: "ring", "allgather", "ulysses", "hybrid" (on a 2-D mesh) or "auto".
+        kernel: A name, a `Kernel`, or a function `f(q, k, v, *, is_causal, scale)`.
+        layout: "bhsd", "bshd", "sbhd" or "thd". The output has the same.
+        return_lse: Also return the natural-log log-sum-exp, `[batch, heads, local queries]`.
+    """
+    try:
+        prepared = prepare(
+            query,
+            key,
+            value,
+            sharder,
+            is_causal=is_causal,
+            scale=scale,
+            dropout_p=dropout_p,
+            attn_mask=attn_mask,
+            window_size=window_size,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            sinks=sinks,
+            mask_mod=mask_mod,
+            score_mod=score_mod,
+            kv_sharder=kv_sharder,
+            align=align,
+            strategy=strategy,
+            kernel=kernel,
+            layout=layout,
+            return_lse=return_lse,
+        )
+    except (TypeError, ValueError) as error:
+        _raise_on_every_rank(sharder, kv_sharder, error)
+        raise
+    if prepared.objects is not None and prepared.settings.compiled:
+        # A graph cannot hold Python callables, so this is a graph break.
+        out, lse = torch.compiler.disable(_run)(prepared, sharder, kv_sharder)
+    else:
+        out, lse = _run(prepared, sharder, kv_sharder)
+    out = check.from_bhsd(out, layout)
+    if prepared.distributed is not None:
+        out, lse = prepared.distributed.wrap(out), prepared.distributed.wrap_lse(lse) if return_lse else lse
+    return (out, lse) if return_lse else out
+
+
+class Prepared(NamedTuple):
+    tensors: Tensors
+    settings: Settings
+    objects: Objects | None
+    distributed: Distributed | None
+
+
+def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, **given: Any) -> Prepared:
+    """Check what needs no look inside a sharder, and put the arguments in the operator's form."""
+    layout, kernel, kv_sharder = given["layout"], given["kernel"], given["kv_sharder"]
+    mask, sinks, alibi = given["attn_mask"], given["sinks"], given["alibi_slopes"]
+    check.check_sharders(sharder, kv_sharder)
+    check.check_inputs(query, key, value, layout)
+    check.check_optional(Tensor, "a tensor", attn_mask=mask, sinks=sinks, alibi_slopes=alibi)
+    objects = None
+    if not isinstance(kernel, str) or given["mask_mod"] is not None or given["score_mod"] is not None:
+        check.check_optional(Callable, "a function", mask_mod=given["mask_mod"], score_mod=given["score_mod"])
+        check_kernel_argument(kernel)
+        objects = Objects(kernel, given["mask_mod"], given["score_mod"], torch.is_grad_enabled())
+
+    distributed = None
+    if is_dtensor(query):
+        distributed = Distributed(query, layout)
+        query = distributed.local("query", query, sharder)
+        key = distributed.local("key", key, kv_sharder or sharder)
+        value = distributed.local("value", value, kv_sharder or sharder)
+        sinks, alibi = distributed.per_head(sinks, -1), distributed.per_head(alibi, -1)
+        mask = mask if is_dtensor(mask) else distributed.per_head(mask, -3)
+    for name, tensor in (
+        ("key", key),
+        ("value", value),
+        ("attn_mask", mask),
+        ("sinks", sinks),
+        ("alibi_slopes", alibi),
+    ):
+        if is_dtensor(tensor):
+            raise TypeError(
+                f"{name} is a DTensor, which it can be only with a DTensor query (attn_mask never). Pass .to_local()."
+            )
+
+    inputs = [check.to_bhsd(_autocast(tensor), layout) for tensor in (query, key, value)]
+    gradients = 0
+    if torch.is_grad_enabled():
+        for i, tensor in enumerate((*inputs, mask, sinks, alibi)):
+            gradients += 1 << i if tensor is not None and tensor.requires_grad else 0
+    left, right = check.window(given["window_size"])
+    settings = Settings(
+        check.flag(given["is_causal"], "is_causal"),
+        None if given["scale"] is None else check.number(given["scale"], "scale"),
+        check.number(given["dropout_p"], "dropout_p", 0, 1),
+        left,
+        right,
+        check.softcap(given["softcap"]),
+        check.one_of(given["align"], ("top_left", "bottom_right"), "align"),
+        check.strategy(given["strategy"]),
+        kernel if isinstance(kernel, str) else "auto",
+        layout,
+        check.flag(given["return_lse"], "return_lse"),
+        0 if distributed is None else distributed.heads[0],
+        gradients,
+        torch.compiler.is_compiling(),
+    )
+    return Prepared(
+        Tensors(inputs[0], inputs[1], inputs[2], mask, sinks, alibi, None), settings, objects, distributed
+    )
+
+
+def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None) -> tuple[Tensor, Tensor]:
+    (q, k, v, mask, sinks, alibi, _), settings, objects, _ = prepared
+    seed = torch.randint(1 << 32, (2,), device=q.device) if settings.dropout_p else None
+    if objects is not None:
+        settings = settings._replace(compiled=False)
+    elif settings.compiled:  # Dynamo refuses one tensor passed twice.
+        k, v = k.view_as(k), v.view_as(v)
+    return Attention.apply(
+        q,
+        k,
+        v,
+        mask,
+        sinks,
+        alibi,
+        seed,
+        None if sharder is None else sharder._handle,
+        None if kv_sharder is None or kv_sharder is sharder else kv_sharder._handle,
+        None if objects is None else handles.hold(objects),
+        settings,
+    )
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    if torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _raise_on_every_rank(sharder: Any, kv_sharder: Any, error: Exception) -> None:
+    """The other ranks are inside the operator, waiting to compare arguments with this one."""
+    if isinstance(sharder, Sharder):
+        keys = kv_sharder if isinstance(kv_sharder, Sharder) else sharder
+        if must_compare(sharder._sharding, keys._sharding):
+            sharder._sharding.compare("attention", {}, error)

@@ -1,0 +1,140 @@
+"""The whole distributed call as one opaque operator, `torch.ops.ringattn.attention`, and its autograd.
+
+`torch.compile` and selective checkpointing then see one node, the same on a sharder's first call
+as on later ones.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringattn import handles
+from ringattn.frontend.arguments import Objects, Settings, Tensors
+from ringattn.frontend.call import resolve
+from ringattn.merge import wide
+from ringattn.rows import copy_into, empty_output
+
+_TENSORS = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? sinks, Tensor? alibi_slopes, Tensor? seed"
+_SETTINGS = (
+    "bool is_causal, float? scale, float dropout_p, SymInt left, SymInt right, float? softcap, str align, "
+    "str strategy, str kernel, str layout, bool return_lse, int first_head, int gradients, bool compiled"
+)
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library = torch.library.Library("ringattn", "FRAGMENT")
+_library.define(
+    f"attention({_TENSORS}, Tensor? sharder, Tensor? kv_sharder, Tensor? objects, {_SETTINGS})"
+    " -> (Tensor out, Tensor lse, Tensor call, Tensor[] kept)",
+    tags=_TAGS,
+)
+_library.define(
+    f"attention_backward({_TENSORS}, Tensor out, Tensor lse, Tensor call, Tensor grad_out, Tensor? grad_lse, "
+    "int gradients) -> Tensor[]",
+    tags=_TAGS,
+)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    tensors, settings = Tensors(*arguments[:7]), Settings(*arguments[10:])
+    queries, keys, objects = (None if handle is None else handles.held(handle) for handle in arguments[7:10])
+    objects = objects or Objects()
+    with _no_autocast(tensors.query):
+        call = resolve(tensors, queries, keys, settings, objects)
+        out, lse, kept = call.forward(tensors, objects)
+    if settings.compiled:
+        # A compiled graph fixes its outputs' shapes and strides, and what is kept depends on the sharder.
+        out, lse, kept = _canonical(out), lse.clone(memory_format=torch.contiguous_format), []
+    return out, lse, handles.hold((call, objects)), kept
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    out, lse, handle, grad_out, grad_lse, _ = arguments[7:]
+    call, objects = handles.held(handle)
+    with _no_autocast(grad_out):
+        grads = call.backward(grad_out, grad_lse, Tensors(*arguments[:7]), objects, (out, lse), ())
+    return [*map(_canonical, grads[:3]), *(grad.contiguous() for grad in grads[3:] if grad is not None)]
+
+
+def _fake_forward(
+    query: Tensor, key: Tensor, value: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    out = empty_output(query, (*query.shape[:3], value.shape[3]))
+    lse = query.new_empty(query.shape[:3], dtype=wide(query.dtype))
+    return out, lse, torch.empty((), dtype=torch.int64, device="cpu"), []
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    options = [t.new_empty(t.shape) for i, t in enumerate(arguments[3:5], 3) if arguments[-1] >> i & 1]
+    return [*(empty_output(tensor, tensor.shape) for tensor in arguments[:3]), *options]
+
+
+for _name, _real, _fake in (
+    ("attention", _forward, _fake_forward),
+    ("attention_backward", _backward, _fake_backward),
+):
+    _library.impl(_name, _real, "CompositeExplicitAutograd")  # type: ignore[arg-type]
+    torch.library.register_fake(f"ringattn::{_name}", _fake, lib=_library)  # type: ignore[arg-type]
+
+
+def _canonical(tensor: Tensor) -> Tensor:
+    result = empty_output(tensor, tensor.shape)
+    if tensor.stride() == result.stride() and not tensor.storage_offset():
+        return tensor
+    copy_into(result, tensor)
+    return result
+
+
+def _no_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    device = tensor.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
+class Attention(torch.autograd.Function):
+    """Takes the fields of `Tensors`, three handles, and `Settings`."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        tensors, settings = arguments[:7], arguments[10]
+        out, lse, handle, kept = torch.ops.ringattn.attention.default(*arguments[:10], *settings)
+        ctx.settings = settings
+        if settings.compiled:
+            ctx.save_for_backward(*tensors, out, lse, handle)
+            return out, lse
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.objects = handles.held(handle)
+        ctx.out_shape = out.shape
+        # Ulysses keeps its own heads of all tokens, which replace this rank's shards.
+        ctx.save_for_backward(
+            *((None,) * 3 + tensors[3:] + (None, None, *kept) if kept else (*tensors, out, lse))
+        )
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        settings, saved = ctx.settings, ctx.saved_tensors
+        grads: Sequence[Tensor | None]
+        if settings.compiled:
+            dq, dk, dv, *options = torch.ops.ringattn.attention_backward(
+                *saved, grad_out, grad_lse, settings.gradients
+            )
+            grads = (
+                dq,
+                dk,
+                dv,
+                options[0] if settings.gradients & 8 else None,
+                options[-1] if settings.gradients & 16 else None,
+            )
+        elif torch.is_grad_enabled():
+            raise RuntimeError(
+                "ringattn.attention has no double backward. Call backward without create_graph=True."
+            )
+        else:
+            if grad_out is None:
+                grad_out = torch.zeros(ctx.out_shape, dtype=ctx.call.dtype, device=ctx.call.problem.device)
+            with _no_autocast(grad_out):
+                grads = ctx.call.backward(
+                    grad_out, grad_lse, Tensors(*saved[:7]), ctx.objects, saved[7:9], saved[9:]
+                )
+        return *grads, *(None,) * 6

@@ -1,0 +1,191 @@
+"""Check a call's tensors against each other and their sharders, and describe it for the other ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringattn.frontend.arguments import Objects, Settings, Tensors
+from ringattn.kernels.contract import FLOATS
+from ringattn.sharders.sharding import Sharding, digest
+from ringattn.torch_private import outside_operator
+
+
+def check_shapes(tensors: Tensors, queries: Sharding, keys: Sharding, settings: Settings) -> None:
+    q, k, v = tensors[:3]
+    given = f"read as layout={settings.layout!r}"
+    for name, tensor in tensors._asdict().items():
+        if tensor is not None and tensor.device != q.device:
+            raise ValueError(
+                f"{name} is on {tensor.device} but query is on {q.device}. Move them to one device."
+            )
+    if queries.group.size > 1 and q.device.type not in queries.group.backends:
+        raise ValueError(
+            f"query is on {q.device}, but the mesh communicates on {', '.join(queries.group.backends)}. "
+            "Move the tensors there, or build the mesh for their device."
+        )
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            f"query, key and value are {q.dtype}, {k.dtype} and {v.dtype}; cast them to one dtype."
+        )
+    for name, tensor, sharding in (("query", q, queries), ("key", k, keys), ("value", v, keys)):
+        _check_tokens(name, tensor, sharding, given, cross=name != "query" and keys is queries)
+    if not len(q) == len(k) == len(v):
+        raise ValueError(
+            f"query, key and value have batch sizes {len(q)}, {len(k)} and {len(v)} ({given}); expected one."
+        )
+    if 0 in (len(q), q.shape[1], k.shape[1], q.shape[3], v.shape[3]):
+        raise ValueError(
+            f"The batch, the heads and the head sizes must not be empty; got {[list(t.shape) for t in (q, k, v)]}."
+        )
+    if k.shape[1] != v.shape[1] or q.shape[1] % k.shape[1]:
+        raise ValueError(
+            f"query, key and value have {q.shape[1]}, {k.shape[1]} and {v.shape[1]} heads ({given}); expected "
+            "key and value to have one count, which divides the query's."
+        )
+    if q.shape[3] != k.shape[3]:
+        raise ValueError(f"query has head size {q.shape[3]} and key {k.shape[3]}; expected the same.")
+    _check_pair(queries, keys)
+    _check_options(tensors, keys.sequence.length, settings)
+
+
+def _check_tokens(name: str, tensor: Tensor, sharding: Sharding, given: str, cross: bool) -> None:
+    tokens = tensor.shape[2]
+    if tokens != sharding.local_len:
+        if tokens == sharding.sequence.length:
+            mend = f"That is the whole sequence: pass sharder.shard({name}, dim)."
+        else:
+            mend = "Check the layout and seq_len" + (
+                "; for cross-attention, pass kv_sharder." if cross else "."
+            )
+        raise ValueError(
+            f"{name} has {tokens} tokens ({given}); expected this rank's {sharding.local_len}. {mend}"
+        )
+    if sharding.batch not in (None, len(tensor)):
+        raise ValueError(
+            f"{name} has batch size {len(tensor)} ({given}), but its sharder's cu_seqlens or padding_mask "
+            f"has {sharding.batch} rows. Give one row for each."
+        )
+
+
+def _check_pair(queries: Sharding, keys: Sharding) -> None:
+    if not queries.group.same_ranks(keys.group):
+        raise ValueError("sharder and kv_sharder are on different meshes; build both on one.")
+    for row in range(max(len(queries.boundaries), len(keys.boundaries))):
+        counts = [len(s.boundaries[row % len(s.boundaries)]) - 1 for s in (queries, keys)]
+        if counts[0] != counts[1]:
+            raise ValueError(
+                f"sharder has {counts[0]} documents and kv_sharder has {counts[1]}; expected as many, since "
+                "query document n sees key document n. Give both a cu_seqlens; documents may be empty."
+            )
+
+
+def _check_options(tensors: Tensors, keys: int, settings: Settings) -> None:
+    batch, heads, queries, _ = tensors.query.shape
+    mask, sinks, alibi = tensors[3:6]
+    if mask is not None:
+        if mask.dtype not in (torch.bool, *FLOATS):
+            raise TypeError(
+                f"attn_mask is {mask.dtype}; expected bool (true is visible) or a float to add. Try .bool()."
+            )
+        full = [batch, heads, queries, keys]
+        if mask.dim() > 4 or any(
+            size not in (1, n) for size, n in zip(mask.shape[::-1], full[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"attn_mask has shape {list(mask.shape)}; expected one that broadcasts to [batch, heads, local "
+                f"queries, all keys] = {full}. Shard it along the queries only."
+            )
+    for name, tensor, shapes in (
+        ("sinks", sinks, [[heads]]),
+        ("alibi_slopes", alibi, [[heads], [1, heads], [batch, heads]]),
+    ):
+        if tensor is not None and tensor.dtype not in FLOATS:
+            raise TypeError(f"{name} is {tensor.dtype}; expected a float dtype.")
+        if tensor is not None and list(tensor.shape) not in shapes:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}; expected one entry a query head: {shapes[-1]}."
+            )
+    if settings.needs_gradient("alibi_slopes"):
+        raise ValueError(
+            "alibi_slopes requires grad, but gets none. Detach it, or pass a learned bias as attn_mask."
+        )
+
+
+def check_callbacks(objects: Objects, device: torch.device) -> None:
+    """Try each on one score. A gradient to what `score_mod` captures would be lost, so it is refused."""
+    place = [torch.zeros((), dtype=torch.int64, device=device)] * 4
+    score = torch.zeros((), device=device)
+    for name, callback, arguments in (
+        ("mask_mod", objects.mask_mod, place),
+        ("score_mod", objects.score_mod, [score, *place]),
+    ):
+        if callback is None:
+            continue
+        try:
+            with outside_operator(), torch.enable_grad():
+                result = callback(*arguments)
+        except Exception as error:
+            raise ValueError(
+                f"{name} raised {error!r} on {len(arguments)} scalar tensors, as FlexAttention passes."
+            ) from error
+        expected = (torch.bool,) if name == "mask_mod" else FLOATS
+        if not isinstance(result, Tensor) or result.dim() or result.dtype not in expected:
+            raise TypeError(f"{name} returned {result!r}; expected a scalar tensor of {expected[-1]}.")
+        if result.requires_grad and objects.grad_mode:
+            raise ValueError(
+                "score_mod uses a tensor that requires grad, but gets none. Detach it, or pass it as attn_mask."
+            )
+
+
+def fields(
+    tensors: Tensors, queries: Sharding, keys: Sharding, settings: Settings, objects: Objects
+) -> dict[str, str]:
+    """What every rank must agree on."""
+    q, k, v, mask = tensors[:4]
+    described: dict[str, Any] = {
+        "the batch size": len(q),
+        "the number of query heads": q.shape[1],
+        "the number of key heads": k.shape[1],
+        "the head size": q.shape[3],
+        "the value's head size": v.shape[3],
+        "the dtype": q.dtype,
+        "the device": q.device.type,
+        "window_size": (settings.left, settings.right),
+        "what requires grad (or grad mode)": [
+            name for name in Tensors._fields if settings.needs_gradient(name)
+        ],
+        "torch.compile": settings.compiled,
+        "deterministic mode": torch.are_deterministic_algorithms_enabled(),
+        "attn_mask": None if mask is None else _mask_shape(mask, queries),
+        "kv_sharder": "none" if keys is queries else "given",
+    }
+    for name in ("is_causal", "scale", "dropout_p", "softcap", "align", "strategy", "layout", "return_lse"):
+        described[name] = getattr(settings, name)
+    for name, tensor in (("sinks", tensors.sinks), ("alibi_slopes", tensors.alibi_slopes)):
+        described[name] = (
+            None if tensor is None else f"{list(tensor.shape)} #{digest(repr(tensor.tolist()).encode())}"
+        )
+    for name in ("kernel", "mask_mod", "score_mod"):
+        described[name] = _name(getattr(objects, name))
+    if keys is not queries:
+        described |= {f"kv_sharder's {name}": value for name, value in keys.fields.items()}
+    return {name: str(value) for name, value in described.items()}
+
+
+def _mask_shape(mask: Tensor, queries: Sharding) -> str:
+    shape: list[Any] = [1] * (4 - mask.dim()) + list(mask.shape)
+    if not has_one_row(mask, queries):
+        shape[2] = "queries"
+    return f"{mask.dtype} {shape}"
+
+
+def has_one_row(mask: Tensor | None, queries: Sharding) -> bool:
+    """Whether the mask is broadcast over queries. With a rank of one token, the others could not tell."""
+    return mask is not None and (mask.dim() < 2 or mask.shape[-2] == 1) and min(queries.counts) > 1
+
+
+def _name(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return repr(value)
+    return getattr(value, "name", None) or getattr(value, "__qualname__", type(value).__qualname__)

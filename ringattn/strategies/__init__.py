@@ -1,0 +1,1 @@
+"""Move tensors and run a plan. Allgather shares the ring's loop, and hybrid is Ulysses around ring."""

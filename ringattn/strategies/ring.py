@@ -1,0 +1,296 @@
+"""Queries stay; the keys they need come to them, and the keys' gradients go straight back.
+
+Ring fetches from one rank a step. Allgather fetches from all at once, a group of heads a step.
+Either way the next step's keys travel while this step's are computed.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ringattn.comm import Group, Transfer
+from ringattn.kernels.contract import Kernel
+from ringattn.kernels.launches import Launch, launches
+from ringattn.kernels.modifiers import Modifiers
+from ringattn.merge import Accumulator, merge_stacked, wide
+from ringattn.plan.heads import HeadGroup, head_groups
+from ringattn.plan.ranges import Range, length, union
+from ringattn.plan.ring import RingPlan, Stage
+from ringattn.rows import Rows, copy_into, empty_output, heads_of, pack, unpack
+from ringattn.strategies.tokens import token_table
+
+
+class Step:
+    """A remote stage of the plan, ready to run."""
+
+    def __init__(self, stage: Stage, calls: list[Launch]) -> None:
+        self.launches = calls
+        self.send = Rows(stage.send)
+        self.send_counts, self.receive_counts = stage.send_counts, stage.receive_counts
+        self.reorder = Rows(stage.reorder or [(0, sum(stage.receive_counts))])
+        self.restore = self.reorder.inverse()
+        # When each fetched key is in one call, gradients can go into the return buffer as they are.
+        self.keys_used_once = all(call.keys.is_slice for call in calls) and _disjoint([c.keys for c in calls])
+
+
+class Fetched(NamedTuple):
+    group: int
+    step: Step
+    k: Tensor
+    v: Tensor
+
+
+class Ring:
+    def __init__(
+        self,
+        group: Group,
+        plan: RingPlan,
+        kernel: Kernel,
+        *,
+        at_once: bool = False,
+        groups: int = 1,
+        mask_rows: np.ndarray | None = None,
+    ) -> None:
+        """`groups` is how many groups of heads to pipeline. `mask_rows` is each query's row of `attn_mask`."""
+        self.group, self.groups, self.flatten = group, groups, plan.mask.rows > 1
+        own = plan.queries[group.rank]
+        queries = [(piece.start, piece.stop) for piece in own]
+
+        def calls(stage: Stage) -> list[Launch]:
+            return launches(
+                kernel, stage.blocks, cache(partial(token_table, plan.mask, queries, stage.keys, mask_rows))
+            )
+
+        self.local = calls(plan.local_stage(group.rank))
+        self.steps = [Step(stage, calls(stage)) for stage in plan.remote_stages(group.rank, at_once=at_once)]
+        self.has_lse = kernel.supports.lse
+        self.replicated = Rows(p.rows(p.start, p.stop) for p in own if p.replicated and group.size > 1)
+        self.counted = Rows(p.rows(p.start, p.stop) for p in own if not p.replicated or group.rank == 0)
+
+    @property
+    def merges(self) -> bool:
+        """Whether any query is in two calls on this rank."""
+        return not _disjoint([call.queries for call in self.local])
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers) -> tuple[Tensor, Tensor]:
+        batch = len(q)
+        q, k, v = self._flat(q, k, v)
+        shape = (*q.shape[:3], v.shape[3])
+        groups = self._head_groups(q, k)
+        fetched = self._fetch(k, v, groups)
+        totals = [Accumulator(q, _of_heads(shape, g.queries), softmax=self.has_lse) for g in groups]
+
+        def add_to_each(rows: Rows, out: Tensor, lse: Tensor | None) -> None:
+            for group, total in zip(groups, totals, strict=True):
+                total.add(
+                    rows, heads_of(out, group.queries), None if lse is None else heads_of(lse, group.queries)
+                )
+
+        if modifiers.sinks is not None:  # A sink is one more part, with no value.
+            zeros = q.new_zeros((*shape[:2], self.counted.count, shape[3]))
+            add_to_each(self.counted, zeros, modifiers.sinks.unsqueeze(2).expand(zeros.shape[:3]))
+        for call in self.local:
+            add_to_each(call.queries, *call.forward(q, k, v, modifiers))
+        for i, step, keys, values in fetched:
+            heads = groups[i].queries
+            totals[i].settle()
+            for call in step.launches:
+                totals[i].add(
+                    call.queries, *call.forward(heads_of(q, heads), keys, values, modifiers.for_heads(heads))
+                )
+
+        out, lse = _results(totals, [g.queries for g in groups], q, shape)
+        if lse is None:
+            lse = q.new_zeros(shape[:3], dtype=wide(q.dtype))
+        if self.replicated.count:
+            self._merge_replicated(out, lse)
+        return self._unflat(batch, out), self._unflat(batch, lse)
+
+    def backward(
+        self,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        modifiers: Modifiers,
+    ) -> Sequence[Tensor]:
+        """The gradients of replicated queries' outputs must already be summed over ranks."""
+        batch = len(q)
+        grad_out, q, k, v, out, lse = self._flat(grad_out, q, k, v, out, lse)
+        # It doubles the kernel calls, so it is worth a wait to learn that it is zero.
+        grad_lse = self._flat(grad_lse)[0] if grad_lse is not None and grad_lse.any() else None
+        groups = self._head_groups(q, k)
+        fetched = self._fetch(k, v, groups)
+        dq = [Accumulator(q, _of_heads(q.shape, g.queries)) for g in groups]
+        dk, dv = ([Accumulator(t, _of_heads(t.shape, g.keys)) for g in groups] for t in (k, v))
+
+        def run(call: Launch, heads: Range, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            grad, query, output, log = (heads_of(tensor, heads) for tensor in (grad_out, q, out, lse))
+            grad_log = None if grad_lse is None else heads_of(grad_lse, heads)
+            return call.backward(grad, grad_log, query, keys, values, output, log, modifiers.for_heads(heads))
+
+        def run_local(first: int, last: int) -> None:
+            heads = groups[first].queries[0], groups[last - 1].queries[1]
+            key_heads = groups[first].keys[0], groups[last - 1].keys[1]
+            for call in self.local:
+                grads = run(call, heads, heads_of(k, key_heads), heads_of(v, key_heads))
+                for i in range(first, last):
+                    dq[i].add(call.queries, heads_of(grads[0], _less(groups[i].queries, heads[0])))
+                    for totals, grad in ((dk, grads[1]), (dv, grads[2])):
+                        totals[i].add(call.keys, heads_of(grad, _less(groups[i].keys, key_heads[0])))
+
+        def run_remote(i: int, step: Step, keys: Tensor, values: Tensor) -> Callable[[], None]:
+            outgoing = _KeyGradients(step, keys, values)
+            for call in step.launches:
+                grads = run(call, groups[i].queries, keys, values)
+                dq[i].add(call.queries, grads[0])
+                outgoing.add(call.keys, grads[1:])
+            returning = self.group.exchange(outgoing.packed(), step.receive_counts, step.send_counts)
+
+            def receive() -> None:
+                for totals, grad in zip((dk, dv), unpack(returning.wait(), outgoing.sizes), strict=True):
+                    totals[i].add(step.send, grad)
+
+            return receive
+
+        # The local blocks need no transfer, so they hide the first fetch and the last return.
+        early = len(groups) // 2
+        if early:
+            run_local(0, early)
+        receive = None
+        for i, step, keys, values in fetched:
+            earlier, receive = receive, run_remote(i, step, keys, values)
+            if earlier:
+                earlier()
+            del earlier
+            if len(self.steps) > 1:  # The ring keeps nothing of a step but its totals.
+                for totals in (dq, dk, dv):
+                    totals[i].settle()
+        run_local(early, len(groups))
+        grad_q, _ = _results(dq, [g.queries for g in groups], q, q.shape)
+        if modifiers.sinks_grad is not None:
+            self._add_sinks_gradient(grad_out, grad_lse, out, lse, modifiers)
+        if receive:
+            receive()
+        grad_k, grad_v = (
+            _results(totals, [g.keys for g in groups], t, t.shape)[0] for totals, t in ((dk, k), (dv, v))
+        )
+        return [self._unflat(batch, grad) for grad in (grad_q, grad_k, grad_v)]
+
+    def _head_groups(self, q: Tensor, k: Tensor) -> list[HeadGroup]:
+        return _head_groups(q.shape[1], k.shape[1], self.groups if self.steps else 1)
+
+    def _fetch(self, k: Tensor, v: Tensor, groups: list[HeadGroup]) -> Iterator[Fetched]:
+        """Starts the first fetch at once, and each later one as the one before it is asked for."""
+        sizes = k.shape[3], v.shape[3]
+
+        def start_each() -> Iterator[tuple[int, Step, Transfer]]:
+            for i, group in enumerate(groups if self.steps else ()):
+                own = pack([heads_of(k, group.keys), heads_of(v, group.keys)])
+                for step in self.steps:
+                    yield (
+                        i,
+                        step,
+                        self.group.exchange(step.send.select(own), step.send_counts, step.receive_counts),
+                    )
+
+        def one_behind(arriving: tuple[int, Step, Transfer] | None) -> Iterator[Fetched]:
+            while arriving:
+                (i, step, transfer), arriving = arriving, next(starts, None)
+                yield Fetched(i, step, *unpack(step.reorder.select(transfer.wait()), sizes))
+
+        starts = start_each()
+        return one_behind(next(starts, None))
+
+    def _merge_replicated(self, out: Tensor, lse: Tensor) -> None:
+        """Each rank has met the replicated queries with its own keys. Only outputs and LSEs travel."""
+        rows = self.replicated.on(out.device)
+        parts = self.group.all_gather(
+            torch.cat([out[:, :, rows].to(lse.dtype), lse[:, :, rows, None]], dim=3)
+        )
+        merged, lse[:, :, rows] = merge_stacked(parts[..., :-1], parts[..., -1])
+        out[:, :, rows] = merged.to(out.dtype)
+
+    def _add_sinks_gradient(
+        self, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, modifiers: Modifiers
+    ) -> None:
+        assert modifiers.sinks is not None and modifiers.sinks_grad is not None
+        share = (modifiers.sinks.unsqueeze(2) - lse).exp().masked_fill(lse == -torch.inf, 0)
+        by_row = -(grad_out.to(lse.dtype) * out).sum(3) + (0 if grad_lse is None else grad_lse)
+        modifiers.sinks_grad.add_(self.counted.take(share * by_row).sum((0, 2)))
+
+    def _flat(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Lay the batch's rows end to end, if their masks differ."""
+        if not self.flatten:
+            return tensors
+        return [rearrange(t, "b h s ... -> 1 (b s) h ...").transpose(1, 2) for t in tensors]
+
+    def _unflat(self, batch: int, tensor: Tensor) -> Tensor:
+        if not self.flatten:
+            return tensor
+        return tensor[0].unflatten(1, (batch, tensor.shape[2] // batch)).transpose(0, 1)
+
+
+class _KeyGradients:
+    """The gradients of one step's fetched keys and values, in the buffer that takes them home."""
+
+    def __init__(self, step: Step, k: Tensor, v: Tensor) -> None:
+        self.sizes = k.shape[3], v.shape[3]
+        self._step, self._like = step, k
+        self._buffer: Tensor | None = None
+        self._totals = [] if step.keys_used_once else [Accumulator(t, t.shape) for t in (k, v)]
+
+    def _targets(self) -> Sequence[Tensor]:
+        if self._buffer is None:  # Made late, when the kernel's workspace is free again.
+            batch, heads, tokens, _ = self._like.shape
+            self._buffer = self._like.new_empty((tokens, batch, heads, sum(self.sizes)))
+        return unpack(self._buffer, self.sizes)
+
+    def add(self, rows: Rows, grads: Sequence[Tensor]) -> None:
+        for total, grad in zip(self._totals, grads, strict=False):
+            total.add(rows, grad)
+        if not self._totals:
+            for target, grad in zip(self._targets(), grads, strict=True):
+                copy_into(rows.take(target), grad)
+
+    def packed(self) -> Tensor:
+        if self._totals or self._buffer is None:
+            for target, total in zip(self._targets(), self._totals, strict=False):
+                total.result(into=target)
+        assert self._buffer is not None
+        return self._step.restore.select(self._buffer)
+
+
+@cache
+def _head_groups(heads: int, key_heads: int, count: int) -> list[HeadGroup]:
+    return head_groups((0, heads), heads // key_heads, count, share_keys=False)
+
+
+def _results(
+    totals: list[Accumulator], heads: list[Range], like: Tensor, shape: Sequence[int]
+) -> tuple[Tensor, Tensor | None]:
+    if len(totals) == 1:
+        return totals[0].result()[1:]
+    value = empty_output(like, shape)
+    lses = [total.result(into=heads_of(value, own)).lse for total, own in zip(totals, heads, strict=True)]
+    return value, None if lses[0] is None else torch.cat(lses, dim=1)  # type: ignore[arg-type]
+
+
+def _of_heads(shape: Sequence[int], heads: Range) -> tuple[int, ...]:
+    return shape[0], heads[1] - heads[0], *shape[2:]
+
+
+def _less(heads: Range, first: int) -> Range:
+    return heads[0] - first, heads[1] - first
+
+
+def _disjoint(rows: list[Rows]) -> bool:
+    return length(union(r for own in rows for r in own.ranges)) == sum(own.count for own in rows)
