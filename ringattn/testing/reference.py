@@ -1,0 +1,102 @@
+"""The definition of attention: dense, in float64, and sharing no logic with the rest of ringattn."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def reference(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    attn_mask: Tensor | None = None,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    align: str = "top_left",
+    cu_seqlens: Any = None,
+    padding_mask: Tensor | None = None,
+    kv_cu_seqlens: Any = None,
+    kv_padding_mask: Tensor | None = None,
+    cross: bool = False,
+    dropout_factor: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`ringattn.attention` on whole `[batch, heads, tokens, size]` tensors. Differentiable.
+
+    Documents and padding are the queries'. They are the keys' too, unless the lengths differ, a
+    `kv_` argument is given or `cross` is true. `dropout_factor` multiplies the probabilities.
+    Callbacks are given index tensors that broadcast against each other.
+    """
+    if not (
+        cross or query.shape[2] != key.shape[2] or kv_cu_seqlens is not None or kv_padding_mask is not None
+    ):
+        kv_cu_seqlens, kv_padding_mask = cu_seqlens, padding_mask
+    q, q_real, q_document, i, q_length = _tokens(query, cu_seqlens, padding_mask)
+    k, k_real, k_document, j, k_length = _tokens(key, kv_cu_seqlens, kv_padding_mask)
+    v = _tokens(value, kv_cu_seqlens, kv_padding_mask)[0]
+    batch, heads, queries, size = q.shape
+    k, v = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (k, v))
+    k_real, k_document, j, k_length = (tensor.mT for tensor in (k_real, k_document, j, k_length))
+    if align == "bottom_right":
+        i = i + k_length - q_length
+
+    visible = q_real & k_real & (q_document == k_document)
+    left, right = window_size or (-1, -1)
+    if is_causal:
+        visible = visible & (j <= i)
+    if left >= 0:
+        visible = visible & (j >= i - left)
+    if right >= 0:
+        visible = visible & (j <= i + right)
+
+    score = q @ k.mT * (size**-0.5 if scale is None else scale)
+    if softcap is not None:
+        score = softcap * torch.tanh(score / softcap)
+    if alibi_slopes is not None:
+        score = score - alibi_slopes.double()[..., None, None] * (i - j).abs()
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        visible = visible & attn_mask
+    elif attn_mask is not None:
+        score = score + attn_mask.double()
+    place = [torch.arange(n, device=q.device).view(-1, *[1] * (3 - d)) for d, n in enumerate(score.shape)]
+    if mask_mod is not None:
+        visible = visible & mask_mod(*place)
+    if score_mod is not None:
+        score = score_mod(score, *place)
+
+    sink = score.new_full((heads,), -torch.inf) if sinks is None else sinks.double()
+    logits = torch.cat(
+        [score.masked_fill(~visible, -torch.inf), sink.view(-1, 1, 1).expand(batch, heads, queries, 1)], 3
+    )
+    empty = (logits == -torch.inf).all(3, keepdim=True)
+    logits = logits.masked_fill(empty, 0)
+    weights = logits.softmax(3).masked_fill(empty, 0)[..., :-1]
+    out = (weights if dropout_factor is None else weights * dropout_factor) @ v
+    return (out, logits.logsumexp(3).masked_fill(empty[..., 0], -torch.inf)) if return_lse else out
+
+
+def _tokens(tensor: Tensor, cu_seqlens: Any, padding_mask: Tensor | None) -> tuple[Tensor, ...]:
+    """The tensor with its padding zeroed, and each token's realness, document, position and document length."""
+    batch, _, tokens, _ = tensor.shape
+    rows = [0, tokens] if cu_seqlens is None else cu_seqlens
+    if torch.as_tensor(rows[0]).dim() == 0:
+        rows = [rows] * batch
+    facts = torch.zeros(3, batch, 1, tokens, 1, dtype=torch.int64)
+    for b, row in enumerate(rows):
+        for n in range(len(row) - 1):
+            start, stop = int(row[n]), int(row[n + 1])
+            facts[0, b, 0, start:stop, 0] = n
+            facts[1, b, 0, start:stop, 0] = torch.arange(stop - start)
+            facts[2, b, 0, start:stop, 0] = stop - start
+    real = torch.ones(batch, tokens) if padding_mask is None else torch.as_tensor(padding_mask)
+    real = real.to(tensor.device).bool()[:, None, :, None]
+    return tensor.double().masked_fill(~real, 0), real, *facts.to(tensor.device)

@@ -1,0 +1,260 @@
+"""One description of an attention problem, run through ringattn and through the reference."""
+
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+import ringattn
+from ringattn.testing import reference, run_on_ranks
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+STRATEGIES = ("ring", "allgather", "ulysses", "hybrid")
+LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3), "sbhd": (2, 0, 1, 3), "thd": (0, 2, 1, 3)}
+# The largest error, as a share of the result's largest entry or of 1.
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Side:
+    """The queries' or the keys' sequence."""
+
+    length: int
+    sharder: str = "zigzag"
+    cu_seqlens: list | None = None
+    padding: list | None = None
+    replicated: tuple = (0, 0)
+
+
+@dataclass(frozen=True)
+class Case:
+    queries: Side
+    keys: Side | None = None
+    strategy: str = "auto"
+    ring_ranks: int | None = None  # Of a hybrid mesh.
+    batch: int = 2
+    heads: tuple = (4, 2)
+    sizes: tuple = (8, 8)
+    dtype: torch.dtype = torch.float64
+    layout: str = "bhsd"
+    kernel: object = "auto"
+    options: dict = field(default_factory=dict)
+    mask: tuple | None = None  # "bool", "bias" or "learned", and which of its four dimensions are whole.
+    alibi: int = 0  # The number of its dimensions.
+    sinks: bool = False
+    lse: bool = False
+    head_groups: int | None = None
+    seed: int = 0
+
+    but = replace
+
+
+def checkerboard(b, h, i, j):
+    return (b + h + i + 2 * j) % 3 != 0
+
+
+def ripple(score, b, h, i, j):
+    return score * (1 + 0.25 * ((i + h) % 3)) + 0.5 * ((j + b) % 2)
+
+
+@cache
+def grid(device_type, rows, columns):
+    return DeviceMesh(device_type, torch.arange(rows * columns).view(rows, columns))
+
+
+def mesh_for(mesh, strategy, ring_ranks=None):
+    if strategy != "hybrid" or mesh is None:
+        return mesh
+    size = mesh.size()
+    ring_ranks = ring_ranks or (size // 2 if size % 2 == 0 else size)
+    return grid(mesh.device_type, ring_ranks, size // ring_ranks)
+
+
+def scattered_ranges(side, ranks, seed):
+    """Pieces dealt to ranks at random, out of order, and perhaps none to some."""
+    generator = torch.Generator().manual_seed(seed)
+    start, stop = side.replicated[0], side.length - side.replicated[1]
+    cuts = sorted({start, stop, *torch.randint(start, stop + 1, (ranks + 2,), generator=generator).tolist()})
+    ranges = [[] for _ in range(ranks)]
+    for i in torch.randperm(len(cuts) - 1, generator=generator).tolist():
+        ranges[torch.randint(ranks, (), generator=generator)].append((cuts[i], cuts[i + 1]))
+    return ranges
+
+
+def make_sharder(mesh, side, seed=0):
+    padding = None if side.padding is None else torch.tensor(side.padding)
+    options = {"cu_seqlens": side.cu_seqlens, "padding_mask": padding, "replicated": side.replicated}
+    if side.sharder == "scattered":
+        ranks = 1 if mesh is None else mesh.size()
+        return ringattn.Sharder.from_ranges(mesh, scattered_ranges(side, ranks, seed), **options)
+    if side.sharder == "per_document":
+        return ringattn.ZigzagSharder(mesh, side.length, per_document=True, **options)
+    return getattr(ringattn, f"{side.sharder.capitalize()}Sharder")(mesh, side.length, **options)
+
+
+def make_inputs(case, device):
+    generator = torch.Generator(device).manual_seed(case.seed)
+    keys = case.keys or case.queries
+    batch, (heads, key_heads), (size, value_size) = case.batch, case.heads, case.sizes
+
+    def random(*shape, dtype=case.dtype):
+        return torch.randn(shape, generator=generator, device=device, dtype=torch.float64).to(dtype)
+
+    def tokens(side, heads, size):
+        tensor = random(batch, heads, side.length, size)
+        if side.padding is not None:
+            tensor.masked_fill_(
+                ~torch.tensor(side.padding, device=device).bool()[:, None, :, None], torch.nan
+            )
+        return tensor
+
+    inputs = {
+        "query": tokens(case.queries, heads, size),
+        "key": tokens(keys, key_heads, size),
+        "value": tokens(keys, key_heads, value_size),
+    }
+    if case.mask:
+        kind, whole = case.mask
+        full = batch, heads, case.queries.length, keys.length
+        mask = random(*(n if keep else 1 for n, keep in zip(full, whole, strict=True)))
+        inputs["attn_mask"] = mask > -0.5 if kind == "bool" else mask.masked_fill(mask < -1.5, -torch.inf)
+    if case.alibi:
+        inputs["alibi_slopes"] = random(*(batch, heads)[-case.alibi :], dtype=torch.float32).abs() / 8
+    if case.sinks:
+        inputs["sinks"] = random(heads)
+    grads = [random(batch, heads, case.queries.length, value_size)]
+    grads += [random(batch, heads, case.queries.length)] * case.lse
+    return inputs, grads
+
+
+def differentiate(case, inputs, grads, attend):
+    """The outputs and every gradient, by name."""
+    learned = [
+        "query",
+        "key",
+        "value",
+        "sinks",
+        *["attn_mask"] * bool(case.mask and case.mask[0] == "learned"),
+    ]
+    leaves = {name: tensor.detach().requires_grad_(name in learned) for name, tensor in inputs.items()}
+    torch.manual_seed(case.seed)
+    outputs = attend(**leaves)
+    outputs = outputs if case.lse else (outputs,)
+    torch.autograd.backward(
+        outputs, [grad.to(output.dtype) for grad, output in zip(grads, outputs, strict=True)]
+    )
+    results = dict(zip(("out", "lse"), (output.detach() for output in outputs), strict=False))
+    return results | {f"{name}.grad": leaf.grad for name, leaf in leaves.items() if leaf.requires_grad}
+
+
+def dropout_factor(case, device):
+    """With equal scores and one-hot values, the output on one device is dropout's mask."""
+    keys = (case.keys or case.queries).length
+    q = torch.zeros(case.batch, case.heads[0], case.queries.length, 1, dtype=torch.float64, device=device)
+    v = torch.eye(keys, dtype=torch.float64, device=device).expand(case.batch, 1, keys, keys)
+    torch.manual_seed(case.seed)
+    return keys * ringattn.attention(q, v[..., :1] * 0, v, dropout_p=case.options["dropout_p"], kernel="math")
+
+
+def expected(case, device=DEVICE):
+    inputs, grads = make_inputs(case, device)
+    options = {name: value for name, value in case.options.items() if name != "dropout_p"}
+    for prefix, side in (("", case.queries), ("kv_", case.keys)):
+        if side:
+            options[f"{prefix}cu_seqlens"] = side.cu_seqlens
+            options[f"{prefix}padding_mask"] = side.padding
+    if "dropout_p" in case.options:
+        options["dropout_factor"] = dropout_factor(case, device)
+    inputs = {
+        name: tensor.double() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()
+    }
+    return differentiate(
+        case, inputs, grads, lambda **t: reference(**t, **options, cross=bool(case.keys), return_lse=case.lse)
+    )
+
+
+def actual(mesh, case, device=DEVICE):
+    """Whole results on every rank: outputs unsharded, and the ranks' shares of each gradient summed."""
+    inputs, grads = make_inputs(case, device)
+    own_mesh = mesh_for(mesh, case.strategy, case.ring_ranks)
+    sharder = make_sharder(own_mesh, case.queries, case.seed)
+    kv_sharder = case.keys and make_sharder(own_mesh, case.keys, case.seed + 1)
+    order = LAYOUTS[case.layout]
+
+    def local(tensor, sharder):
+        tensor = sharder.shard(tensor, 2).permute(order).contiguous()
+        return tensor[0] if case.layout == "thd" else tensor
+
+    def attend(query, key, value, attn_mask=None, **tensors):
+        if attn_mask is not None and case.mask[1][2]:
+            attn_mask = sharder.shard(attn_mask, 2)
+        qkv = local(query, sharder), local(key, kv_sharder or sharder), local(value, kv_sharder or sharder)
+        before = [tensor.detach().clone() for tensor in qkv]
+        with head_groups(case.head_groups):
+            result = ringattn.attention(
+                *qkv,
+                sharder,
+                kv_sharder=kv_sharder,
+                attn_mask=attn_mask,
+                strategy=case.strategy,
+                kernel=case.kernel,
+                layout=case.layout,
+                return_lse=case.lse,
+                **tensors,
+                **case.options,
+            )
+        torch.testing.assert_close(list(qkv), before, rtol=0, atol=0, equal_nan=True)
+        out = result[0] if case.lse else result
+        assert out.dtype == case.dtype
+        out = (out[None] if case.layout == "thd" else out).permute([order.index(d) for d in range(4)])
+        out = sharder.unshard(out, 2)
+        return (out, sharder.unshard(result[1], 2)) if case.lse else out
+
+    results = differentiate(case, inputs, grads, attend)
+    for name, result in results.items():
+        if name.endswith(".grad") and mesh is not None:
+            results[name] = result.double().contiguous()
+            torch.distributed.all_reduce(results[name], group=mesh.get_group())
+    return results
+
+
+def head_groups(count):
+    """Small problems never pipeline by themselves, so overrule the cost model."""
+    from contextlib import nullcontext
+    from unittest.mock import patch
+
+    from ringattn.strategies import build
+
+    choose = build.choose
+    return (
+        patch.object(build, "choose", lambda *a: choose(*a)._replace(head_groups=count))
+        if count
+        else nullcontext()
+    )
+
+
+def assert_matches(case, results, truth):
+    assert results.keys() == truth.keys()
+    for name, result in results.items():
+        largest = max(1.0, truth[name].nan_to_num(neginf=0).abs().max().item())
+        limit = TOLERANCE[case.dtype] * (1 if case.dtype == torch.float64 else largest)
+        torch.testing.assert_close(
+            result.double(),
+            truth[name],
+            rtol=0,
+            atol=limit,
+            msg=lambda m, name=name: f"{name} of {case}: {m}",
+        )
+
+
+def check_on_rank(mesh, *cases):
+    for case in cases:
+        results = actual(mesh, case)
+        if mesh is None or mesh.get_rank() == mesh.size() - 1:
+            assert_matches(case, results, expected(case))
+
+
+def check(ranks, *cases):
+    run_on_ranks(check_on_rank, ranks, *cases)
