@@ -2,20 +2,26 @@
 
 from ringattn.frontend.explain import explain, list_kernels
 from ringattn.frontend.function import attention
+from ringattn.integrations.module import ContextParallelAttention
+from ringattn.integrations.parallelize import parallelize
+from ringattn.integrations.sdpa import context_parallel
 from ringattn.kernels.contract import Kernel, Support
 from ringattn.kernels.registry import register_kernel, use_kernel
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
 __all__ = [
     "BalancedSharder",
+    "ContextParallelAttention",
     "EquipartitionSharder",
     "Kernel",
     "Sharder",
     "Support",
     "ZigzagSharder",
     "attention",
+    "context_parallel",
     "explain",
     "list_kernels",
+    "parallelize",
     "register_kernel",
     "use_kernel",
 ]

@@ -3,10 +3,14 @@
 The attention operators of `torch.ops.aten` are private too; each lives in its kernel's adapter.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils.checkpoint import _CheckpointFrame
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _AUTOGRAD_AND_VMAP = (
     "AutogradFunctionality",
@@ -43,3 +47,21 @@ def outside_operator() -> Iterator[None]:
 def many_compiles() -> AbstractContextManager[None]:
     """Lift the limit of eight variants a compiled function, past which FlexAttention is not fused."""
     return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)
+
+
+def open_checkpoints() -> list[Any]:
+    """The non-reentrant checkpoints whose forward is running. Each will later call its `recompute_fn`."""
+    autograd: Any = torch._C._autograd
+    stack = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    cells = (cell for pack, _ in stack for cell in getattr(pack, "__closure__", None) or ())
+    return [cell.cell_contents for cell in cells if isinstance(cell.cell_contents, _CheckpointFrame)]
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing the compiler until the function is called."""
+    return cast(Function, torch._disable_dynamo(function))

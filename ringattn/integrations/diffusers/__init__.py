@@ -1,0 +1,1 @@
+"""`parallelize` for diffusers transformers."""

@@ -1,0 +1,62 @@
+"""One call that makes a transformers or diffusers model context-parallel."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ringattn.comm import Group, Mesh, agree
+from ringattn.integrations.handle import Handle
+from ringattn.sharders import Sharder
+
+
+def parallelize(
+    model: nn.Module,
+    mesh: Mesh,
+    *,
+    dp_mesh: Mesh = None,
+    strategy: str = "auto",
+    kernel: Any = "auto",
+    sharder: Callable[..., Sharder] | None = None,
+) -> Any:
+    """Make a transformers or diffusers model context-parallel, in place, and return its handle.
+
+    The mean over all ranks of the loss, and of the gradients, is the one-process result, so DDP and
+    FSDP2 over all data- and context-parallel ranks need no scaling. State-dict keys don't change.
+
+    Args:
+        model: The model, or a wrapper around it such as a `PeftModel`.
+        mesh: The ranks that share a sequence.
+        dp_mesh: The ranks that hold different batches.
+        strategy, kernel: As for `ringattn.attention`.
+        sharder: A sharder class, or a function with its signature. By default each batch gets
+            the one that suits it.
+
+    Raises:
+        ValueError: The model cannot be made exact; the message names the layer.
+    """
+    group, error = Group.of(mesh), None
+    try:
+        handle = _handle_for(model)(model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder)
+    except (TypeError, ValueError) as caught:
+        error = caught
+    agree(group, {"the model": type(model).__name__}, error)
+    handle._install()
+    return handle
+
+
+def _handle_for(model: nn.Module) -> type[Handle]:
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__}
+        if ("transformers", "PreTrainedModel") in bases:
+            from ringattn.integrations.transformers.handle import TransformersHandle
+
+            return TransformersHandle
+        if ("diffusers", "ModelMixin") in bases:
+            from ringattn.integrations.diffusers.handle import DiffusersHandle
+
+            return DiffusersHandle
+    raise TypeError(
+        f"parallelize takes a transformers or diffusers model; got {type(model).__name__}. For a diffusers "
+        "pipeline pass its transformer; for any other model use ringattn.context_parallel or ringattn.attention."
+    )

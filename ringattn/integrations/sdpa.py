@@ -1,0 +1,105 @@
+"""Reroute `scaled_dot_product_attention` across the mesh, however it was imported."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ringattn.frontend.function import attention
+from ringattn.integrations.multihead import multi_head_attention
+from ringattn.integrations.options import check_options
+from ringattn.integrations.recomputation import recompute_inside, running_checkpoints
+from ringattn.sharders import Sharder
+from ringattn.torch_private import never_compiled
+
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention
+_SDPA = (F.scaled_dot_product_attention, _OPERATOR, _OPERATOR.default)
+
+
+@contextmanager
+def context_parallel(
+    sharder: Sharder, *, kv_sharder: Sharder | None = None, strategy: str = "auto", kernel: Any = "auto"
+) -> Iterator[None]:
+    """Inside, `scaled_dot_product_attention` and `nn.MultiheadAttention` take shards and run across the mesh.
+
+    Checkpoints made inside recompute the same way, whenever backward runs. Regions nest, and the
+    innermost decides. The arguments are as for `ringattn.attention`.
+
+    Raises:
+        RuntimeError: No attention was rerouted, so the model's own must have seen one shard only.
+    """
+    if not isinstance(sharder, Sharder):
+        raise TypeError(
+            f"context_parallel takes a sharder, such as ZigzagSharder(mesh, seq_len); got {sharder!r}."
+        )
+    check_options(sharder._sharding.group, strategy, kernel)
+    with Reroute(
+        partial(sharded_sdpa, sharder, {"kv_sharder": kv_sharder, "strategy": strategy, "kernel": kernel})
+    ) as mode:
+        yield
+    if not mode.calls:
+        raise RuntimeError(
+            "Nothing inside ringattn.context_parallel called scaled_dot_product_attention, so any attention there "
+            "saw this rank's tokens only. Switch the model to it, or call ringattn.attention without this context."
+        )
+
+
+class Reroute(TorchFunctionMode):
+    """Sends calls of `scaled_dot_product_attention` to `target`, in checkpoints' recomputation too."""
+
+    def __init__(self, target: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.target, self.calls = target, 0
+        # Checkpoints around the region enter it again by themselves.
+        self._outside = {id(checkpoint) for checkpoint in running_checkpoints()}
+        self._carried: WeakSet[Any] = WeakSet()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _SDPA:
+            return self._attend(*args, **kwargs or {})
+        if func is F.multi_head_attention_forward:  # A mode does not see the calls inside it.
+            return multi_head_attention(self._attend, *args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+    @never_compiled  # Compiled code would not look for checkpoints on each call.
+    def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
+        self.calls += 1
+        for checkpoint in running_checkpoints():
+            if id(checkpoint) not in self._outside and checkpoint not in self._carried:
+                recompute_inside(checkpoint, partial(Reroute, self.target))
+                self._carried.add(checkpoint)
+        return self.target(*args, **kwargs)
+
+
+def sharded_sdpa(
+    sharder: Sharder,
+    options: dict[str, Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`ringattn.attention`, which needs no flag for grouped heads, behind torch's signature."""
+    missing = (None,) * max(0, 4 - query.dim())
+    out = attention(
+        query[missing],
+        key[missing],
+        value[missing],
+        sharder,
+        attn_mask=attn_mask,
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        **options,
+    )
+    return out[(0,) * len(missing)]

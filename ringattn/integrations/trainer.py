@@ -1,0 +1,70 @@
+"""The Hugging Face `Trainer`, for a model that went through `ringattn.parallelize`."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from ringattn.integrations.transformers.handle import TransformersHandle
+
+
+class ContextParallelTrainer(Trainer):
+    """Takes `Trainer`'s arguments, and `cp`, the result of `ringattn.parallelize`.
+
+    `per_device_train_batch_size` is the batch of one context-parallel group. Evaluation is not
+    sharded: each rank takes whole sequences of its own.
+    """
+
+    def __init__(self, *args: Any, cp: TransformersHandle, **kwargs: Any) -> None:
+        if not isinstance(cp, TransformersHandle):
+            raise TypeError(f"cp must be what ringattn.parallelize returned for the model; got {cp!r}.")
+        self.cp = cp
+        super().__init__(*args, **kwargs)
+        if self.model_init is not None or self.model is None or cp._inner not in self.model.modules():
+            raise ValueError("cp belongs to another model. Pass the model that was given to parallelize.")
+        if self.label_smoother is not None or self.compute_loss_func is not None:
+            raise ValueError(
+                "label_smoothing_factor and compute_loss_func would see one shard. Override compute_loss instead."
+            )
+        if cp._group.size * cp._dp_group.size != self.args.world_size:
+            raise ValueError(
+                f"mesh and dp_mesh cover {cp._group.size * cp._dp_group.size} ranks, but the Trainer averages "
+                f"gradients over {self.args.world_size}. Pass the other ranks to parallelize as dp_mesh."
+            )
+        self.model_accepts_loss_kwargs = True  # Or the Trainer divides by the accumulation steps again.
+
+    def get_train_dataloader(self) -> DataLoader:
+        loader = super().get_train_dataloader()
+        if self.args.world_size == 1:
+            return loader
+        for dealer in (loader.batch_sampler, loader.dataset):
+            if isinstance(dealer, BatchSamplerShard | IterableDatasetShard) and not dealer.split_batches:
+                # It deals batches to every rank; make it deal them to every group.
+                dealer.num_processes, dealer.process_index = self.cp._dp_group.size, self.cp._dp_group.rank
+                return loader
+        raise ValueError(
+            "This data loader cannot give a context-parallel group the same batch. Use "
+            "accelerator_config={'dispatch_batches': False, 'split_batches': False} and a plain sampler."
+        )
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self.cp._group.size
+
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, int]:
+        batches = list(islice(epoch_iterator, num_batches))
+        return batches, self.cp.count_labels(batches)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if not model.training:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        output = model(**self.cp.shard_batch(inputs, num_items_in_batch=num_items_in_batch))
+        return (output.loss, output) if return_outputs else output.loss
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.cp.disabled():
+            return super().prediction_step(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""`parallelize` for Hugging Face transformers."""

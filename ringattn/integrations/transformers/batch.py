@@ -1,0 +1,198 @@
+"""Turn what a collator gives into this rank's share of it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ringattn.comm import Group
+from ringattn.sharders import Sharder
+
+IGNORE = -100
+KEY = "ringattn_shard"
+
+# They describe the whole sequence to other kernels, and the sharder replaces them.
+_SUPERSEDED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "cache_position")
+_REFUSED = (
+    "past_key_values",
+    "cache",
+    "use_cache",
+    "logits_to_keep",
+    "output_attentions",
+    "encoder_hidden_states",
+)
+
+
+class Shard:
+    """One batch's state, which travels inside it as far as the attention function.
+
+    Not a dataclass or a tuple, because DDP and FSDP2 take those apart.
+    """
+
+    def __init__(
+        self, batch: "WholeBatch", sharder: Sharder, options: dict[str, Any], groups: tuple[Group, ...]
+    ) -> None:
+        self.seq_len = batch.seq_len  # Without filler.
+        self.sharder, self.options, self.groups = sharder, options, groups
+        self.last_position = batch.tokens["position_ids"].max().to(sharder.indices.device)
+        self.kv_sharder = None
+        if not batch.tokens["attention_mask"].all():
+            # A mask hides keys only: a padded query still attends, and may have a label.
+            self.kv_sharder = Sharder.from_ranges(
+                batch.mesh,
+                sharder._sharding.placement,
+                cu_seqlens=batch.boundaries(sharder.seq_len),
+                padding_mask=batch.filled("attention_mask", sharder.seq_len),
+                link_speed=sharder._sharding.link_speed,
+            )
+
+
+class WholeBatch:
+    """A checked batch, with its mask, positions and documents spelled out and its labels shifted."""
+
+    def __init__(self, batch: Mapping[str, Any], model: nn.Module, mesh: Any, shift: bool) -> None:
+        given = _checked(batch)
+        inputs = given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
+        rows, self.seq_len = shape = inputs.shape[:2]
+        self.mesh = mesh
+        self.documents = _documents(given, rows, self.seq_len)
+        self.num_items_in_batch = given.pop("num_items_in_batch", None)
+        if "position_ids" not in given:
+            given["position_ids"] = _positions(given, self.documents, model, inputs)
+        given["position_ids"] = given["position_ids"].expand(shape)
+        given.setdefault("attention_mask", torch.ones(shape, dtype=torch.long, device=inputs.device))
+        if (labels := targets(given, shift)) is not None:
+            given |= {"labels": labels, "shift_labels": labels} if shift else {"labels": labels}
+        given = {name: value for name, value in given.items() if name not in _SUPERSEDED}
+        self.tokens = {name: v for name, v in given.items() if isinstance(v, Tensor) and v.shape[:2] == shape}
+        self.rest = {name: value for name, value in given.items() if name not in self.tokens}
+
+    def boundaries(self, length: int) -> list[list[int]] | None:
+        """`cu_seqlens`, with any filler as a document of its own so that no real token sees it."""
+        if length == self.seq_len:
+            return self.documents
+        rows = self.documents or [[0, self.seq_len]] * len(self.tokens["position_ids"])
+        return [[*row, length] for row in rows]
+
+    def filled(self, name: str, length: int) -> Tensor:
+        tensor = self.tokens[name]
+        if length == self.seq_len:
+            return tensor
+        padding = (0, 0) * (tensor.dim() - 2) + (0, length - self.seq_len)
+        return F.pad(tensor, padding, value=IGNORE if name.endswith("labels") else 0)
+
+    def sharder(self, build: Callable[..., Sharder]) -> Sharder:
+        """Models cannot reshape an empty shard, so add filler until every rank has a token."""
+        ranks = Group.of(self.mesh).size
+        for length in (max(self.seq_len, ranks), self.seq_len + 2 * ranks):
+            boundaries = self.boundaries(length)
+            sharder = build(self.mesh, length, **({"cu_seqlens": boundaries} if boundaries else {}))
+            if not isinstance(sharder, Sharder) or sum(sharder._sharding.counts) != length:
+                raise TypeError(f"sharder must build a Sharder that holds each of {length} tokens once.")
+            if min(sharder._sharding.counts):
+                return sharder
+        raise ValueError(f"{sharder} leaves a rank without tokens, which transformers models cannot run.")
+
+
+def targets(batch: Mapping[str, Any], shift: bool) -> Tensor | None:
+    """What each token of a whole batch must predict."""
+    if shift and batch.get("shift_labels") is not None:
+        return batch["shift_labels"]
+    labels = batch.get("labels")
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORE) if shift and labels is not None else labels
+
+
+def _checked(batch: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch must be a mapping such as {{'input_ids': ...}}; got {type(batch).__name__}."
+        )
+    given = {name: value for name, value in batch.items() if value is not None}
+    if KEY in given:
+        raise ValueError("The batch is already sharded. Pass the whole batch, once.")
+    for name, value in given.items():
+        if (name in _REFUSED and (not isinstance(value, int) or value)) or name.startswith("pixel_values"):
+            raise ValueError(f"{name} does not work on a sharded sequence. Drop it, or use cp.disabled().")
+    if ("input_ids" in given) == ("inputs_embeds" in given):
+        raise ValueError(f"A batch needs either input_ids or inputs_embeds; it has {sorted(given)}.")
+    first = "input_ids" if "input_ids" in given else "inputs_embeds"
+    for name in (first, "labels", "shift_labels", "attention_mask", "position_ids", "token_type_ids"):
+        if name not in given:
+            continue
+        if not isinstance(tensor := given[name], Tensor):
+            raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}. Use return_tensors='pt'.")
+        shape = given[first].shape[:2]
+        fits = tensor.shape[:2] == shape or (name == "position_ids" and tensor.shape == (1, *shape[1:]))
+        if tensor.dim() != 2 + (name == "inputs_embeds") or not fits or not tensor.numel():
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}; expected [batch, seq_len], not empty and the same for "
+                f"the whole batch, whose {first} is {list(given[first].shape)}."
+            )
+    if (
+        "attention_mask" in given
+        and not ((given["attention_mask"] == 0) | (given["attention_mask"] == 1)).all()
+    ):
+        raise ValueError("attention_mask has values other than 0 and 1. Mark documents with position_ids.")
+    return given
+
+
+def _documents(batch: dict[str, Any], rows: int, seq_len: int) -> list[list[int]] | None:
+    """Each row's document boundaries, or None if no row is packed."""
+    if "cu_seq_lens_q" in batch:
+        edges = torch.as_tensor(batch["cu_seq_lens_q"]).flatten().tolist()
+        starts = range(0, rows * seq_len + 1, seq_len)
+        if (
+            edges != sorted(edges)
+            or not set(starts) <= set(edges)
+            or (edges[0], edges[-1]) != (0, starts[-1])
+        ):
+            raise ValueError(
+                f"cu_seq_lens_q is {edges}; expected boundaries that rise from 0 to {starts[-1]}, "
+                "with one at the end of each row."
+            )
+        if torch.as_tensor(batch.get("cu_seq_lens_k", edges)).flatten().tolist() != edges:
+            raise ValueError("cu_seq_lens_k differs from cu_seq_lens_q; self-attention needs them equal.")
+        documents = [
+            [edge - start for edge in edges if start <= edge <= stop] for start, stop in pairwise(starts)
+        ]
+    elif "position_ids" in batch and "attention_mask" not in batch:
+        jumps = (batch["position_ids"].diff() != 1).cpu().expand(rows, -1)
+        documents = [[0, *(row.nonzero().flatten() + 1).tolist(), seq_len] for row in jumps]
+    else:
+        return None
+    return documents if any(len(row) > 2 for row in documents) else None
+
+
+def _positions(
+    batch: dict[str, Any], documents: list[list[int]] | None, model: nn.Module, inputs: Tensor
+) -> Tensor:
+    """The positions that the model would give each document by itself."""
+    if documents is None:
+        return _default_positions(model, inputs, batch.get("attention_mask"))
+    rows = [
+        torch.cat([_default_positions(model, row[None, a:b], None) for a, b in pairwise(edges)], dim=1)
+        for row, edges in zip(inputs, documents, strict=True)
+    ]
+    return torch.cat(rows)
+
+
+def _default_positions(model: nn.Module, inputs: Tensor, mask: Tensor | None) -> Tensor:
+    positions = torch.arange(inputs.shape[1], device=inputs.device)[None]
+    base: Any = model.base_model
+    embeddings = getattr(base, "embeddings", None)
+    if embeddings is not None and hasattr(embeddings, "create_position_ids_from_inputs_embeds"):
+        # RoBERTa and its kin count real tokens, from one past the padding token's id.
+        real = inputs != embeddings.padding_idx if inputs.dim() == 2 else torch.ones_like(positions)
+        return real.cumsum(1) * real + embeddings.padding_idx
+    table = getattr(getattr(base, "decoder", base), "embed_positions", None)
+    if (
+        mask is not None
+        and table is not None
+        and "attention_mask" in inspect.signature(table.forward).parameters
+    ):
+        return mask.long().cumsum(1) * mask.long() - 1  # OPT and its kin skip padding.
+    return positions

@@ -1,0 +1,80 @@
+"""Compare a model's sharded loss and gradients with its unsharded ones."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ringattn.comm import Group
+from ringattn.sharders.dtensor import is_dtensor
+
+
+def compare_runs(
+    model: nn.Module,
+    whole: Callable[[], Tensor],
+    sharded: Callable[[], Tensor],
+    group: Group,
+    dp_group: Group,
+    tolerance: float | None,
+) -> dict[str, float]:
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    gradients = [(p, p.grad) for p in parameters.values()]
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        expected_loss, expected = _measure(whole, parameters)
+        loss, actual = _measure(sharded, parameters)
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for module, training in modes:
+            module.training = training
+
+    norms, gaps = {}, {}
+    for name in parameters:
+        reference = _mean(expected.pop(name), group)
+        norms[name], gaps[name] = (
+            reference.norm().item(),
+            (_mean(actual.pop(name), group) - reference).norm().item(),
+        )
+    # A gradient that is zero in theory, such as a key bias's, is all rounding error.
+    floor = 1e-3 * max(norms.values(), default=0.0) or 1.0
+    errors = [gaps[name] / max(norms[name], floor) for name in parameters]
+    loss_error = (_mean(loss, group) - expected_loss).abs().item() / (expected_loss.abs().item() or 1.0)
+
+    # Take the worst of all ranks, so that they all raise or none does.
+    worst = torch.tensor([loss_error, *errors], device=loss.device).nan_to_num(math.inf, math.inf)
+    for ranks in (group, dp_group):
+        worst = ranks.all_gather(worst).amax(0)
+    loss_error, *errors = worst.tolist()
+    error, name = max(zip(errors, parameters, strict=True), default=(0.0, "no parameter"))
+
+    if tolerance is None:
+        short = torch.is_autocast_enabled(loss.device.type) or any(
+            p.element_size() < 4 for p in model.parameters()
+        )
+        tolerance = 0.1 if short else 1e-4
+    if max(loss_error, error) > tolerance:
+        raise ValueError(
+            f"The sharded model differs from the unsharded one: by {loss_error:.1e} in the loss, and by "
+            f"{error:.1e} in the gradient of {name} (relative; the tolerance is {tolerance:.0e}). Unless that is "
+            "rounding, a layer mixes tokens outside attention or derives positions from its input's length."
+        )
+    return {"loss": loss_error, "gradients": error}
+
+
+def _measure(
+    run: Callable[[], Tensor], parameters: dict[str, nn.Parameter]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    for parameter in parameters.values():
+        parameter.grad = None
+    with torch.enable_grad():
+        loss = run()
+    return loss, {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in parameters.items()}
+
+
+def _mean(tensor: Tensor, group: Group) -> Tensor:
+    """The mean over ranks, which changes nothing if DDP or FSDP2 has taken it already."""
+    whole = tensor.full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    return group.all_reduce(whole.float()) / group.size

@@ -1,0 +1,146 @@
+"""Tiny random transformers models, batches for them, and the comparison with one process."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+transformers = pytest.importorskip("transformers")
+
+VOCAB, TOLERANCE = 61, 1e-4
+SMALL = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.15,  # Large enough that attention is far from uniform.
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+DECODER = SMALL | {"num_key_value_heads": 3, "head_dim": 8}
+ALTERNATING = DECODER | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.5,
+}
+ENCODER = SMALL | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+LONG = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+MODELS = {
+    "llama": ("LlamaForCausalLM", DECODER),
+    "llama-dynamic-rope": (
+        "LlamaForCausalLM",
+        DECODER | {"max_position_embeddings": 8, "rope_parameters": DYNAMIC},
+    ),
+    "phi3-longrope": (
+        "Phi3ForCausalLM",
+        DECODER | {"original_max_position_embeddings": 20, "rope_parameters": LONG},
+    ),
+    "qwen3": ("Qwen3ForCausalLM", DECODER),
+    "mistral": ("MistralForCausalLM", DECODER | {"sliding_window": 5}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        ALTERNATING | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
+    ),
+    "gemma3": ("Gemma3ForCausalLM", ALTERNATING),
+    "gpt-oss": ("GptOssForCausalLM", ALTERNATING | EXPERTS),
+    "deepseek-v3": (
+        "DeepseekV3ForCausalLM",
+        SMALL
+        | {"num_key_value_heads": 6, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8}
+        | {"qk_nope_head_dim": 16, "v_head_dim": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 16}
+        | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    ),
+    "mixtral": ("MixtralForCausalLM", DECODER | EXPERTS),
+    "qwen2-moe": (  # Its window reaches only the mask function.
+        "Qwen2MoeForCausalLM",
+        ALTERNATING
+        | {"use_sliding_window": True, "num_experts": 4, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    ),
+    "gpt2": ("GPT2LMHeadModel", SMALL | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
+    "opt": (
+        "OPTForCausalLM",
+        SMALL | {"ffn_dim": 32, "word_embed_proj_dim": 48, "dropout": 0.0, "init_std": 0.15},
+    ),
+    "bert": ("BertForMaskedLM", ENCODER),
+    "roberta-tagger": ("RobertaForTokenClassification", ENCODER | {"num_labels": VOCAB}),
+}
+
+
+def build(name, device, architecture=None, **changes):
+    default, options = MODELS.get(name, (name, SMALL))
+    kind = getattr(transformers, architecture or default)
+    torch.manual_seed(0)
+    config = kind.config_class(**copy.deepcopy(options | changes), attn_implementation="eager")
+    return kind(config).to(device).train()
+
+
+def make_batch(kind, device, seq_len=23, seed=1, vocab=VOCAB):
+    ids = torch.randint(3, vocab, (3, seq_len), generator=torch.Generator().manual_seed(seed))
+    batch = {"input_ids": ids, "labels": ids.clone()}
+    if kind == "padded":  # On the right, on the left, and a hole.
+        mask = torch.ones_like(ids)
+        mask[0, -9:] = mask[1, :7] = mask[2, 10:12] = 0
+        batch["attention_mask"] = mask
+        batch["labels"][mask == 0] = -100
+        batch["labels"][1, 7] = -100  # A query that sees no key predicts it.
+        batch["labels"][0, -8] = 5  # A padded query still attends to real keys.
+    if kind == "packed":
+        rows = [(3, 1, seq_len - 4), (seq_len,), (11, seq_len - 11)]
+        batch["position_ids"] = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def one_process(model, batch, **options):
+    """The ordinary model's output. Not every release isolates an encoder's documents, so spell out their mask."""
+    if "position_ids" in batch and "attention_mask" not in batch and not model.can_generate():
+        document = (batch["position_ids"] == 0).cumsum(1)
+        hidden = document[:, None, :, None] != document[:, None, None, :]
+        options["attention_mask"] = hidden * torch.finfo(torch.float32).min
+    return model(**batch, use_cache=False, **options)
+
+
+def gradients(model):
+    """Takes the gradients out of a model."""
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return found
+
+
+def mean_over_ranks(tensors):
+    flat = torch.cat([tensor.detach().flatten() for tensor in tensors.values()])
+    dist.all_reduce(flat)
+    parts = flat.div_(dist.get_world_size()).split([tensor.numel() for tensor in tensors.values()])
+    return {name: part.view_as(tensor) for (name, tensor), part in zip(tensors.items(), parts, strict=True)}
+
+
+def worst_error(actual, expected):
+    """The largest relative error of any tensor, and its name.
+
+    A gradient that is zero in theory, such as a key bias's, is judged against a thousandth of the largest.
+    """
+    assert actual.keys() == expected.keys()
+    floor = 1e-3 * max(tensor.norm() for name, tensor in expected.items() if name != "loss")
+    errors = {
+        name: (actual[name] - t).norm() / torch.maximum(t.norm(), floor) for name, t in expected.items()
+    }
+    return max((error.nan_to_num(torch.inf).item(), name) for name, error in errors.items())
+
+
+def step(model, loss):
+    loss.backward()
+    return {"loss": loss.detach(), **gradients(model)}
+
+
+def assert_matches(model, cp, reference, batch):
+    expected = step(reference, one_process(reference, batch).loss)
+    error, name = worst_error(mean_over_ranks(step(model, model(**cp.shard_batch(batch)).loss)), expected)
+    assert error < TOLERANCE, (name, error)
+    return error
