@@ -11,7 +11,7 @@ from ringattn.frontend.arguments import Objects
 from ringattn.frontend.call import resolve
 from ringattn.frontend.function import attention, prepare
 from ringattn.kernels import registry
-from ringattn.kernels.contract import OPTIONS, Problem
+from ringattn.kernels.contract import OPTIONS, Problem, usable_device
 from ringattn.sharders import Sharder
 
 
@@ -39,12 +39,9 @@ def list_kernels(
     options = tuple(options)
     if unknown := [option for option in options if option not in OPTIONS]:
         raise ValueError(f"options has {unknown}; expected some of {', '.join(map(repr, OPTIONS))}.")
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("device is 'cuda', but this machine has no GPU that torch can use.")
     return _fits(
         Problem(
-            device=device,
+            device=usable_device(device),
             dtype=dtype,
             head_size=head_size,
             value_size=value_size or head_size,
@@ -58,7 +55,7 @@ def list_kernels(
 
 
 def explain(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None = None, **options: Any) -> str:
-    """The strategy and kernel that `attention` takes for these arguments, and why. It does not communicate."""
+    """The strategy and kernel that `attention` takes for these arguments, and why. It never communicates."""
     bound = inspect.signature(attention).bind(query, key, value, sharder, **options)
     bound.apply_defaults()
     tensors, settings, objects, _ = prepare(*bound.args, **bound.kwargs)
@@ -66,7 +63,8 @@ def explain(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None =
     call = resolve(tensors, queries, keys, settings, objects or Objects(), compare=False)
     lines = [f"strategy: {call.choice.name}, because {call.choice.reason}"]
     lines += [
-        f"  {e.strategy}: predicted {e.seconds * 1e3:.2f} ms, {e.sent / 2**20:.1f} MiB sent, {e.head_groups} head group(s)"
+        f"  {e.strategy}: predicted {e.seconds * 1e3:.2f} ms, {e.sent / 2**20:.1f} MiB sent, "
+        f"{e.head_groups} head group(s)"
         for e in call.choice.estimates
     ]
     lines.append(f"kernel: {call.kernel.name}")

@@ -36,9 +36,11 @@ class Support:
         masks: What one call can express. Every mask runs on every kernel, cut into such calls:
             "causal" is a whole rectangle or a causal square, "varlen" many windowed sequences, and
             "blocks" anything. The last two are for built-in kernels.
-        options: The score modifiers it applies, from `OPTIONS`.
+        options: The score modifiers it applies, from `OPTIONS`. "softcap" arrives as a keyword of
+            `forward` and `backward`; the others reach only "blocks" kernels.
         lse: Whether it returns the log-sum-exp, without which partial outputs cannot be merged.
         deterministic: Whether it repeats bit for bit under `torch.use_deterministic_algorithms`.
+        approximate: Whether it computes in less precision than its inputs'. `kernel="auto"` never takes it.
         tflops: Its rough speed. `kernel="auto"` never takes a kernel that gives none.
         call_seconds: The rough fixed cost of a forward and a backward call.
     """
@@ -54,8 +56,19 @@ class Support:
     backward: bool = True
     lse: bool = True
     deterministic: bool = False
+    approximate: bool = False
     tflops: float = 0.0
     call_seconds: float = 1e-4
+
+    def __post_init__(self) -> None:
+        if self.masks not in ("causal", "varlen", "blocks"):
+            raise ValueError(f"masks is {self.masks!r}; expected 'causal', 'varlen' or 'blocks'.")
+        passed = OPTIONS if self.masks == "blocks" else ("softcap",)
+        if lost := [option for option in self.options if option not in passed]:
+            raise ValueError(
+                f"options has {lost}, which would never reach the kernel: with masks={self.masks!r} "
+                f"it can be given {', '.join(map(repr, passed))}."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,18 +96,16 @@ class Kernel:
 
     name: str = "custom"
     supports: Support = Support()
-    lse_fault: str = "it returns no log-sum-exp"  # For error messages, when `supports.lse` is false.
+    lse_fault: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """`forward(q, k, v, *, is_causal, scale)` gives the output and its natural-log log-sum-exp.
 
         The latter is `[batch, heads, queries]`, in float32 or wider. Causal is aligned top-left.
         """
         raise NotImplementedError
 
-    def backward(self, grad_out: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
         """`backward(grad_out, q, k, v, out, lse, *, is_causal, scale)` gives dq, dk and dv.
 
         `out` and `lse` are merged over all keys, of which `k` and `v` may be only some.
@@ -103,6 +114,10 @@ class Kernel:
 
     def load(self) -> None:
         """Import what the kernel needs. Any exception only makes the kernel unavailable."""
+
+    def current(self) -> "Kernel":
+        """Asked on every call. A kernel that follows outside state gives one object for each state."""
+        return self
 
     def specialize(self, problem: Problem) -> "Kernel":
         """The kernel that does the work, for one that stands for several."""
@@ -143,6 +158,14 @@ class Kernel:
 @cache
 def capability(device: torch.device) -> int:
     return torch.cuda.get_device_capability(device)[0]
+
+
+def usable_device(device: torch.device | str | None) -> torch.device:
+    """The device that was asked for, or by default the GPU if there is one."""
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("device is 'cuda', but this machine has no GPU that torch can use.")
+    return device
 
 
 def dtype_name(dtype: torch.dtype) -> str:

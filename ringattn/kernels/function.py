@@ -1,13 +1,13 @@
 """A user's plain function or module as a kernel."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ringattn.kernels.contract import Kernel, Problem, Support
+from ringattn.kernels.isolated import isolated
 from ringattn.merge import wide
 from ringattn.torch_private import outside_operator
 
@@ -33,15 +33,34 @@ def backward_by_autograd(
         return torch.autograd.grad((part, part_lse), leaves, grads, materialize_grads=True)
 
 
-class FunctionKernel(Kernel):
+class Function(Kernel):
     """`function(q, k, v, *, is_causal, scale)` returns `out` or `(out, lse)`. A probe finds out which."""
 
-    def __init__(self, function: Callable[..., Any], problem: Problem) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.name = getattr(function, "__name__", type(function).__name__)
-        # A new thread is free of the caller's modes and checkpoint hooks, which must not see the probe.
-        with ThreadPoolExecutor(1) as thread:
-            has_lse, self._fault, lse_fault = thread.submit(self._probe, problem).result()
+        self._by_state: dict[tuple[bool, ...], Function] = {}
+        self._probed: dict[Any, _Probed] = {}
+
+    def current(self) -> Kernel:
+        """A module may turn random or trainable between calls, and must then be probed again."""
+        module = getattr(self.function, "__self__", self.function)
+        if not isinstance(module, torch.nn.Module):
+            return self
+        state = *(m.training for m in module.modules()), *(p.requires_grad for p in module.parameters())
+        return self._by_state.setdefault(state, Function(self.function))
+
+    def specialize(self, problem: Problem) -> Kernel:
+        key = problem.device, problem.dtype, problem.head_size, problem.value_size, problem.backward
+        if key not in self._probed:
+            self._probed[key] = _Probed(self.name, self.function, problem)
+        return self._probed[key]
+
+
+class _Probed(Kernel):
+    def __init__(self, name: str, function: Callable[..., Any], problem: Problem) -> None:
+        self.name, self.function = name, function
+        has_lse, self._fault, lse_fault = isolated(problem.device, lambda: self._probe(problem))
         self.lse_fault = lse_fault or self.lse_fault
         self.supports = Support(
             devices=(problem.device.type,), lse=has_lse and not lse_fault, deterministic=True
@@ -78,7 +97,6 @@ class FunctionKernel(Kernel):
 
     def _probe(self, problem: Problem) -> tuple[bool, str | None, str | None]:
         """Whether it returns a log-sum-exp, what rules it out, and what rules out its log-sum-exp."""
-        on_gpu = problem.device.type == "cuda"
         generator = torch.Generator().manual_seed(0)
         q, k, v = (
             torch.randn(1, 2, 32, size, generator=generator).to(problem.device, problem.dtype)
@@ -90,27 +108,26 @@ class FunctionKernel(Kernel):
             result = self.function(*qkv, is_causal=False, scale=scale)
             return tuple(result) if isinstance(result, tuple | list) else (result,)
 
-        with torch.random.fork_rng([problem.device] if on_gpu else []):
-            copies = [tensor.clone() for tensor in (q, k, v)]
-            try:
-                first = call(*copies)
-            except Exception as error:
-                return False, f"calling it as f(q, k, v, is_causal=False, scale=...) raised {error!r}", None
-            expected = [[*v.shape], [*v.shape[:3]]][: len(first)]
-            if (shapes := [list(getattr(tensor, "shape", ())) for tensor in first]) != expected:
-                return False, f"it returned shapes {shapes}; expected {expected}, as out or (out, lse)", None
-            if not all(map(torch.equal, copies, (q, k, v))):
-                return False, "it changes its inputs; clone them inside it", None
-            if problem.backward and first[0].requires_grad:
-                return (
-                    False,
-                    "its own parameters would get no gradient; apply them outside it, or freeze them",
-                    None,
-                )
-            if not torch.allclose(call(q, k, v)[0], first[0], rtol=0.01, atol=0.01):
-                return False, "it is random, so backward would not match forward; use dropout_p instead", None
-            leaves = [tensor.requires_grad_(problem.backward) for tensor in copies]
-            result = call(*leaves)
+        copies = [tensor.clone() for tensor in (q, k, v)]
+        try:
+            first = call(*copies)
+        except Exception as error:
+            return False, f"calling it as f(q, k, v, is_causal=False, scale=...) raised {error!r}", None
+        expected = [[*v.shape], [*v.shape[:3]]][: len(first)]
+        if (shapes := [list(getattr(tensor, "shape", ())) for tensor in first]) != expected:
+            return False, f"it returned shapes {shapes}; expected {expected}, as out or (out, lse)", None
+        if not all(map(torch.equal, copies, (q, k, v))):
+            return False, "it changes its inputs; clone them inside it", None
+        if problem.backward and first[0].requires_grad:
+            return (
+                False,
+                "its own parameters would get no gradient; apply them outside it, or freeze them",
+                None,
+            )
+        if not torch.allclose(call(q, k, v)[0], first[0], rtol=0.01, atol=0.01):
+            return False, "it is random, so backward would not match forward; use dropout_p instead", None
+        leaves = [tensor.requires_grad_(problem.backward) for tensor in copies]
+        result = call(*leaves)
         if problem.backward and not result[0].requires_grad:
             return False, "its output has no gradient; call it under torch.no_grad()", None
         return len(result) == 2, None, _lse_fault(call, result, *leaves) if len(result) == 2 else None

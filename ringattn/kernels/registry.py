@@ -2,15 +2,16 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
+from inspect import ismethod
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from ringattn.kernels.contract import Kernel, Problem
-from ringattn.kernels.function import FunctionKernel
+from ringattn.kernels.function import Function
 from ringattn.scopes import Scope
 
 KernelLike: TypeAlias = str | Kernel | Callable[..., Any]
@@ -24,9 +25,13 @@ BUILT_IN = {
     "efficient": "Efficient",
     "flex": "Flex",
     "math": "Math",
+    "sdpa": "Sdpa",
+    "sage": "Sage",
 }
 
 _registered: dict[str, Kernel] = {}
+_adapted: dict[Hashable, Kernel] = {}
+_ADAPTED_KEPT = 256
 _load_faults: WeakKeyDictionary[Kernel, str | None] = WeakKeyDictionary()
 _override: Scope[KernelLike] = Scope()
 
@@ -58,7 +63,9 @@ def requested(kernel: KernelLike) -> KernelLike:
     """What a call's `kernel` argument stands for here and now."""
     if isinstance(kernel, str) and kernel == "auto" and (override := _override.get()) is not None:
         kernel = override
-    return _registered.get(kernel, kernel) if isinstance(kernel, str) else kernel
+    if isinstance(kernel, str) and kernel not in names():
+        return kernel
+    return _object(kernel).current()
 
 
 def names() -> list[str]:
@@ -84,10 +91,7 @@ def built_in(name: str) -> Kernel:
 
 def judge(kernel: KernelLike, problem: Problem) -> Verdict:
     check_kernel_argument(kernel)
-    if isinstance(kernel, str):
-        kernel = _registered.get(kernel) or built_in(kernel)
-    elif not isinstance(kernel, Kernel):
-        kernel = _Wrapped(kernel) if _has_methods(kernel) else FunctionKernel(kernel, problem)
+    kernel = _object(kernel)
     name = kernel.name
     # The declaration comes first, so that no package is imported for a problem it cannot take.
     kernel = kernel.specialize(problem)
@@ -96,9 +100,13 @@ def judge(kernel: KernelLike, problem: Problem) -> Verdict:
 
 def fastest(problem: Problem) -> Verdict:
     """What `"auto"` takes. Only kernels that could win are loaded."""
-    kernels = {name: (_registered.get(name) or built_in(name)).specialize(problem) for name in names()}
+    kernels = {
+        name: kernel.specialize(problem)
+        for name in names()
+        if (kernel := _object(name)).supports.tflops and not kernel.supports.approximate
+    }
     seconds = {
-        name: k.seconds(problem) for name, k in kernels.items() if k.supports.tflops and not k.misfit(problem)
+        name: kernel.seconds(problem) for name, kernel in kernels.items() if not kernel.misfit(problem)
     }
     for name in sorted(seconds, key=seconds.__getitem__):
         if seconds[name] < math.inf and not _load_fault(kernels[name]) and kernels[name].trusted(problem):
@@ -137,6 +145,25 @@ def _load_fault(kernel: Kernel) -> str | None:
     return _load_faults[kernel]
 
 
+def _object(kernel: KernelLike) -> Kernel:
+    if isinstance(kernel, str):
+        return _registered.get(kernel) or built_in(kernel)
+    if isinstance(kernel, Kernel):
+        return kernel
+    # Kept, so that a function is probed once. A method is a new object each time that it is looked up.
+    key = kernel if ismethod(kernel) else id(kernel)
+    if key not in _adapted:
+        if len(_adapted) >= _ADAPTED_KEPT:
+            _adapted.clear()
+        _adapted[key] = Function(kernel) if is_function(kernel) else _Wrapped(kernel)
+    return _adapted[key]
+
+
+def is_function(kernel: Any) -> bool:
+    kernel = kernel.function if isinstance(kernel, Function) else kernel
+    return callable(kernel) and not _has_methods(kernel)
+
+
 def _has_methods(kernel: Any) -> bool:
     return callable(getattr(kernel, "forward", None)) and callable(getattr(kernel, "backward", None))
 
@@ -145,6 +172,7 @@ class _Wrapped(Kernel):
     """An object that has the two methods but is no `Kernel`."""
 
     def __init__(self, kernel: Any) -> None:
+        self.wrapped = kernel
         self.name = getattr(kernel, "name", type(kernel).__name__)
         self.supports = getattr(kernel, "supports", self.supports)
         self.forward, self.backward = kernel.forward, kernel.backward  # type: ignore[method-assign]
