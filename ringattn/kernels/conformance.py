@@ -1,0 +1,235 @@
+"""Hold a kernel to the contract, on a few small problems whose answers are computed densely."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringattn.kernels.contract import Kernel, Problem
+from ringattn.kernels.isolated import isolated
+from ringattn.kernels.launches import Launch, launches
+from ringattn.kernels.modifiers import Modifiers
+from ringattn.merge import merge_stacked, wide
+from ringattn.plan.blocks import Block, tight
+from ringattn.rows import Rows
+
+_TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_APPROXIMATE = 0.1
+_BATCH, _HEADS, _KEY_HEADS = 2, 4, 2
+_QUERIES, _KEYS = 72, 200  # Not round, so that a tile's padding shows.
+
+
+class Unproven(Kernel):
+    """An adapter written from its package's source. `"auto"` takes it only once it has passed here."""
+
+    def trusted(self, problem: Problem) -> bool:
+        return _passes(self, replace(problem, flops=0, tiles=1, ragged=False))
+
+
+@cache
+def _passes(kernel: Kernel, problem: Problem) -> bool:
+    fault = first_fault(kernel, problem)
+    if fault:
+        warnings.warn(
+            f"kernel='auto' leaves out {kernel.name!r}, which failed its self-check: {fault}", stacklevel=2
+        )
+    return not fault
+
+
+def tolerance(kernel: Kernel, dtype: torch.dtype) -> float:
+    return _APPROXIMATE if kernel.supports.approximate else _TOLERANCE[dtype]
+
+
+def first_fault(kernel: Kernel, problem: Problem) -> str | None:
+    """How a loaded kernel breaks the contract, if it does. Each trial adds one demand to the earlier ones."""
+    for trial in _trials(kernel, problem):
+        try:
+            isolated(problem.device, partial(_run, kernel, problem, trial))
+        except _Fault as fault:
+            return f"{trial.name}: {fault}."
+        except Exception as error:
+            return f"{trial.name}: it raised {error!r}."
+    return None
+
+
+class _Fault(Exception):
+    pass
+
+
+class _Trial(NamedTuple):
+    name: str
+    blocks: list[Block]  # What is visible.
+    launches: list[Launch]
+    strided: bool = False
+    lse_gradient: bool = False
+    options: tuple[str, ...] = ()
+
+
+def _trials(kernel: Kernel, problem: Problem) -> Iterator[_Trial]:
+    def trial(name: str, *stages: list[Block | None]) -> _Trial:
+        blocks = [list(filter(None, stage)) for stage in stages]
+        calls = [launch for stage in blocks for launch in launches(kernel, stage, _token_tables)]
+        return _Trial(name, [block for stage in blocks for block in stage], calls)
+
+    supports, q, k = kernel.supports, _QUERIES, _KEYS
+    full = trial("full attention", [tight(0, q, 0, k)])
+    causal = trial("causal mask", [tight(0, q, 0, q, high=0)])
+    yield full
+    yield causal
+    yield full._replace(name="strides", strided=True)
+    if supports.masks == "causal":
+        wide_call = Launch(kernel, Rows([(0, q)]), Rows([(0, k)]), {"is_causal": True})
+        yield causal._replace(name="causal alignment, which must be top-left", launches=[wide_call])
+    else:
+        yield trial("causal alignment", [tight(0, q, 0, k, high=k - q)])
+        yield trial(
+            "windowed documents", [tight(0, 30, 0, 50, 5, 20), tight(30, q, 50, k, k - q - 15, k - q)]
+        )
+        yield trial("empty rows", [tight(0, 20, 0, 50), tight(45, q, 50, k)])
+    if supports.lse:
+        merged = trial("backward from a merged LSE", [tight(0, q, 0, k // 2)], [tight(0, q, k // 2, k)])
+        yield merged
+        yield merged._replace(name="the LSE's gradient", lse_gradient=True)
+    if options := tuple(option for option in ("softcap", "attn_mask") if option in problem.options):
+        name = " and ".join(options) + (", with empty rows" if "attn_mask" in options else "")
+        yield full._replace(name=name, options=options)
+
+
+def _token_tables() -> tuple[np.ndarray, np.ndarray]:
+    q, k = (np.outer([0, 1, 1, 1], np.arange(n)).astype(np.int32) for n in (_QUERIES, _KEYS))
+    return q, k
+
+
+def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(heads: int, tokens: int, size: int) -> Tensor:
+        tensor = torch.randn(_BATCH, heads, tokens, size, generator=generator)
+        return _laid_out(tensor.to(problem.device, problem.dtype), trial.strided)
+
+    q, grad_out = random(_HEADS, _QUERIES, problem.head_size), random(_HEADS, _QUERIES, problem.value_size)
+    k, v = random(_KEY_HEADS, _KEYS, problem.head_size), random(_KEY_HEADS, _KEYS, problem.value_size)
+    grad_lse = 8 * grad_out[..., 0].to(wide(q.dtype)) if trial.lse_gradient else None
+    modifiers = Modifiers(1.25 * problem.head_size**-0.5)  # Not the default, which a kernel may assume.
+    if "softcap" in trial.options:
+        modifiers = modifiers._replace(softcap=2.0)
+    if "attn_mask" in trial.options:
+        mask = torch.rand(1, 1, _QUERIES, _KEYS, generator=generator) < 0.5
+        mask[:, :, ::5] = False
+        modifiers = modifiers._replace(mask=mask.to(q.device))
+
+    out, lse, grads = _dense(q, k, v, grad_out, grad_lse, trial.blocks, modifiers)
+    inputs = {"q": q, "k": k, "v": v, "grad_out": grad_out}
+    inputs |= {"out": _laid_out(out.to(q.dtype), trial.strided), "lse": lse.to(wide(q.dtype), copy=True)}
+    before = {name: tensor.clone() for name, tensor in inputs.items()}
+    limit = tolerance(kernel, q.dtype)
+
+    def check_unchanged(method: str) -> None:
+        if changed := [name for name, tensor in inputs.items() if not torch.equal(tensor, before[name])]:
+            raise _Fault(f"{method} changed its input {' and '.join(changed)}")
+
+    with torch.no_grad():
+        own_out, own_lse = _forward(trial.launches, q, k, v, modifiers)
+        check_unchanged("forward")
+        if kernel.supports.lse:
+            _compare_lse(own_lse, lse, limit)
+        _compare("the output", own_out, out, limit)
+        if not problem.backward:
+            return
+        totals = [torch.zeros_like(grad) for grad in grads]
+        for launch in trial.launches:
+            parts = launch.backward(grad_out, grad_lse, q, k, v, inputs["out"], inputs["lse"], modifiers)
+            sides = launch.queries, launch.keys, launch.keys
+            for name, total, rows, part in zip(("dq", "dk", "dv"), totals, sides, parts, strict=True):
+                _check_shape(name, part, rows.take(total))
+                total.index_add_(2, rows.on(q.device), part.double())
+        check_unchanged("backward")
+        for name, total, grad in zip(("dq", "dk", "dv"), totals, grads, strict=True):
+            _compare(name, total, grad, limit)
+
+
+def _laid_out(tensor: Tensor, strided: bool) -> Tensor:
+    """If strided, with tokens before heads, and cut out of a larger tensor."""
+    if not strided:
+        return tensor.contiguous().clone()
+    batch, heads, tokens, size = tensor.shape
+    larger = tensor.new_zeros(batch, tokens + 8, heads + 1, size)
+    return larger[:, 8:, 1:].transpose(1, 2).copy_(tensor)
+
+
+def _dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    blocks: list[Block],
+    modifiers: Modifiers,
+) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    visible = torch.zeros(_QUERIES, _KEYS, dtype=torch.bool, device=q.device)
+    for b in blocks:
+        band = torch.ones_like(visible).tril(b.high).triu(b.low)
+        place = slice(b.q_start, b.q_stop), slice(b.k_start, b.k_stop)
+        visible[place] |= band[place]
+    if modifiers.mask is not None:
+        visible &= modifiers.mask[0, 0]
+    leaves = [tensor.detach().double().requires_grad_() for tensor in (q, k, v)]
+    keys, values = (tensor.repeat_interleave(_HEADS // _KEY_HEADS, dim=1) for tensor in leaves[1:])
+    scores = leaves[0] @ keys.mT * modifiers.scale
+    if modifiers.softcap:
+        scores = modifiers.softcap * (scores / modifiers.softcap).tanh()
+    seeing = visible.any(1)
+    scores = scores.masked_fill(~visible & seeing[:, None], -math.inf)
+    out, lse = scores.softmax(3) @ values * seeing[:, None], scores.logsumexp(3)
+    loss = (out * grad_out).sum() + (0 if grad_lse is None else (lse * grad_lse).sum())
+    return out.detach(), lse.detach().masked_fill(~seeing, -math.inf), torch.autograd.grad(loss, leaves)
+
+
+def _forward(
+    calls: list[Launch], q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers
+) -> tuple[Tensor, Tensor]:
+    outs = q.new_zeros((len(calls), *q.shape[:3], v.shape[3]), dtype=torch.float64)
+    lses = outs.new_full(outs.shape[:4], -math.inf)
+    for launch, whole_out, whole_lse in zip(calls, outs, lses, strict=True):
+        out, lse = launch.forward(q, k, v, modifiers)
+        rows = launch.queries.on(q.device)
+        _check_shape("the output", out, whole_out[:, :, rows])
+        whole_out[:, :, rows] = out.double()
+        if launch.kernel.supports.lse:
+            _check_shape("the LSE", lse, whole_lse[:, :, rows])
+            assert lse is not None
+            if lse.dtype not in (torch.float32, torch.float64):
+                raise _Fault(f"the LSE is {lse.dtype}; expected float32 or wider")
+            whole_lse[:, :, rows] = lse.double()
+    # A lone call's results reach the user as they are, so no merge may clean them up.
+    return (outs[0], lses[0]) if len(calls) == 1 else merge_stacked(outs, lses)
+
+
+def _check_shape(name: str, result: Tensor | None, like: Tensor) -> None:
+    if not isinstance(result, Tensor):
+        raise _Fault(f"{name} is {result!r}; expected a tensor")
+    if result.shape != like.shape:
+        raise _Fault(f"{name} has shape {list(result.shape)}; expected {list(like.shape)}")
+
+
+def _compare(name: str, result: Tensor, truth: Tensor, limit: float) -> None:
+    error = ((result - truth).abs().max() / truth.abs().max()).item()
+    if not error <= limit:
+        raise _Fault(f"{name} is off by {error:.2g} of its largest entry, where {limit:g} is allowed")
+
+
+def _compare_lse(lse: Tensor, truth: Tensor, limit: float) -> None:
+    empty = truth == -math.inf
+    if (lse[empty] != -math.inf).any():
+        raise _Fault(f"a row that sees no key has an LSE of {lse[empty].max().item():g}; expected -inf")
+    error, in_base_2 = ((lse * factor - truth)[~empty].abs().max().item() for factor in (1, math.log(2)))
+    if in_base_2 <= limit:
+        raise _Fault("the LSE is in base 2; multiply it by ln 2")
+    if not error <= limit:
+        raise _Fault(f"the LSE is off by {error:.2g}, where {limit:g} is allowed")
