@@ -65,3 +65,8 @@ def open_checkpoints() -> list[Any]:
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler until the function is called."""
     return cast(Function, torch._disable_dynamo(function))
+
+
+def traces_a_body(function: object) -> bool:
+    """Whether it is an operator that takes a function, as a checkpoint becomes under `torch.compile`."""
+    return isinstance(function, torch._ops.HigherOrderOperator)

@@ -1,7 +1,7 @@
 """Train one random Llama on real text twice, in one process and context-parallel, and compare.
 
-python scripts/llama_parity.py                                       # bf16 on a GPU, which the ranks may share
-python scripts/llama_parity.py --seq-len 256 --width 128 --steps 5   # small enough for a CPU
+python -m scripts.llama_parity                                       # on a GPU, which the ranks may share
+python -m scripts.llama_parity --seq-len 256 --width 128 --steps 5   # small enough for a CPU
 
 It prints both loss curves and each rank's peak memory, and fails if the curves part.
 """
@@ -72,9 +72,8 @@ def main() -> None:
     expected, whole_peak = train(args, device)
     results = run_on_ranks(on_rank, args.ranks, args, timeout=300)
     losses, _, backend = results[0]
-    print(
-        f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, {backend}, bf16, checkpointing, {vars(args)}"
-    )
+    hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    print(f"{hardware}, {backend}, bf16, checkpointing, {vars(args)}")
     print(f"step  one process  CP = {args.ranks}")
     for step, (one, many) in enumerate(zip(expected, losses, strict=True), 1):
         print(f"{step:4}  {one:11.4f}  {many:.4f}")

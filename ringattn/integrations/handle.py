@@ -51,7 +51,7 @@ class Handle(ABC):
         self._model, self._mesh, self._options, self._sharder = model, mesh, options, sharder
 
     def sampler(self, dataset: Dataset, **options: Any) -> DistributedSampler:
-        """A `DistributedSampler` over `dp_mesh`: the ranks of a context-parallel group get the same samples."""
+        """A `DistributedSampler` over `dp_mesh`: a context-parallel group gets the same samples."""
         return DistributedSampler(dataset, self._dp_group.size, self._dp_group.rank, **options)
 
     def global_loss(self, loss: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 _SIGNATURE = inspect.signature(F.multi_head_attention_forward)
 _REFUSED = {
     "need_weights": "no rank has all the weights. Pass need_weights=False",
-    "key_padding_mask": "it covers one shard. Give the sharder the whole mask as padding_mask, true for real tokens",
+    "key_padding_mask": "it covers one shard. Give the sharder its inverse, whole, as padding_mask",
     "bias_k": "every rank would add the extra key. Use add_bias_kv=False",
     "add_zero_attn": "every rank would add the extra key. Use ringattn.attention with sinks of zero",
     "static_k": "it is not sharded. Use ringattn.attention",

@@ -58,5 +58,6 @@ def _handle_for(model: nn.Module) -> type[Handle]:
             return DiffusersHandle
     raise TypeError(
         f"parallelize takes a transformers or diffusers model; got {type(model).__name__}. For a diffusers "
-        "pipeline pass its transformer; for any other model use ringattn.context_parallel or ringattn.attention."
+        "pipeline pass its transformer; for any other model use ringattn.context_parallel or "
+        "ringattn.attention."
     )

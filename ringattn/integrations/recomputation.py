@@ -45,7 +45,7 @@ def recompute_inside(checkpoint: Any, context: Callable[[], AbstractContextManag
         stack = ExitStack()
 
         def enter(*_: Any) -> None:
-            stack.pop_all()  # If an earlier backward raised, autograd has already restored the thread's modes.
+            stack.pop_all()  # If an earlier backward raised, autograd has already left its mode.
             stack.enter_context(context())
 
         node.register_prehook(enter)

@@ -16,7 +16,7 @@ from ringattn.integrations.multihead import multi_head_attention
 from ringattn.integrations.options import check_options
 from ringattn.integrations.recomputation import recompute_inside, running_checkpoints
 from ringattn.sharders import Sharder
-from ringattn.torch_private import never_compiled
+from ringattn.torch_private import never_compiled, traces_a_body
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention
 _SDPA = (F.scaled_dot_product_attention, _OPERATOR, _OPERATOR.default)
@@ -45,8 +45,9 @@ def context_parallel(
         yield
     if not mode.calls:
         raise RuntimeError(
-            "Nothing inside ringattn.context_parallel called scaled_dot_product_attention, so any attention there "
-            "saw this rank's tokens only. Switch the model to it, or call ringattn.attention without this context."
+            "Nothing inside ringattn.context_parallel called scaled_dot_product_attention, so any attention "
+            "there saw this rank's tokens only. Switch the model to it, or call ringattn.attention without "
+            "this context."
         )
 
 
@@ -65,6 +66,8 @@ class Reroute(TorchFunctionMode):
             return self._attend(*args, **kwargs or {})
         if func is F.multi_head_attention_forward:  # A mode does not see the calls inside it.
             return multi_head_attention(self._attend, *args, **kwargs or {})
+        if torch.compiler.is_compiling() and traces_a_body(func):  # Its body would not see this mode.
+            return _uncompiled(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
     @never_compiled  # Compiled code would not look for checkpoints on each call.
@@ -75,6 +78,11 @@ class Reroute(TorchFunctionMode):
                 recompute_inside(checkpoint, partial(Reroute, self.target))
                 self._carried.add(checkpoint)
         return self.target(*args, **kwargs)
+
+
+@never_compiled
+def _uncompiled(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return func(*args, **kwargs)
 
 
 def sharded_sdpa(

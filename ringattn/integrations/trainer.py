@@ -5,10 +5,14 @@ from itertools import islice
 from typing import Any
 
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from ringattn.integrations.transformers.handle import TransformersHandle
+
+_AVERAGING = (DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
 
 
 class ContextParallelTrainer(Trainer):
@@ -27,12 +31,14 @@ class ContextParallelTrainer(Trainer):
             raise ValueError("cp belongs to another model. Pass the model that was given to parallelize.")
         if self.label_smoother is not None or self.compute_loss_func is not None:
             raise ValueError(
-                "label_smoothing_factor and compute_loss_func would see one shard. Override compute_loss instead."
+                "label_smoothing_factor and compute_loss_func would see one shard. Override compute_loss "
+                "instead."
             )
         if cp._group.size * cp._dp_group.size != self.args.world_size:
             raise ValueError(
-                f"mesh and dp_mesh cover {cp._group.size * cp._dp_group.size} ranks, but the Trainer averages "
-                f"gradients over {self.args.world_size}. Pass the other ranks to parallelize as dp_mesh."
+                f"mesh and dp_mesh cover {cp._group.size * cp._dp_group.size} ranks, but the Trainer "
+                f"averages gradients over {self.args.world_size}. Pass the other ranks to parallelize as "
+                "dp_mesh."
             )
         self.model_accepts_loss_kwargs = True  # Or the Trainer divides by the accumulation steps again.
 
@@ -62,6 +68,12 @@ class ContextParallelTrainer(Trainer):
     ) -> Any:
         if not model.training:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        averages = self.is_deepspeed_enabled or any(isinstance(m, _AVERAGING) for m in model.modules())
+        if self.args.world_size > 1 and not averages:
+            raise RuntimeError(
+                "Nothing averages the ranks' gradients: accelerate leaves out DDP for a model that was "
+                "evaluated before it was trained. Use eval_on_start=True instead."
+            )
         output = model(**self.cp.shard_batch(inputs, num_items_in_batch=num_items_in_batch))
         return (output.loss, output) if return_outputs else output.loss
 

@@ -58,8 +58,9 @@ def compare_runs(
     if max(loss_error, error) > tolerance:
         raise ValueError(
             f"The sharded model differs from the unsharded one: by {loss_error:.1e} in the loss, and by "
-            f"{error:.1e} in the gradient of {name} (relative; the tolerance is {tolerance:.0e}). Unless that is "
-            "rounding, a layer mixes tokens outside attention or derives positions from its input's length."
+            f"{error:.1e} in the gradient of {name} (relative; the tolerance is {tolerance:.0e}). Unless "
+            "that is rounding, a layer mixes tokens outside attention or derives positions from its input's "
+            "length."
         )
     return {"loss": loss_error, "gradients": error}
 

@@ -99,7 +99,7 @@ def make_batch(kind, device, seq_len=23, seed=1, vocab=VOCAB):
 
 
 def one_process(model, batch, **options):
-    """The ordinary model's output. Not every release isolates an encoder's documents, so spell out their mask."""
+    """Not every release of transformers isolates an encoder's documents, so spell out their mask."""
     if "position_ids" in batch and "attention_mask" not in batch and not model.can_generate():
         document = (batch["position_ids"] == 0).cumsum(1)
         hidden = document[:, None, :, None] != document[:, None, None, :]

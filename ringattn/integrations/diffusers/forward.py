@@ -75,7 +75,8 @@ class Cutter:
         if not mode.calls:
             raise ValueError(
                 f"{name} did not call scaled_dot_product_attention, so it saw this rank's tokens only. Use "
-                "set_attention_backend('native') and the default processor, and choose with parallelize(kernel=...)."
+                "set_attention_backend('native') and the default processor, and choose with "
+                "parallelize(kernel=...)."
             )
         return result
 
@@ -106,8 +107,9 @@ class Cutter:
 
     @never_compiled
     def _begin(self, model: Any, forward: Any, args: tuple, kwargs: dict[str, Any]) -> int | None:
-        """Check a call, and return the number of tokens to shard; None if they are too few to give every rank one."""
-        inputs, error = dict(zip(parameter_names(forward), args, strict=False)) | kwargs, None
+        """Check a call, and return the number of tokens to shard; None if a rank would get none."""
+        inputs = dict(zip(parameter_names(forward), args, strict=False)) | kwargs
+        error: Exception | None = None
         if getattr(model, "is_cache_enabled", False):
             error = ValueError("A cache would let each rank skip different blocks. Call disable_cache().")
         for name in self.plan.refused:

@@ -27,8 +27,9 @@ class DiffusersHandle(Handle):
         )
         if plan is None:
             raise ValueError(
-                f"{type(self._inner).__name__} cannot be made context-parallel: which of its tensors hold tokens is "
-                f"known only for {', '.join(PLANS)}. Shard it yourself, with ringattn.context_parallel."
+                f"{type(self._inner).__name__} cannot be made context-parallel: which of its tensors hold "
+                f"tokens is known only for {', '.join(PLANS)}. Shard it yourself, with "
+                "ringattn.context_parallel."
             )
         if (
             getattr(getattr(self._inner, "_parallel_config", None), "context_parallel_config", None)

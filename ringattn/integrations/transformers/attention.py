@@ -54,8 +54,9 @@ def _attention(
     shard: Shard | None = kwargs.get(KEY)
     if shard is None:
         raise ValueError(
-            f"{_name(module)} is context-parallel but got no sharded batch. Call model(**cp.shard_batch(batch)), "
-            "or run whole batches and generate inside `with cp.disabled():`."
+            f"{_name(module)} is context-parallel but got no sharded batch. Call "
+            "model(**cp.shard_batch(batch)), or run whole batches and generate inside `with "
+            "cp.disabled():`."
         )
     if not isinstance(attention_mask, Pattern):
         raise ValueError(

@@ -47,7 +47,7 @@ class Shard:
                 sharder._sharding.placement,
                 cu_seqlens=batch.boundaries(sharder.seq_len),
                 padding_mask=batch.filled("attention_mask", sharder.seq_len),
-                link_speed=sharder._sharding.link_speed,
+                link_speed=sharder._sharding.link_speed,  # type: ignore[arg-type]
             )
 
 
@@ -129,8 +129,8 @@ def _checked(batch: Mapping[str, Any]) -> dict[str, Any]:
         fits = tensor.shape[:2] == shape or (name == "position_ids" and tensor.shape == (1, *shape[1:]))
         if tensor.dim() != 2 + (name == "inputs_embeds") or not fits or not tensor.numel():
             raise ValueError(
-                f"{name} has shape {list(tensor.shape)}; expected [batch, seq_len], not empty and the same for "
-                f"the whole batch, whose {first} is {list(given[first].shape)}."
+                f"{name} has shape {list(tensor.shape)}; expected [batch, seq_len], not empty and the same "
+                f"for the whole batch, whose {first} is {list(given[first].shape)}."
             )
     if (
         "attention_mask" in given
