@@ -53,7 +53,7 @@ def copy_into(target: Tensor, source: Tensor) -> None:
 def is_aligned(tensor: Tensor) -> bool:
     """Whether each vector is contiguous and starts and ends on a 16-byte boundary."""
     *strides, last = tensor.stride()
-    bits = tensor.shape[-1] | tensor.storage_offset()
+    bits = tensor.shape[-1] | int(tensor.storage_offset())
     for stride in strides:
         bits |= stride
     return last == 1 and (bits * tensor.element_size() | tensor.data_ptr()) % 16 == 0

@@ -25,12 +25,12 @@ _AUTOGRAD_AND_VMAP = (
 
 def next_autograd_number() -> int:
     """The number that this thread's next autograd node will get."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_sequence_nr()
 
 
 def running_autograd_number() -> int | None:
     """The number of the node whose backward is running, if one is."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 

@@ -25,7 +25,7 @@ TokenTables = Callable[
 
 @dataclass
 class Blocks:
-    """What a "blocks" kernel is given. It lives as long as the plan, and keeps what kernels derive from it."""
+    """What a "blocks" kernel is given. It keeps what kernels derive from it, for as long as the plan."""
 
     blocks: list[Block]
     token_tables: TokenTables

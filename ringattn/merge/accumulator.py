@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 
 import torch
@@ -72,6 +72,7 @@ def _has_triton() -> bool:
     return find_spec("triton") is not None
 
 
+@lru_cache(maxsize=256)
 def _all_rows(tokens: int) -> Rows:
     return Rows([(0, tokens)])
 

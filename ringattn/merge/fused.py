@@ -74,7 +74,6 @@ def _load(values, lses, table, stride, start, stop, repeats, rows, columns, SIZE
 _SIZES = [f"{part}_{name}" for part in "ab" for name in ("start", "stop", "count", "repeats")]
 
 
-# fmt: off
 @triton.jit(
     do_not_specialize=[*_SIZES, "start", "stop", "tokens", "heads", "lines"],
     do_not_specialize_on_alignment=["out_lse", "a_lse", "b_lse"],
@@ -85,8 +84,7 @@ def _combine(
     b, b_lse, b_table, b_sb, b_sh, b_st, b_start, b_stop, b_count, b_repeats,
     start, stop, tokens, heads, lines,
     TWO: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-):
-    # fmt: on
+):  # fmt: skip
     line = (tl.program_id(0) % lines).to(tl.int64)
     batch, head = line // heads, line % heads
     rows = start + tl.program_id(0) // lines * TILE + tl.arange(0, TILE)

@@ -56,7 +56,7 @@ class Ring:
         groups: int = 1,
         mask_rows: np.ndarray | None = None,
     ) -> None:
-        """`groups` is how many groups of heads to pipeline. `mask_rows` is each query's row of `attn_mask`."""
+        """`groups` of heads are pipelined. `mask_rows` gives each query's row of `attn_mask`."""
         self.group, self.groups, self.flatten = group, groups, plan.mask.rows > 1
         own = plan.queries[group.rank]
         queries = [(piece.start, piece.stop) for piece in own]

@@ -93,7 +93,7 @@ class Shuffle:
 def _pairs(
     buffer: Tensor, tensors: Sequence[Tensor], spans: Spans, counts: list[int], each_rank: bool = False
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching views of a flat buffer and of the tensors: one for all ranks, if their heads are evenly spaced."""
+    """Matching views of a flat buffer and the tensors: one for all ranks, if evenly spaced heads allow."""
     batch, _, tokens, _ = tensors[0].shape
     sizes = [tensor.shape[3] for tensor in tensors]
     if not buffer.numel():

@@ -13,7 +13,7 @@ from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support, c
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.blocks import Block
-from ringattn.rows import empty_output, upload
+from ringattn.rows import empty_output, is_aligned, upload
 
 
 class Tiling(NamedTuple):
@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     step: int  # Rows of the other side that it takes at a time.
     warps: int
     stages: int
+    copy_engine: bool = False  # Hopper's.
 
 
 class Tilings(NamedTuple):
@@ -55,7 +56,8 @@ class Triton(Kernel):
         self._tilings = tilings
 
     def load(self) -> None:
-        self._programs = import_module("ringattn.kernels.adapters.triton_programs")
+        self._programs = import_module(f"{__name__}.programs")
+        self._descriptor = import_module("triton.tools.tensor_descriptor").TensorDescriptor
 
     def misfit(self, problem: Problem) -> str | None:
         if problem.deterministic and "attn_mask gradient" in problem.options:
@@ -87,11 +89,10 @@ class Triton(Kernel):
         modifiers: Modifiers,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = (empty_output(tensor, tensor.shape) for tensor in (q, k, v))
-        lse2, delta = lse.new_empty(lse.shape), lse.new_empty(lse.shape)
-        self._launch("dq", [q, k, v, grad_out, out, dq], [lse.contiguous(), lse2, delta], blocks, modifiers)
-        self._launch(
-            "dkv", [q, k, v, grad_out, dk, dv], [lse2, delta], blocks, modifiers._replace(mask_grad=None)
-        )
+        batch, heads, queries = lse.shape
+        stats = lse.new_empty(2 * batch * heads, queries + -queries % 4)[:, :queries]
+        self._launch("dq", [q, k, v, grad_out, out, dq], [lse.contiguous(), stats], blocks, modifiers)
+        self._launch("dkv", [q, k, v, grad_out, dk, dv], [stats], blocks, modifiers._replace(mask_grad=None))
         return dq, dk, dv
 
     def _launch(
@@ -108,8 +109,11 @@ class Triton(Kernel):
                 upload(table, q.device) for table in work_tables(blocks.blocks, rows, tiling.own, by_key)
             ],
         )
+        streamed = [q, tensors[3], *stats] if by_key else [k, v]
+        by_engine = tiling.copy_engine and is_aligned(streamed[0]) and is_aligned(streamed[1])
         getattr(self._programs, program)[(len(work) * batch * heads,)](
             *(argument for tensor in tensors for argument in (tensor, *tensor.stride()[:3])),
+            *(self._describe(tensor, tiling.step) if by_engine else None for tensor in streamed),
             *stats,
             work,
             spans,
@@ -128,6 +132,10 @@ class Triton(Kernel):
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
+
+    def _describe(self, tensor: Tensor, rows: int) -> Any:
+        tile = [1, rows] if tensor.dim() == 2 else [1, 1, rows, _width(tensor)]
+        return self._descriptor(tensor, tensor.shape, tensor.stride(), tile)
 
 
 def _width(tensor: Tensor) -> int:
@@ -154,7 +162,8 @@ def work_tables(blocks: list[Block], rows: int, tile: int, by_key: bool) -> tupl
     for block in blocks:
         for i in range(place[block.q_start], place[block.q_stop]):
             covering[i].append(block)
-    work, spans = [], []  # type: ignore[var-annotated]
+    work: list[tuple[int, ...]] = []
+    spans: list[tuple[int, ...]] = []
     for (start, stop), own in zip(pairwise(cuts), covering, strict=True):
         for top in range(start, stop, tile):
             cost = sum(min(b.k_stop, top + tile + b.high) - max(b.k_start, top + b.low) for b in own)

@@ -1,0 +1,216 @@
+"""Device code: the three programs.
+
+Each program owns a tile of rows and walks the spans of the other side that they see. Tiles inside
+the band skip the mask. dq and dk, dv are separate passes, so neither needs atomics.
+"""
+
+import triton
+import triton.language as tl
+
+from ringattn.kernels.adapters.triton.options import INF, LOG2E, add_mask_gradient, modify
+from ringattn.kernels.adapters.triton.tiles import (
+    dot,
+    in_band,
+    load_tile,
+    place,
+    plan_walk,
+    statistics,
+    store_tile,
+    stream,
+    stream_statistics,
+    table_row,
+    tile_start,
+)
+
+_program = triton.jit(
+    do_not_specialize=["batches", "heads", "key_heads", "queries"],
+    do_not_specialize_on_alignment=["lse", "alibi", "mask", "mask_grad"],
+)
+
+
+@_program
+def forward(
+    q, q_sb, q_sh, q_st, k, k_sb, k_sh, k_st, v, v_sb, v_sh, v_st, out, out_sb, out_sh, out_st,
+    k_tiles, v_tiles, lse, work, spans, batches, heads, key_heads, queries, scale,
+    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad, softcap, gain,
+    D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    MODIFIED: tl.constexpr = settings is not None
+    item, batch, head = place(batches, heads)
+    start, stop, first_span, last_span = table_row(work, item)
+    rows = start + tl.arange(0, OWN)
+    key_head = head // (heads // key_heads)
+    q_tile = load_tile(q + batch * q_sb + head * q_sh, q_st, start, stop, OWN, D, W, True)
+    top = tl.full([OWN], -INF, tl.float32)
+    weight = tl.zeros([OWN], tl.float32)
+    total = tl.zeros([OWN, WV], tl.float32)
+    for index in range(first_span, last_span):
+        span = table_row(spans, index)
+        for EDGE in tl.static_range(1 if MODIFIED else 0, 2):
+            walk = plan_walk(start, stop, span, STEP, EDGE, MODIFIED)
+            for tile in range(walk[1]):
+                left = tile_start(walk, tile, STEP, EDGE)
+                k_tile = stream(
+                    k_tiles, k, k_sb, k_sh, k_st, batch, key_head, left, span[1], STEP, D, W, EDGE
+                )
+                score = dot(q_tile, tl.trans(k_tile))
+                if EDGE:
+                    columns = left + tl.arange(0, STEP)[None, :]
+                    visible = in_band(rows[:, None], columns, stop, span)
+                    if MODIFIED:
+                        options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap, gain)
+                        score, _, factor = modify(
+                            score * scale, visible, options, mask, batch, head, rows[:, None], columns
+                        )
+                    else:
+                        score = tl.where(visible, score * (scale * LOG2E), -INF)
+                    new_top = tl.maximum(top, tl.max(score, 1))
+                    shift = tl.where(new_top == -INF, 0.0, new_top)
+                    p = tl.exp2(score - shift[:, None])
+                else:
+                    new_top = tl.maximum(top, tl.max(score, 1) * (scale * LOG2E))
+                    shift = new_top
+                    p = tl.exp2(score * (scale * LOG2E) - shift[:, None])
+                decay = tl.exp2(top - shift)
+                weight = weight * decay + tl.sum(p, 1)
+                if MODIFIED:
+                    p *= factor
+                v_tile = stream(
+                    v_tiles, v, v_sb, v_sh, v_st, batch, key_head, left, span[1], STEP, DV, WV, EDGE
+                )
+                total = dot(p, v_tile, total * decay[:, None])
+                top = new_top
+    total *= tl.where(weight == 0, 0.0, 1 / weight)[:, None]
+    store_tile(out + batch * out_sb + head * out_sh, out_st, start, stop, total, DV)
+    tl.store(lse + (batch * heads + head) * queries + rows, (top + tl.log2(weight)) / LOG2E, rows < stop)
+
+
+@_program
+def dq(
+    q, q_sb, q_sh, q_st, k, k_sb, k_sh, k_st, v, v_sb, v_sh, v_st, grad, grad_sb, grad_sh, grad_st,
+    out, out_sb, out_sh, out_st, dq, dq_sb, dq_sh, dq_st,
+    k_tiles, v_tiles, lse, stats, work, spans, batches, heads, key_heads, queries, scale,
+    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad, softcap, gain,
+    D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Also leaves each row's base-2 log-sum-exp and `grad . out` in `stats`, for `dkv`."""
+    MODIFIED: tl.constexpr = settings is not None
+    item, batch, head = place(batches, heads)
+    start, stop, first_span, last_span = table_row(work, item)
+    rows = start + tl.arange(0, OWN)
+    key_head = head // (heads // key_heads)
+    q_tile = load_tile(q + batch * q_sb + head * q_sh, q_st, start, stop, OWN, D, W, True)
+    grad_tile = load_tile(grad + batch * grad_sb + head * grad_sh, grad_st, start, stop, OWN, DV, WV, True)
+    out_tile = load_tile(out + batch * out_sb + head * out_sh, out_st, start, stop, OWN, DV, WV, True)
+    line = batch * heads + head
+    mean = tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
+    shift = tl.load(lse + line * queries + rows, rows < stop, other=-INF) * LOG2E
+    shift = tl.where(shift == -INF, INF, shift)
+    tl.store(statistics(stats, 2 * line, queries) + rows, shift, rows < stop)
+    tl.store(statistics(stats, 2 * line + 1, queries) + rows, mean, rows < stop)
+    total = tl.zeros([OWN, W], tl.float32)
+    for index in range(first_span, last_span):
+        span = table_row(spans, index)
+        for EDGE in tl.static_range(1 if MODIFIED else 0, 2):
+            walk = plan_walk(start, stop, span, STEP, EDGE, MODIFIED)
+            for tile in range(walk[1]):
+                left = tile_start(walk, tile, STEP, EDGE)
+                columns = left + tl.arange(0, STEP)[None, :]
+                k_tile = stream(
+                    k_tiles, k, k_sb, k_sh, k_st, batch, key_head, left, span[1], STEP, D, W, EDGE
+                )
+                v_tile = stream(
+                    v_tiles, v, v_sb, v_sh, v_st, batch, key_head, left, span[1], STEP, DV, WV, EDGE
+                )
+                score = dot(q_tile, tl.trans(k_tile))
+                dp = dot(grad_tile, tl.trans(v_tile))
+                if MODIFIED:
+                    options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap, gain)
+                    visible = in_band(rows[:, None], columns, stop, span)
+                    score, slope, factor = modify(
+                        score * scale, visible, options, mask, batch, head, rows[:, None], columns
+                    )
+                    ds = tl.exp2(score - shift[:, None]) * (dp * factor - mean[:, None])
+                    if mask_grad is not None:
+                        add_mask_gradient(
+                            mask_grad, ds, visible, options, batch, head, rows[:, None], columns
+                        )
+                    ds *= slope
+                else:
+                    p = tl.exp2(score * (scale * LOG2E) - shift[:, None])
+                    if EDGE:
+                        p = tl.where(in_band(rows[:, None], columns, stop, span), p, 0.0)
+                    ds = p * (dp - mean[:, None])
+                total = dot(ds, k_tile, total)
+    store_tile(dq + batch * dq_sb + head * dq_sh, dq_st, start, stop, total * scale, D)
+
+
+@_program
+def dkv(
+    q, q_sb, q_sh, q_st, k, k_sb, k_sh, k_st, v, v_sb, v_sh, v_st, grad, grad_sb, grad_sh, grad_st,
+    dk, dk_sb, dk_sh, dk_st, dv, dv_sb, dv_sh, dv_st,
+    q_tiles, grad_tiles, stats_tiles, stats, work, spans, batches, heads, key_heads, queries, scale,
+    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad, softcap, gain,
+    D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Scores are transposed here: keys are the rows."""
+    MODIFIED: tl.constexpr = settings is not None
+    item, batch, key_head = place(batches, key_heads)
+    start, stop, first_span, last_span = table_row(work, item)
+    rows = start + tl.arange(0, OWN)[:, None]
+    k_tile = load_tile(k + batch * k_sb + key_head * k_sh, k_st, start, stop, OWN, D, W, True)
+    v_tile = load_tile(v + batch * v_sb + key_head * v_sh, v_st, start, stop, OWN, DV, WV, True)
+    k_total = tl.zeros([OWN, W], tl.float32)
+    v_total = tl.zeros([OWN, WV], tl.float32)
+    group = heads // key_heads
+    for index in range(first_span, last_span):
+        span = table_row(spans, index)
+        for EDGE in tl.static_range(1 if MODIFIED else 0, 2):
+            walk = plan_walk(start, stop, span, STEP, EDGE, MODIFIED)
+            # One loop over tiles and the group's heads, so that its pipeline fills once.
+            for step in range(walk[1] * group):
+                head = key_head * group + step % group
+                left = tile_start(walk, step // group, STEP, EDGE)
+                columns = left + tl.arange(0, STEP)
+                q_tile = stream(q_tiles, q, q_sb, q_sh, q_st, batch, head, left, span[1], STEP, D, W, EDGE)
+                grad_tile = stream(
+                    grad_tiles,
+                    grad,
+                    grad_sb,
+                    grad_sh,
+                    grad_st,
+                    batch,
+                    head,
+                    left,
+                    span[1],
+                    STEP,
+                    DV,
+                    WV,
+                    EDGE,
+                )
+                line = 2 * (batch * heads + head)
+                shift = stream_statistics(stats_tiles, stats, line, queries, left, STEP)
+                mean = stream_statistics(stats_tiles, stats, line + 1, queries, left, STEP)
+                score = dot(k_tile, tl.trans(q_tile))
+                dp = dot(v_tile, tl.trans(grad_tile))
+                if MODIFIED:
+                    options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap, gain)
+                    visible = in_band(rows, columns[None, :], stop, span)
+                    score, slope, factor = modify(
+                        score * scale, visible, options, mask, batch, head, columns[None, :], rows
+                    )
+                    p = tl.exp2(score - shift)
+                    ds = p * (dp * factor - mean) * slope
+                    p *= factor
+                else:
+                    p = tl.exp2(score * (scale * LOG2E) - shift)
+                    if EDGE:
+                        p = tl.where(in_band(rows, columns[None, :], stop, span), p, 0.0)
+                    ds = p * (dp - mean)
+                v_total = dot(p, grad_tile, v_total)
+                k_total = dot(ds, q_tile, k_total)
+    store_tile(dk + batch * dk_sb + key_head * dk_sh, dk_st, start, stop, k_total * scale, D)
+    store_tile(dv + batch * dv_sb + key_head * dv_sh, dv_st, start, stop, v_total, DV)

@@ -1,0 +1,131 @@
+"""Device code: loading and storing tiles, and walking those of a span."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _pointers(base, stride, start, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    return (
+        base
+        + start.to(tl.int64) * stride
+        + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, WIDTH)[None, :])
+    )
+
+
+@triton.jit
+def load_tile(
+    base, stride, start, stop, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr
+):
+    at = _pointers(base, stride, start, ROWS, WIDTH)
+    if EDGE or SIZE != WIDTH:
+        inside = (start + tl.arange(0, ROWS)[:, None] < stop) & (tl.arange(0, WIDTH)[None, :] < SIZE)
+        tile = tl.load(at, inside, other=0.0)
+    else:
+        tile = tl.load(at)
+    return tile
+
+
+@triton.jit
+def stream(
+    descriptor,
+    base,
+    by_batch,
+    by_head,
+    by_token,
+    batch,
+    head,
+    start,
+    stop,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EDGE: tl.constexpr,
+):
+    """A tile of the other side. The copy engine, if there is a descriptor for it, needs no registers."""
+    if descriptor is None:
+        tile = load_tile(
+            base + batch * by_batch + head * by_head, by_token, start, stop, ROWS, SIZE, WIDTH, EDGE
+        )
+    else:
+        tile = descriptor.load([batch.to(tl.int32), head.to(tl.int32), start, 0]).reshape(ROWS, WIDTH)
+    return tile
+
+
+@triton.jit
+def store_tile(base, stride, start, stop, tile, SIZE: tl.constexpr):
+    inside = (start + tl.arange(0, tile.shape[0])[:, None] < stop) & (
+        tl.arange(0, tile.shape[1])[None, :] < SIZE
+    )
+    tl.store(
+        _pointers(base, stride, start, tile.shape[0], tile.shape[1]), tile.to(base.dtype.element_ty), inside
+    )
+
+
+@triton.jit
+def statistics(stats, line, queries):
+    return stats + line * (tl.cdiv(queries, 4) * 4)
+
+
+@triton.jit
+def stream_statistics(descriptor, stats, line, queries, start, ROWS: tl.constexpr):
+    if descriptor is None:
+        rows = start + tl.arange(0, ROWS)
+        tile = tl.load(statistics(stats, line, queries) + rows, rows < queries, other=0.0)
+    else:
+        tile = descriptor.load([line.to(tl.int32), start]).reshape(ROWS)
+    return tile[None, :]
+
+
+@triton.jit
+def dot(a, b, total=None):
+    if b.dtype == tl.float32:
+        total = tl.dot(a, b, total, input_precision="tf32x3")
+    else:
+        total = tl.dot(a.to(b.dtype), b, total)
+    return total
+
+
+@triton.jit
+def table_row(table, index):
+    at = table + 4 * index
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+
+
+@triton.jit
+def place(batches, heads):
+    """This program's row of `work`, batch row and head. Heads that share keys run side by side."""
+    line = tl.program_id(0) % (batches * heads)
+    return tl.program_id(0) // (batches * heads), (line // heads).to(tl.int64), (line % heads).to(tl.int64)
+
+
+@triton.jit
+def plan_walk(start, stop, span, STEP: tl.constexpr, EDGE: tl.constexpr, MODIFIED: tl.constexpr):
+    """A span's tiles inside the band, or on its edges: (origin, count, gap start, gap size)."""
+    other_start, other_stop, low, high = span
+    origin = tl.maximum(other_start, start + low) // 4 * 4  # The copy engine starts on 16 bytes.
+    count = tl.cdiv(tl.minimum(other_stop, stop + high) - origin, STEP)
+    first = tl.minimum(tl.cdiv(tl.maximum(stop - 1 + low, other_start) - origin, STEP), count)
+    inner = tl.maximum((tl.minimum(other_stop, start + high + 1) - origin) // STEP - first, 0)
+    if MODIFIED:
+        inner = inner * 0
+    if EDGE:
+        count -= inner
+    else:
+        origin, count = origin + first * STEP, inner
+    return origin, count, first, inner
+
+
+@triton.jit
+def tile_start(walk, tile, STEP: tl.constexpr, EDGE: tl.constexpr):
+    origin, _, gap_start, gap_size = walk
+    if EDGE:
+        tile += tl.where(tile >= gap_start, gap_size, 0)
+    return origin + tile * STEP
+
+
+@triton.jit
+def in_band(own, other, stop, span):
+    other_start, other_stop, low, high = span
+    last = tl.where(own < stop, tl.minimum(own + high, other_stop - 1), -1)
+    return (other >= tl.maximum(own + low, other_start)) & (other <= last)
