@@ -39,6 +39,8 @@ def list_kernels(
     options = tuple(options)
     if unknown := [option for option in options if option not in OPTIONS]:
         raise ValueError(f"options has {unknown}; expected some of {', '.join(map(repr, OPTIONS))}.")
+    if head_size < 1 or (value_size is not None and value_size < 1):
+        raise ValueError(f"head_size is {head_size} and value_size {value_size}; expected at least 1.")
     return _fits(
         Problem(
             device=usable_device(device),

@@ -21,7 +21,7 @@ from ringattn.rows import Rows
 
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _APPROXIMATE = 0.1
-_BATCH, _HEADS, _KEY_HEADS = 2, 4, 2
+_BATCH, _HEADS = 2, 4
 _QUERIES, _KEYS = 72, 200  # Not round, so that a tile's padding shows.
 
 
@@ -29,7 +29,7 @@ class Unproven(Kernel):
     """An adapter written from its package's source. `"auto"` takes it only once it has passed here."""
 
     def trusted(self, problem: Problem) -> bool:
-        return _passes(self, replace(problem, flops=0, tiles=1, ragged=False))
+        return _passes(self, replace(problem, keywords=(), flops=0, tiles=1, ragged=False))
 
 
 @cache
@@ -114,7 +114,8 @@ def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
         return _laid_out(tensor.to(problem.device, problem.dtype), trial.strided)
 
     q, grad_out = random(_HEADS, _QUERIES, problem.head_size), random(_HEADS, _QUERIES, problem.value_size)
-    k, v = random(_KEY_HEADS, _KEYS, problem.head_size), random(_KEY_HEADS, _KEYS, problem.value_size)
+    key_heads = 2 if kernel.supports.grouped_heads else _HEADS  # A repeated copy would hide changes to it.
+    k, v = random(key_heads, _KEYS, problem.head_size), random(key_heads, _KEYS, problem.value_size)
     grad_lse = 8 * grad_out[..., 0].to(wide(q.dtype)) if trial.lse_gradient else None
     modifiers = Modifiers(1.25 * problem.head_size**-0.5)  # Not the default, which a kernel may assume.
     if "softcap" in trial.options:
@@ -180,7 +181,7 @@ def _dense(
     if modifiers.mask is not None:
         visible &= modifiers.mask[0, 0]
     leaves = [tensor.detach().double().requires_grad_() for tensor in (q, k, v)]
-    keys, values = (tensor.repeat_interleave(_HEADS // _KEY_HEADS, dim=1) for tensor in leaves[1:])
+    keys, values = (tensor.repeat_interleave(_HEADS // k.shape[1], dim=1) for tensor in leaves[1:])
     scores = leaves[0] @ keys.mT * modifiers.scale
     if modifiers.softcap:
         scores = modifiers.softcap * (scores / modifiers.softcap).tanh()

@@ -80,6 +80,7 @@ class Problem:
     head_size: int
     value_size: int
     options: tuple[str, ...] = ()
+    keywords: tuple[str, ...] = ()  # Which of "is_causal" and "scale" will differ from their defaults.
     backward: bool = True
     deterministic: bool = False
     flops: float = 1e13  # Of one rank, forward and backward.
@@ -139,7 +140,7 @@ class Kernel:
             return "it needs one head size for keys and values"
         if missing := [option for option in p.options if option not in s.options]:
             return f"it does not take {', '.join(missing)}"
-        if p.backward and not s.backward:
+        if p.backward and (not s.backward or getattr(self.backward, "__func__", None) is Kernel.backward):
             return "it has no backward; call it under torch.no_grad()"
         if p.deterministic and not s.deterministic:
             return "it is not deterministic"

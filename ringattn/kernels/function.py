@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ringattn.kernels.contract import Kernel, Problem, Support
 from ringattn.kernels.isolated import isolated
+from ringattn.kernels.probe import probe
 from ringattn.merge import wide
 from ringattn.torch_private import outside_operator
 
@@ -60,14 +61,15 @@ class Function(Kernel):
 class _Probed(Kernel):
     def __init__(self, name: str, function: Callable[..., Any], problem: Problem) -> None:
         self.name, self.function = name, function
-        has_lse, self._fault, lse_fault = isolated(problem.device, lambda: self._probe(problem))
-        self.lse_fault = lse_fault or self.lse_fault
-        self.supports = Support(
-            devices=(problem.device.type,), lse=has_lse and not lse_fault, deterministic=True
-        )
+        self._found = isolated(problem.device, lambda: probe(function, problem))
+        self.lse_fault = self._found.lse_fault or self.lse_fault
+        self.supports = Support(devices=(problem.device.type,), lse=self._found.lse, deterministic=True)
 
     def misfit(self, problem: Problem) -> str | None:
-        return super().misfit(problem) or self._fault
+        dropped = " and ".join(name for name in problem.keywords if name in self._found.dropped)
+        if dropped:
+            return f"it does not apply {dropped}, which this call needs; honour that inside it"
+        return self._found.fault or super().misfit(problem)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float
@@ -94,60 +96,3 @@ class _Probed(Kernel):
 
         dq, dk, dv = backward_by_autograd(attend, (q, k, v), grad_out, out, lse)
         return dq, dk, dv
-
-    def _probe(self, problem: Problem) -> tuple[bool, str | None, str | None]:
-        """Whether it returns a log-sum-exp, what rules it out, and what rules out its log-sum-exp."""
-        generator = torch.Generator().manual_seed(0)
-        q, k, v = (
-            torch.randn(1, 2, 32, size, generator=generator).to(problem.device, problem.dtype)
-            for size in (problem.head_size, problem.head_size, problem.value_size)
-        )
-        scale = problem.head_size**-0.5
-
-        def call(*qkv: Tensor) -> tuple[Any, ...]:
-            result = self.function(*qkv, is_causal=False, scale=scale)
-            return tuple(result) if isinstance(result, tuple | list) else (result,)
-
-        copies = [tensor.clone() for tensor in (q, k, v)]
-        try:
-            first = call(*copies)
-        except Exception as error:
-            return False, f"calling it as f(q, k, v, is_causal=False, scale=...) raised {error!r}", None
-        expected = [[*v.shape], [*v.shape[:3]]][: len(first)]
-        if (shapes := [list(getattr(tensor, "shape", ())) for tensor in first]) != expected:
-            return False, f"it returned shapes {shapes}; expected {expected}, as out or (out, lse)", None
-        if not all(map(torch.equal, copies, (q, k, v))):
-            return False, "it changes its inputs; clone them inside it", None
-        if problem.backward and first[0].requires_grad:
-            return (
-                False,
-                "its own parameters would get no gradient; apply them outside it, or freeze them",
-                None,
-            )
-        if not torch.allclose(call(q, k, v)[0], first[0], rtol=0.01, atol=0.01):
-            return False, "it is random, so backward would not match forward; use dropout_p instead", None
-        leaves = [tensor.requires_grad_(problem.backward) for tensor in copies]
-        result = call(*leaves)
-        if problem.backward and not result[0].requires_grad:
-            return False, "its output has no gradient; call it under torch.no_grad()", None
-        return len(result) == 2, None, _lse_fault(call, result, *leaves) if len(result) == 2 else None
-
-
-def _lse_fault(
-    call: Callable[..., tuple[Any, ...]], result: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor
-) -> str | None:
-    """Only what a merge needs is checked: the function may compute its scores as it likes."""
-    lse = result[1]
-    with torch.no_grad():
-        halves = [call(q, k[:, :, half], v[:, :, half])[1] for half in (slice(16), slice(16, None))]
-    if not torch.allclose(torch.logaddexp(*halves), lse, rtol=0.02, atol=0.02):
-        return "its log-sum-exp does not add up over parts of the keys. Return the natural logarithm"
-    if not q.requires_grad:
-        return None
-    grads = torch.autograd.grad(lse.sum(), (q, k), materialize_grads=True) if lse.requires_grad else ()
-    if grads and all(grad.any() for grad in grads):
-        return None
-    return (
-        "it drops the gradient of its log-sum-exp, which would ruin dq and dk. Return a differentiable "
-        "one, or wrap its forward and backward in a ringattn.Kernel"
-    )

@@ -6,12 +6,14 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
-from inspect import ismethod
+from inspect import ismethod, signature
 from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakKeyDictionary
+
+import torch
 
 from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.function import Function
+from ringattn.kernels.probe import OWN_PARAMETERS
 from ringattn.scopes import Scope
 
 KernelLike: TypeAlias = str | Kernel | Callable[..., Any]
@@ -19,9 +21,12 @@ KernelLike: TypeAlias = str | Kernel | Callable[..., Any]
 # Each name is a module of `adapters`, which holds this class.
 BUILT_IN = {
     "flash_attn_4": "FlashAttn4",
+    "flash_attn_3": "FlashAttn3",
     "cudnn": "Cudnn",
     "triton": "Triton",
     "torch_flash": "TorchFlash",
+    "flash_attn_2": "FlashAttn2",
+    "xformers": "XFormers",
     "efficient": "Efficient",
     "flex": "Flex",
     "math": "Math",
@@ -32,7 +37,6 @@ BUILT_IN = {
 _registered: dict[str, Kernel] = {}
 _adapted: dict[Hashable, Kernel] = {}
 _ADAPTED_KEPT = 256
-_load_faults: WeakKeyDictionary[Kernel, str | None] = WeakKeyDictionary()
 _override: Scope[KernelLike] = Scope()
 
 
@@ -46,11 +50,25 @@ class Verdict(NamedTuple):
 
 def register_kernel(kernel: Kernel) -> None:
     """Make a kernel available by its name. `"auto"` considers it if it declares its `tflops`."""
-    if not isinstance(kernel, Kernel):
-        raise TypeError(f"register_kernel takes an instance of ringattn.Kernel; got {kernel!r}.")
+    if isinstance(kernel, type) or not _has_methods(kernel):
+        raise TypeError(f"register_kernel takes an object with forward and backward; got {kernel!r}.")
+    kernel = _object(kernel)
     if kernel.name in ("auto", *BUILT_IN):
         raise ValueError(f"The name {kernel.name!r} is ringattn's own. Give the kernel another `name`.")
     _registered[kernel.name] = kernel
+
+
+def configure(name: str, /, **settings: Any) -> Kernel:
+    """A built-in kernel with settings of its own, to pass as `kernel=`. Make it once, and reuse it."""
+    if name not in BUILT_IN:
+        raise ValueError(f"name is {name!r}; expected one of {', '.join(map(repr, BUILT_IN))}.")
+    adapter = getattr(import_module(f"ringattn.kernels.adapters.{name}"), BUILT_IN[name])
+    try:
+        signature(adapter).bind(**settings)
+    except TypeError:
+        known = ", ".join(signature(adapter).parameters) or "none"
+        raise TypeError(f"Got the settings {', '.join(settings)}, but {name!r} has {known}.") from None
+    return adapter(**settings)
 
 
 def use_kernel(kernel: KernelLike) -> AbstractContextManager[None]:
@@ -84,15 +102,23 @@ def check_kernel_argument(kernel: Any) -> None:
         )
 
 
+def check_trainable(kernel: Any) -> None:
+    """Asked outside the operator, where grad mode shows: parameters may train though q, k and v do not."""
+    if torch.is_grad_enabled() and _has_parameters(kernel):
+        raise ValueError(f"The kernel {type(kernel).__name__!r} cannot take this call: {OWN_PARAMETERS}.")
+
+
 @cache
 def built_in(name: str) -> Kernel:
-    return getattr(import_module(f"ringattn.kernels.adapters.{name}"), BUILT_IN[name])()
+    return configure(name)
 
 
 def judge(kernel: KernelLike, problem: Problem) -> Verdict:
     check_kernel_argument(kernel)
     kernel = _object(kernel)
     name = kernel.name
+    if problem.backward and _has_parameters(getattr(kernel, "wrapped", kernel)):
+        return Verdict(name, kernel, OWN_PARAMETERS)
     # The declaration comes first, so that no package is imported for a problem it cannot take.
     kernel = kernel.specialize(problem)
     return Verdict(name, kernel, kernel.misfit(problem) or _load_fault(kernel))
@@ -109,8 +135,10 @@ def fastest(problem: Problem) -> Verdict:
         name: kernel.seconds(problem) for name, kernel in kernels.items() if not kernel.misfit(problem)
     }
     for name in sorted(seconds, key=seconds.__getitem__):
-        if seconds[name] < math.inf and not _load_fault(kernels[name]) and kernels[name].trusted(problem):
-            return Verdict(name, kernels[name], None)
+        if seconds[name] < math.inf:
+            verdict = judge(name, problem)
+            if not verdict.fault and verdict.kernel.trusted(problem):
+                return verdict
     return judge("math", problem)
 
 
@@ -136,13 +164,14 @@ def _warn_unfused(reasons: str) -> None:
 
 
 def _load_fault(kernel: Kernel) -> str | None:
-    if kernel not in _load_faults:
+    own = vars(kernel)  # A user's kernel may be a dataclass: frozen, or with no hash.
+    if "_load_fault" not in own:
         try:
             kernel.load()
-            _load_faults[kernel] = None
+            own["_load_fault"] = None
         except Exception as error:  # Broken installs raise anything.
-            _load_faults[kernel] = f"it is unavailable ({type(error).__name__}: {error})"
-    return _load_faults[kernel]
+            own["_load_fault"] = f"it is unavailable ({type(error).__name__}: {error})"
+    return own["_load_fault"]
 
 
 def _object(kernel: KernelLike) -> Kernel:
@@ -162,6 +191,10 @@ def _object(kernel: KernelLike) -> Kernel:
 def is_function(kernel: Any) -> bool:
     kernel = kernel.function if isinstance(kernel, Function) else kernel
     return callable(kernel) and not _has_methods(kernel)
+
+
+def _has_parameters(kernel: Any) -> bool:
+    return isinstance(kernel, torch.nn.Module) and any(p.requires_grad for p in kernel.parameters())
 
 
 def _has_methods(kernel: Any) -> bool:

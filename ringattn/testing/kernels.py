@@ -32,7 +32,9 @@ def check_kernel(
     if not registry.is_function(requested):
         requested = registry.choose(requested, problem)
     supports = registry.judge(requested, problem).kernel.supports
-    problem = replace(problem, backward=supports.backward, options=supports.options)
+    problem = replace(
+        problem, backward=supports.backward, options=supports.options, keywords=("is_causal", "scale")
+    )
     name, loaded, fault = registry.judge(requested, problem)
     if not (fault or loaded.supports.lse or loaded.lse_fault == type(loaded).lse_fault):
         fault = loaded.lse_fault  # A function returns one, and the probe found it unusable.
