@@ -17,15 +17,15 @@ def test_it_keeps_the_contract(name):
     check_kernel(name)
 
 
-def natural_log_case(mesh, kernel, strategy="ring", dtype=torch.bfloat16):
+def natural_log_case(mesh, kernel, strategy, with_lse=True):
     """Weights of 1, 1, 3 and 3. Merged as if in the other base, the two ranks' halves would weigh wrongly."""
     size = 128 if mesh.device_type == "cuda" else 64
-    q, k, v = torch.zeros(3, 1, 2, 4, size, device=mesh.device_type, dtype=dtype)
+    q, k, v = torch.zeros(3, 1, 2, 4, size, device=mesh.device_type, dtype=torch.bfloat16)
     q[..., 0], k[..., 2:, 0], v[..., 2:, 0] = 1, math.log(3), 1
     sharder = ringattn.EquipartitionSharder(mesh, 4)
     shards = [sharder.shard(tensor, 2) for tensor in (q, k, v)]
     options = {"scale": 1.0, "kernel": kernel, "strategy": strategy}
-    if kernel == "sage" and strategy == "ulysses":
+    if not with_lse:
         out = ringattn.attention(*shards, sharder, **options)
     else:
         out, lse = ringattn.attention(*shards, sharder, return_lse=True, **options)
@@ -37,4 +37,4 @@ def natural_log_case(mesh, kernel, strategy="ring", dtype=torch.bfloat16):
 def test_its_lse_is_a_natural_logarithm(name):
     need(name)
     for strategy in ("ulysses",) if name == "sage" else ("ring", "allgather", "ulysses"):
-        run_on_ranks(natural_log_case, 2, name, strategy)
+        run_on_ranks(natural_log_case, 2, name, strategy, name != "sage")

@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from ringattn.kernels import registry
+from tests.cases import DEVICE
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+
+
+@pytest.fixture
+def qkv():
+    generator = torch.Generator().manual_seed(0)
+    tensors = (torch.randn(2, heads, 12, 8, generator=generator, dtype=torch.float64) for heads in (4, 2, 2))
+    return [tensor.to(DEVICE).requires_grad_() for tensor in tensors]

@@ -1,0 +1,148 @@
+"""The `ringattn` command."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ringattn
+from ringattn.cli import main
+from ringattn.cli.picture import pixels
+from ringattn.kernels import registry
+from ringattn.plan.ring import RingPlan
+from ringattn.plan.sequence import Mask, Sequence
+from ringattn.testing import run_on_ranks
+from tests.kernels.samples import Plain
+
+
+def run(capsys, command):
+    status = main(command.split())
+    return status, [line.split() for line in capsys.readouterr().out.splitlines()]
+
+
+def row(lines, name):
+    return next(line[1:] for line in lines if line[:1] == [name])
+
+
+def test_kernels(capsys):
+    status, lines = run(capsys, "kernels --device cpu --dtype float32 --options softcap --inference")
+    assert status == 0
+    assert [line[0] for line in lines[3:]] == list(registry.BUILT_IN)
+    assert " ".join(row(lines, "math")) == 'yes "auto" takes it'
+    assert " ".join(row(lines, "torch_flash")) == "no it does not take softcap"
+
+
+# Under torchrun the command ends its process, so there it is tested only in a process of its own.
+@pytest.fixture
+def alone(monkeypatch):
+    monkeypatch.delenv("TORCHELASTIC_RUN_ID", raising=False)
+
+
+SMALL = "--dtype float64 --head-size 8"
+
+
+def test_check(capsys, alone):
+    status, lines = run(capsys, f"check --ranks 4 {SMALL}")
+    assert status == 0
+    assert row(lines, "kernel") == ["ring", "allgather", "ulysses", "hybrid"]
+    assert row(lines, "math")[::2] == ["ok"] * 4
+    assert row(lines, "cudnn")[:2] == ["not", "run:"]
+
+
+class Broken(Plain):
+    def backward(self, *args, **kwargs):
+        dq, dk, dv = super().backward(*args, **kwargs)
+        return dq, dk * 1.001, dv
+
+
+def register_broken(mesh, fault):
+    kernel = Broken()
+    if fault == "missing" and mesh.get_rank() == 1:
+        kernel.load = lambda: 1 / 0
+    if fault == "refused":
+        kernel.misfit = lambda problem: "no packs" if problem.ragged else None
+    registry._registered.clear()
+    if fault:
+        ringattn.register_kernel(kernel)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("wrong", "plain under ring: an error above 1e-10 on ranks [0, 1]"),
+        ("missing", "plain: ranks [1] differ from the others: it is unavailable (ZeroDivisionError"),
+        ("refused", "no packs"),
+    ],
+)
+def test_check_fails(capsys, alone, fault, message):
+    ringattn.register_kernel(Plain())
+    run_on_ranks(register_broken, 2, fault)
+    status = main(f"check --ranks 2 --kernels math plain --strategies ring {SMALL}".split())
+    run_on_ranks(register_broken, 2, None)
+    output = capsys.readouterr().out
+    assert status == 1
+    assert message in output
+    assert output.endswith("1 passed, 1 failed.\n")
+
+
+def test_check_under_torchrun_fails_on_a_named_kernel_that_cannot_run():
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = (
+        f"{launch} --local-addr 127.0.0.1 -m ringattn check --kernels math cudnn --strategies ring {SMALL}"
+    )
+    result = subprocess.run(
+        [sys.executable, *command.split()],
+        capture_output=True,
+        text=True,
+        timeout=180,
+        cwd=Path(ringattn.__file__).parents[1],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
+    )
+    assert result.returncode == 1
+    assert result.stdout.count("1 passed, 1 failed.") == 1, result.stdout + result.stderr
+
+
+def test_plan_of_a_dense_causal_sequence(capsys):
+    status, lines = run(capsys, "plan 2048 --ranks 2 --causal --sharders equipartition")
+    assert status == 0
+    # 1024 keys and values of 8 heads are 4 MiB: out in both passes, and their gradients back once.
+    # Ulysses sends half of 1024 tokens' 32 + 8 + 8 + 32 heads of 256 bytes, in both passes.
+    assert row(lines, "0") == ["1024", "0.50", "8.0", "1.00", "20.0"]
+    assert row(lines, "1") == ["1024", "1.50", "4.0", "1.00", "20.0"]
+    assert row(lines, "Predicted,")[:2] == ["not", "measured:"]
+    assert all(float(ms) > 0 for ms in lines[-1][1:4])
+
+
+def test_plan_with_more_ranks_than_tokens_or_heads(capsys):
+    _, lines = run(capsys, "plan 2 1 --ranks 5 --heads 2 --key-heads 1 --window 1 0")
+    assert [int(line[1]) for line in lines if len(line) == 6 and line[0].isdecimal()][:5] == [1, 1, 1, 0, 0]
+    assert [line[0] for line in lines[-4:]] == ["equipartition", "zigzag", "zigzag_per_document", "balanced"]
+
+
+def test_the_picture_colours_pairs_by_rank(capsys, tmp_path):
+    sequence, placement = Sequence.plain(4), [[(0, 1), (3, 4)], [(1, 3)]]
+    image = pixels(RingPlan(Mask(sequence, sequence, (2, 0)), placement, placement), np.eye(3))
+    kinds = {(1, 1, 1): ".", (1, 0, 0): "R", (0, 1, 0): "G", (1, 0.55, 0.55): "r", (0.55, 1, 0.55): "g"}
+    assert ["".join(kinds[tuple(p)] for p in line) for line in image] == ["R...", "gG..", "gGG.", ".rrR"]
+    assert run(capsys, f"plan 900 100 --ranks 12 --sharders zigzag --picture {tmp_path}/plan.png")[0] == 0
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "required: COMMAND"),
+        ("plan 0 --ranks 2", "at least 1"),
+        ("plan 8 --ranks 2 --key-heads 5", "does not divide"),
+        ("plan 8 --ranks 2 --window -2 0", "--window is"),
+        ("plan 8 --ranks 2 --link-speed 0", "--link-speed is"),
+        ("check --kernels flash", "invalid choice: 'flash'"),
+    ],
+)
+def test_bad_arguments(capsys, command, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    assert message in capsys.readouterr().err
