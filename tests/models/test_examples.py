@@ -79,7 +79,7 @@ def _trainer(mesh, folder):
     with _as_torchrun(mesh):
         options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
         options |= {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "save_strategy": "no"}
-        options |= {"eval_on_start": True}
+        options |= {"eval_on_start": True, "logging_steps": 1}
         args = zoo.transformers.TrainingArguments(
             folder, use_cpu=device == "cpu", disable_tqdm=True, **options
         )

@@ -67,6 +67,13 @@ def test_fewer_tokens_than_ranks(name):
     run_on_ranks(_sparse, 4, name)
 
 
+def test_one_device_needs_no_process_group():
+    reference, model = (zoo.build("mixtral", "cpu") for _ in range(2))
+    cp, batch = ringattn.parallelize(model, None), zoo.make_batch("padded", "cpu")
+    actual = zoo.step(model, model(**cp.shard_batch(batch)).loss)
+    assert zoo.worst_error(actual, zoo.step(reference, reference(**batch).loss))[0] < zoo.TOLERANCE
+
+
 def _choices(mesh):
     square = init_device_mesh(mesh.device_type, (2, 2))
     per_document = partial(ringattn.ZigzagSharder, per_document=True)

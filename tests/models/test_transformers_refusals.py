@@ -28,6 +28,7 @@ GROUPED = {"num_key_value_heads": 3}
         ("Lfm2ForCausalLM", GROUPED | {"layer_types": ["full_attention", "conv"]}, r"layers\.1\.conv"),
         ("BloomForCausalLM", {}, r"h\.0\.self_attention \(BloomAttention\) computes attention without"),
         ("Llama4ForCausalLM", GROUPED | {"num_local_experts": 2}, "layer 0 is of type chunked_attention"),
+        ("MobileBertForMaskedLM", {"embedding_size": 16}, "trigram_input"),
         ("FNetForMaskedLM", {}, "none of its layers"),
         ("GPT2LMHeadModel", {"add_cross_attention": True}, "second sequence"),
         ("BertForSequenceClassification", {}, "its head is not known"),

@@ -54,9 +54,9 @@ def _attention(
     shard: Shard | None = kwargs.get(KEY)
     if shard is None:
         raise ValueError(
-            f"{_name(module)} is context-parallel but got no sharded batch. Call "
-            "model(**cp.shard_batch(batch)), or run whole batches and generate inside `with "
-            "cp.disabled():`."
+            f"{_name(module)} got no sharded batch. Call model(**cp.shard_batch(batch)), or run whole "
+            "batches and generate inside `with cp.disabled():`. If the batch was sharded, this model "
+            "does not pass keywords on to its attention, and cannot be made context-parallel."
         )
     if not isinstance(attention_mask, Pattern):
         raise ValueError(

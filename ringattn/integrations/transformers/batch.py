@@ -1,6 +1,5 @@
 """Turn what a collator gives into this rank's share of it."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
@@ -38,7 +37,7 @@ class Shard:
     ) -> None:
         self.seq_len = batch.seq_len  # Without filler.
         self.sharder, self.options, self.groups = sharder, options, groups
-        self.last_position = batch.tokens["position_ids"].max().to(sharder.indices.device)
+        self.last_position = batch.tokens["position_ids"].max()
         self.kv_sharder = None
         if not batch.tokens["attention_mask"].all():
             # A mask hides keys only: a padded query still attends, and may have a label.
@@ -47,7 +46,7 @@ class Shard:
                 sharder._sharding.placement,
                 cu_seqlens=batch.boundaries(sharder.seq_len),
                 padding_mask=batch.filled("attention_mask", sharder.seq_len),
-                link_speed=sharder._sharding.link_speed,  # type: ignore[arg-type]
+                link_speed=sharder._sharding.link_speed or None,  # type: ignore[arg-type]
             )
 
 
@@ -188,11 +187,6 @@ def _default_positions(model: nn.Module, inputs: Tensor, mask: Tensor | None) ->
         # RoBERTa and its kin count real tokens, from one past the padding token's id.
         real = inputs != embeddings.padding_idx if inputs.dim() == 2 else torch.ones_like(positions)
         return real.cumsum(1) * real + embeddings.padding_idx
-    table = getattr(getattr(base, "decoder", base), "embed_positions", None)
-    if (
-        mask is not None
-        and table is not None
-        and "attention_mask" in inspect.signature(table.forward).parameters
-    ):
-        return mask.long().cumsum(1) * mask.long() - 1  # OPT and its kin skip padding.
+    if mask is not None and base.config.model_type == "opt":
+        return mask.long().cumsum(1) * mask.long() - 1  # OPT skips padding.
     return positions

@@ -83,7 +83,7 @@ class TransformersHandle(Handle):
             error = caught
         agree(dp_group, facts, error)
 
-        device = sharder.indices.device
+        device = self._device()
         shard = {
             name: sharder.shard(whole.filled(name, sharder.seq_len), 1).to(device) for name in whole.tokens
         }
@@ -95,6 +95,12 @@ class TransformersHandle(Handle):
             shard["num_items_in_batch"] = torch.tensor(share, dtype=torch.float32, device=device)
         state = Shard(whole, sharder, self._options, (self._group, dp_group))
         return whole.rest | shard | {"use_cache": False, KEY: state}
+
+    def _device(self) -> torch.device:
+        """The mesh's, since offloaded parameters lie elsewhere; but gloo says nothing of the model."""
+        return (
+            self._inner.device if self._group.device_type == "cpu" else torch.device(self._group.device_type)
+        )
 
     def _best_sharder(self, batch: WholeBatch) -> Callable[..., Sharder]:
         if batch.documents:
@@ -121,7 +127,7 @@ class TransformersHandle(Handle):
     def _runs(self, batch: Mapping[str, Any]) -> tuple[Run, Run]:
         self._shard(batch, None, Group())  # Bad batches raise here, on every rank.
         whole = WholeBatch(batch, self._inner, self._mesh, self._shifts)
-        device = self._group.device_type
+        device = self._device()
         inputs = whole.rest | {name: tensor.detach().to(device) for name, tensor in whole.tokens.items()}
         # A padded query may see no key, and there attention implementations differ among themselves.
         real = inputs["attention_mask"].bool()

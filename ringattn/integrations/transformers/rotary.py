@@ -30,7 +30,9 @@ class _Relay:
     def rotary(self, forward: Any, /, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.last_position is None:
             return forward(x, position_ids, *args, **kwargs)
-        extended = torch.cat([position_ids, self.last_position.expand(*position_ids.shape[:-1], 1)], dim=-1)
+        extended = torch.cat(
+            [position_ids, self.last_position.to(position_ids).expand(*position_ids.shape[:-1], 1)], dim=-1
+        )
         tables = forward(x, extended, *args, **kwargs)
         return (
             tables[..., :-1, :]

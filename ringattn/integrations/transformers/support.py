@@ -55,6 +55,8 @@ def _objection(module: nn.Module) -> str | None:
         return _MIXES_TOKENS
     if isinstance(module, _CONVOLUTIONS) and max(module.kernel_size) > 1:
         return f"is a convolution, which {_MIXES_TOKENS}"
+    if getattr(module, "trigram_input", False):
+        return f"{_MIXES_TOKENS} (trigram_input)"
     if kind.endswith("Indexer"):
         return "chooses keys from the whole sequence"
     if kind.endswith("Attention") and not attention_layers(module):
