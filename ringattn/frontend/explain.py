@@ -61,7 +61,7 @@ def explain(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None =
     bound = inspect.signature(attention).bind(query, key, value, sharder, **options)
     bound.apply_defaults()
     tensors, settings, objects, _ = prepare(*bound.args, **bound.kwargs)
-    queries, keys = (s and s._sharding for s in (sharder, options.get("kv_sharder")))
+    queries, keys = (None if s is None else s._sharding for s in (sharder, options.get("kv_sharder")))
     call = resolve(tensors, queries, keys, settings, objects or Objects(), compare=False)
     lines = [f"strategy: {call.choice.name}, because {call.choice.reason}"]
     lines += [
