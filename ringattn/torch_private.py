@@ -5,9 +5,12 @@ The attention operators of `torch.ops.aten` are private too; each lives in its k
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from inspect import currentframe
+from traceback import walk_stack
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import _CheckpointFrame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,9 +32,14 @@ def next_autograd_number() -> int:
 
 
 def running_autograd_number() -> int | None:
-    """The number of the node whose backward is running, if one is."""
+    """The number of the node whose backward is running, if one is; in a nested backward, the outermost."""
     node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+    if node is None:
+        return None
+    for frame, _ in walk_stack(currentframe()):
+        if frame.f_code is BackwardCFunction.apply.__code__:
+            node = frame.f_locals["self"]
+    return node._sequence_nr()
 
 
 @contextmanager
