@@ -1,12 +1,14 @@
 """Values set by a context manager that checkpointed recomputation still sees."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
-from ringattn.torch_private import next_autograd_number, running_autograd_number
+from ringattn.torch_private import next_autograd_number, open_checkpoints, running_autograd_number
 
 T = TypeVar("T")
 
@@ -15,15 +17,22 @@ class Scope(Generic[T]):
     """Recomputation runs after the context has exited, and on a GPU on another thread.
 
     So a scope remembers which autograd nodes were made inside each context. During a node's
-    backward it gives the value that was set when that node was made.
+    backward it gives the value that was set when that node was made. Each thread numbers its own
+    nodes, so the forward passes must all run on one.
     """
 
     def __init__(self, remembered: int = 1024) -> None:
-        self._current: ContextVar[tuple[T, bool] | None] = ContextVar("scope", default=None)
-        self._spans: deque[tuple[list[float], T]] = deque(maxlen=remembered)
+        self._current: ContextVar[tuple[T | None, bool] | None] = ContextVar("scope", default=None)
+        self._spans: deque[tuple[list[float], T | None]] = deque(maxlen=remembered)
+        self._pinned: WeakSet[Any] = WeakSet()
 
     @contextmanager
-    def set(self, value: T) -> Iterator[None]:
+    def set(self, value: T | None) -> Iterator[None]:
+        # A checkpoint around this context may be recomputed for a node that was made inside it.
+        for checkpoint in open_checkpoints():
+            if checkpoint not in self._pinned:
+                self._pinned.add(checkpoint)
+                checkpoint.recompute_fn = partial(self._call_with, self.get(), checkpoint.recompute_fn)
         span = [next_autograd_number(), float("inf")]
         in_backward = running_autograd_number() is not None
         if not in_backward:
@@ -44,3 +53,7 @@ class Scope(Generic[T]):
         if node is None or (current and current[1]):
             return current[0] if current else None
         return next((value for (start, stop), value in reversed(self._spans) if start <= node < stop), None)
+
+    def _call_with(self, value: T | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.set(value):
+            return function(*args, **kwargs)
