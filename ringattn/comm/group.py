@@ -95,6 +95,15 @@ class Group:
         pairs = (pair.partition(":") for pair in dist.get_backend_config(self.axes[0].group).split(","))
         return {device: backend for device, _, backend in pairs}
 
+    def device_fault(self, name: str, device: torch.device) -> str | None:
+        """Why a tensor on this device cannot travel, if it cannot."""
+        if self.size == 1 or device.type in self.backends:
+            return None
+        return (
+            f"{name} is on {device}, but the mesh communicates on {', '.join(self.backends)}. "
+            "Move it there, or build the mesh for its device."
+        )
+
     @property
     def control_device(self) -> torch.device:
         """Where small messages live: on the host if possible, so that reading them waits for no GPU."""

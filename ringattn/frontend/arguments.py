@@ -11,6 +11,7 @@ from ringattn.kernels.contract import FLOATS
 from ringattn.kernels.registry import KernelLike
 from ringattn.sharders import Sharder
 from ringattn.sharders.describe import integer
+from ringattn.sharders.dtensor import is_dtensor
 from ringattn.strategies.build import STRATEGIES
 
 LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")
@@ -97,11 +98,26 @@ def check_inputs(query: Any, key: Any, value: Any, layout: Any) -> None:
             )
 
 
+def check_local(**tensors: Tensor | None) -> None:
+    """Either kind would divert the operator before its own checks ran."""
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if is_dtensor(tensor):
+            raise TypeError(
+                f"{name} is a DTensor, which it can be only with a DTensor query (attn_mask never). "
+                "Pass .to_local()."
+            )
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on meta, which holds no data. Move it to the mesh's device.")
+
+
 def check_sharders(sharder: Any, kv_sharder: Any) -> None:
     for name, given in (("sharder", sharder), ("kv_sharder", kv_sharder)):
         if given is not None and not isinstance(given, Sharder):
             raise TypeError(
-                f"{name} must be a ringattn.Sharder, such as ZigzagSharder(mesh, seq_len); got {type(given).__name__}."
+                f"{name} must be a ringattn.Sharder, such as ZigzagSharder(mesh, seq_len); "
+                f"got {type(given).__name__}."
             )
     if sharder is None and kv_sharder is not None:
         raise ValueError(
@@ -122,17 +138,11 @@ def one_of(value: Any, choices: tuple[str, ...], name: str) -> str:
     return value
 
 
-def flag(value: Any, name: str) -> bool:
-    if not isinstance(value, int) or value not in (0, 1):
-        raise TypeError(f"{name} must be True or False; got {value!r}.")
-    return bool(value)
-
-
 def number(value: Any, name: str, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, (bool, str, Tensor)) or not (
         isinstance(value, (int, float)) or hasattr(value, "__float__")
     ):
-        raise TypeError(f"{name} must be a Python number; got {value!r}.")
+        raise TypeError(f"{name} must be a Python number; got {type(value).__name__}.")
     if not (low <= value <= high and -math.inf < value < math.inf):
         raise ValueError(f"{name} is {value}; expected a finite number from {low} to {high}.")
     return float(value)
@@ -143,7 +153,8 @@ def window(window_size: Any) -> tuple[int, int]:
         return -1, -1
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(
-            f"window_size must be a pair (left, right); got {window_size!r}. The last n tokens are (n - 1, 0)."
+            f"window_size must be a pair (left, right); got {window_size!r}. "
+            "The last n tokens are (n - 1, 0)."
         )
     left, right = integer(window_size[0], "window_size[0]"), integer(window_size[1], "window_size[1]")
     if left < -1 or right < -1:

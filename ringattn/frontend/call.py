@@ -77,10 +77,10 @@ class Call:
         grad_lse: Tensor | None,
         tensors: Tensors,
         objects: Objects,
-        results: Sequence[Tensor],
+        results: tuple[Tensor, Tensor],
         kept: Sequence[Tensor],
     ) -> list[Tensor | None]:
-        """Gradients of query, key, value, attn_mask and sinks, from what `forward` kept or from its `results`."""
+        """Gradients of query, key, value, attn_mask and sinks, from what `forward` kept or its `results`."""
         modifiers = self._with_gradients(self._modifiers(tensors, objects))
         grad_out = self._total(_for_kernels(grad_out, self.padded[0]))
         if self.settings.return_lse:
@@ -97,9 +97,9 @@ class Call:
         if isinstance(self.strategy, Ring):
             dq, dk, dv = self.strategy.backward(
                 grad_out, grad_lse, *self._inputs(tensors), *results, modifiers
-            )  # type: ignore[call-arg,arg-type]
+            )
         else:
-            kept = kept or self.strategy.keep_again(*self._inputs(tensors), *results, modifiers)  # type: ignore[call-arg,arg-type]
+            kept = kept or self.strategy.keep_again(*self._inputs(tensors), *results, modifiers)
             dq, dk, dv = self.strategy.backward(grad_out, grad_lse, kept, self.key_shape, modifiers)
             if self.strategy.group.rank:  # Each of them got the replicated tokens' gradients; one keeps them.
                 mask_grad = None if self.one_mask_row else modifiers.mask_grad
@@ -185,7 +185,8 @@ class Call:
         else:
             return
         raise ValueError(
-            f"The kernel {self.kernel.name!r} gives no usable log-sum-exp, and {need}: {self.kernel.lse_fault}. {mend}"
+            f"The kernel {self.kernel.name!r} gives no usable log-sum-exp, and {need}: "
+            f"{self.kernel.lse_fault}. {mend}"
         )
 
 
@@ -199,7 +200,7 @@ def resolve(
 ) -> Call:
     """The call, checked. On a sharder's first call, every rank raises if any would."""
     if queries is None:
-        queries, keys = _alone(tensors.query.shape[2]), _alone(tensors.key.shape[2])
+        queries, keys = _alone("query", tensors.query), _alone("key", tensors.key)
     keys = keys or queries
     objects = objects._replace(kernel=registry.requested(objects.kernel or settings.kernel))
     if not (compare and must_compare(queries, keys)):
@@ -208,7 +209,7 @@ def resolve(
     fields = shapes.fields(tensors, queries, keys, settings, objects)
     try:
         call = _cached(tensors, queries, keys, settings, objects)
-    except (TypeError, ValueError) as caught:
+    except Exception as caught:  # Of any kind: the other ranks are waiting to hear.
         error = caught
     queries.compare("attention", fields, error)
     keys.mark_agreed("attention")
@@ -241,8 +242,14 @@ def _cached(
     return call
 
 
+def _alone(name: str, tensor: Tensor) -> Sharding:
+    if not (tokens := tensor.shape[2]):
+        raise ValueError(f"{name} has no tokens; expected at least one, since there is no sharder.")
+    return _whole(tokens)
+
+
 @lru_cache(maxsize=64)
-def _alone(tokens: int) -> Sharding:
+def _whole(tokens: int) -> Sharding:
     return Sharding(Group(), describe(tokens, None, None, (0, 0)), [[(0, tokens)]])
 
 
@@ -266,6 +273,10 @@ def _problem(
         "score_mod": objects.score_mod,
     }
     tiles = sum(3 * -(-b.queries // (b.high - b.low + 1)) if b.cut_left else 1 for b in mask.blocks)
+    keywords = {
+        "is_causal": any(b.cut_left or b.cut_right for b in mask.blocks),
+        "scale": settings.scale is not None and abs(settings.scale**2 * heads.head_size - 1) > 1e-6,
+    }
     ranks = queries.group.size
     return Problem(
         device=tensors.query.device,
@@ -273,6 +284,7 @@ def _problem(
         head_size=heads.head_size,
         value_size=heads.value_size,
         options=tuple(name for name, given in asked.items() if given),
+        keywords=tuple(name for name, needed in keywords.items() if needed),
         backward=settings.gradients > 0,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         flops=sum(block.pairs for block in mask.blocks) * heads.flops_per_pair / ranks / min(ranks, 3),
@@ -291,7 +303,7 @@ def _replicated(sharding: Sharding) -> Rows:
 
 
 def _for_kernels(tensor: Tensor, padded: Tensor | None) -> Tensor:
-    """With zeros for padding, since kernels multiply hidden values by zero, and with strides they all take."""
+    """With zeros for padding, as kernels multiply hidden values by zero, and with strides they all take."""
     if padded is not None:
         tensor = tensor.masked_fill(padded, 0)
     aligned = is_aligned(tensor) if tensor.shape[3] % 8 == 0 else tensor.stride(3) == 1

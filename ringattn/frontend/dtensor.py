@@ -15,16 +15,23 @@ class Distributed:
     def __init__(self, query: Any, layout: str) -> None:
         self.mesh, self.placements, self.shape = query.device_mesh, query.placements, query.shape
         self.head_dim, self.token_dim = layout.index("h"), layout.index("t" if layout == "thd" else "s")
-        self.heads = self._own_heads(query.shape[self.head_dim])
+        self._spans, own = self._heads_by_rank(query.shape[self.head_dim])
+        self.heads = self._spans[own]
+        if any(start == stop for start, stop in self._spans):
+            raise ValueError(
+                f"query's {query.shape[self.head_dim]} heads are sharded as {self._spans}; expected at least "
+                "a head for each rank. Replicate them instead."
+            )
 
-    def _own_heads(self, heads: int) -> Range:
-        start, stop = 0, heads
+    def _heads_by_rank(self, heads: int) -> tuple[list[Range], int]:
+        """Every rank's heads, so that all reach one verdict, and which are this rank's."""
+        spans, own = [(0, heads)], 0
         for dim, placement in enumerate(self.placements):
-            if placement.is_shard(self.head_dim):  # DTensor chunks as `torch.chunk` does.
-                size = -(-(stop - start) // self.mesh.size(dim))
-                start = min(start + size * self.mesh.get_local_rank(dim), stop)
-                stop = min(start + size, stop)
-        return start, stop
+            if placement.is_shard(self.head_dim):
+                ranks = self.mesh.size(dim)
+                spans = [_chunk(span, ranks, rank) for span in spans for rank in range(ranks)]
+                own = own * ranks + self.mesh.get_local_rank(dim)
+        return spans, own
 
     def local(self, name: str, tensor: Any, sharder: Sharder | None) -> Tensor:
         """This rank's part of query, key or value."""
@@ -36,29 +43,27 @@ class Distributed:
             )
         dims = context_dims(tensor, sharder)
         whole = sharder is not None and sharder.local_len == sharder.seq_len
+        even = sharder is not None and sharder._is_even
         gradients = []
         for dim, (own, queries) in enumerate(zip(tensor.placements, self.placements, strict=True)):
             if dim in dims:
-                fits = (
-                    own == Shard(self.token_dim) and sharder._is_even
-                    if not whole or own.is_shard()
-                    else own == Replicate()
-                )  # type: ignore[union-attr]
+                fits = (even and own == Shard(self.token_dim)) or (whole and own == Replicate())
             else:
                 fits = own == queries and own in (Replicate(), Shard(self.head_dim))
             if not fits:
                 raise ValueError(
-                    f"{name} has placements {tensor.placements}; expected Shard({self.token_dim}), evenly, over the "
-                    f"sharder's mesh, as sharder.shard gives, and elsewhere Shard({self.head_dim}) or Replicate() "
-                    "for query, key and value alike. Redistribute it, or pass local tensors."
+                    f"{name} has placements {tensor.placements}; expected Shard({self.token_dim}), evenly, "
+                    f"over the sharder's mesh, as sharder.shard gives, and elsewhere Shard({self.head_dim}) "
+                    "or Replicate() for query, key and value alike. Redistribute it, or pass local tensors."
                 )
             gradients.append(Partial() if dim in dims and own == Replicate() else own)
-        per_key = self.shape[self.head_dim] // max(tensor.shape[self.head_dim], 1)
-        if tuple(per_key * head for head in self._own_heads(tensor.shape[self.head_dim])) != self.heads:
+        heads = tensor.shape[self.head_dim]
+        per_key = self.shape[self.head_dim] // max(heads, 1)
+        if [(per_key * a, per_key * b) for a, b in self._heads_by_rank(heads)[0]] != self._spans:
             raise ValueError(
                 f"{name}'s heads are not sharded in step with the query's. Repeat them until they divide."
             )
-        if name == "query" and dims and whole and self.mesh.size(dims[0]) > 1:
+        if name == "query" and whole and any(self.mesh.size(dim) > 1 for dim in dims):
             raise ValueError(
                 "Replicated queries cannot be a DTensor over the sharder's mesh; pass local tensors."
             )
@@ -95,3 +100,10 @@ class Distributed:
         ]
         shape = [len(lse), self.shape[self.head_dim], self.shape[self.token_dim]]
         return from_local(DTensor, lse, self.mesh, placements, shape)
+
+
+def _chunk(span: Range, ranks: int, rank: int) -> Range:
+    """DTensor cuts as `torch.chunk` does."""
+    start, stop = span
+    size = -(-(stop - start) // ranks)
+    return min(start + size * rank, stop), min(start + size * (rank + 1), stop)

@@ -9,11 +9,11 @@ from torch import Tensor
 from ringattn import handles
 from ringattn.frontend import arguments as check
 from ringattn.frontend.arguments import Objects, Settings, Tensors
-from ringattn.frontend.call import must_compare
 from ringattn.frontend.dtensor import Distributed
-from ringattn.frontend.operator import Attention
-from ringattn.kernels.registry import KernelLike, check_kernel_argument
+from ringattn.frontend.operator import Attention, refuse
+from ringattn.kernels.registry import KernelLike, check_kernel_argument, check_trainable
 from ringattn.sharders import Sharder
+from ringattn.sharders.describe import flag
 from ringattn.sharders.dtensor import is_dtensor
 
 
@@ -136,8 +136,14 @@ def attention(  # type: ignore[misc]
             return_lse=return_lse,
         )
     except (TypeError, ValueError) as error:
-        _raise_on_every_rank(sharder, kv_sharder, error)
-        raise
+        sharders = [s._handle if isinstance(s, Sharder) else None for s in (sharder, kv_sharder)]
+        if not (torch.compiler.is_compiling() and isinstance(query, Tensor) and not is_dtensor(query)):
+            refuse(sharders[0], sharders[1], error)
+        # Raised when the graph runs: raised now, it would leave this rank alone uncompiled.
+        out = torch.ops.ringattn.refuse(
+            query.detach(), *sharders, isinstance(error, TypeError), error.args[0]
+        )
+        return (out, out[..., 0]) if return_lse else out
     if prepared.objects is not None and prepared.settings.compiled:
         # A graph cannot hold Python callables, so this is a graph break.
         out, lse = torch.compiler.disable(_run)(prepared, sharder, kv_sharder)
@@ -167,6 +173,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
     if not isinstance(kernel, str) or given["mask_mod"] is not None or given["score_mod"] is not None:
         check.check_optional(Callable, "a function", mask_mod=given["mask_mod"], score_mod=given["score_mod"])
         check_kernel_argument(kernel)
+        check_trainable(kernel)
         objects = Objects(kernel, given["mask_mod"], given["score_mod"], torch.is_grad_enabled())
 
     distributed = None
@@ -177,17 +184,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         value = distributed.local("value", value, kv_sharder or sharder)
         sinks, alibi = distributed.per_head(sinks, -1), distributed.per_head(alibi, -1)
         mask = mask if is_dtensor(mask) else distributed.per_head(mask, -3)
-    for name, tensor in (
-        ("key", key),
-        ("value", value),
-        ("attn_mask", mask),
-        ("sinks", sinks),
-        ("alibi_slopes", alibi),
-    ):
-        if is_dtensor(tensor):
-            raise TypeError(
-                f"{name} is a DTensor, which it can be only with a DTensor query (attn_mask never). Pass .to_local()."
-            )
+    check.check_local(query=query, key=key, value=value, attn_mask=mask, sinks=sinks, alibi_slopes=alibi)
 
     inputs = [check.to_bhsd(_autocast(tensor), layout) for tensor in (query, key, value)]
     gradients = 0
@@ -196,7 +193,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
             gradients += 1 << i if tensor is not None and tensor.requires_grad else 0
     left, right = check.window(given["window_size"])
     settings = Settings(
-        check.flag(given["is_causal"], "is_causal"),
+        flag(given["is_causal"], "is_causal"),
         None if given["scale"] is None else check.number(given["scale"], "scale"),
         check.number(given["dropout_p"], "dropout_p", 0, 1),
         left,
@@ -206,7 +203,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         check.strategy(given["strategy"]),
         kernel if isinstance(kernel, str) else "auto",
         layout,
-        check.flag(given["return_lse"], "return_lse"),
+        flag(given["return_lse"], "return_lse"),
         0 if distributed is None else distributed.heads[0],
         gradients,
         torch.compiler.is_compiling(),
@@ -243,11 +240,3 @@ def _autocast(tensor: Tensor) -> Tensor:
     if torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
-
-
-def _raise_on_every_rank(sharder: Any, kv_sharder: Any, error: Exception) -> None:
-    """The other ranks are inside the operator, waiting to compare arguments with this one."""
-    if isinstance(sharder, Sharder):
-        keys = kv_sharder if isinstance(kv_sharder, Sharder) else sharder
-        if must_compare(sharder._sharding, keys._sharding):
-            sharder._sharding.compare("attention", {}, error)

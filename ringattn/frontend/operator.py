@@ -6,18 +6,21 @@ as on later ones.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ringattn import handles
 from ringattn.frontend.arguments import Objects, Settings, Tensors
-from ringattn.frontend.call import resolve
+from ringattn.frontend.call import must_compare, resolve
 from ringattn.merge import wide
 from ringattn.rows import copy_into, empty_output
 
-_TENSORS = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? sinks, Tensor? alibi_slopes, Tensor? seed"
+_TENSORS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? sinks, Tensor? alibi_slopes, "
+    "Tensor? seed"
+)
 _SETTINGS = (
     "bool is_causal, float? scale, float dropout_p, SymInt left, SymInt right, float? softcap, str align, "
     "str strategy, str kernel, str layout, bool return_lse, int first_head, int gradients, bool compiled"
@@ -32,6 +35,10 @@ _library.define(
 _library.define(
     f"attention_backward({_TENSORS}, Tensor out, Tensor lse, Tensor call, Tensor grad_out, Tensor? grad_lse, "
     "int gradients) -> Tensor[]",
+    tags=_TAGS,
+)
+_library.define(
+    "refuse(Tensor query, Tensor? sharder, Tensor? kv_sharder, bool is_type_error, str message) -> Tensor",
     tags=_TAGS,
 )
 
@@ -57,6 +64,21 @@ def _backward(*arguments: Any) -> list[Tensor]:
     return [*map(_canonical, grads[:3]), *(grad.contiguous() for grad in grads[3:] if grad is not None)]
 
 
+def _refuse(
+    query: Tensor, sharder: Tensor | None, kv_sharder: Tensor | None, is_type_error: bool, message: str
+) -> NoReturn:
+    refuse(sharder, kv_sharder, (TypeError if is_type_error else ValueError)(message))
+
+
+def refuse(sharder: Tensor | None, kv_sharder: Tensor | None, error: Exception) -> NoReturn:
+    """Raise `error`. The other ranks may be inside the operator, waiting to compare arguments."""
+    if sharder is not None:
+        queries = handles.held(sharder)
+        if must_compare(queries, queries if kv_sharder is None else handles.held(kv_sharder)):
+            queries.compare("attention", {}, error)
+    raise error
+
+
 def _fake_forward(
     query: Tensor, key: Tensor, value: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
@@ -70,12 +92,12 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     return [*(empty_output(tensor, tensor.shape) for tensor in arguments[:3]), *options]
 
 
-for _name, _real, _fake in (
-    ("attention", _forward, _fake_forward),
-    ("attention_backward", _backward, _fake_backward),
-):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")  # type: ignore[arg-type]
-    torch.library.register_fake(f"ringattn::{_name}", _fake, lib=_library)  # type: ignore[arg-type]
+_library.impl("attention", _forward, "CompositeExplicitAutograd")
+_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("refuse", _refuse, "CompositeExplicitAutograd")
+torch.library.register_fake("ringattn::refuse", lambda query, *_: torch.empty_like(query), lib=_library)
+torch.library.register_fake("ringattn::attention", _fake_forward, lib=_library)
+torch.library.register_fake("ringattn::attention_backward", _fake_backward, lib=_library)
 
 
 def _canonical(tensor: Tensor) -> Tensor:
@@ -112,7 +134,7 @@ class Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         settings, saved = ctx.settings, ctx.saved_tensors
         grads: Sequence[Tensor | None]
         if settings.compiled:

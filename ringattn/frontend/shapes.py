@@ -19,33 +19,35 @@ def check_shapes(tensors: Tensors, queries: Sharding, keys: Sharding, settings: 
             raise ValueError(
                 f"{name} is on {tensor.device} but query is on {q.device}. Move them to one device."
             )
-    if queries.group.size > 1 and q.device.type not in queries.group.backends:
-        raise ValueError(
-            f"query is on {q.device}, but the mesh communicates on {', '.join(queries.group.backends)}. "
-            "Move the tensors there, or build the mesh for their device."
-        )
+    if fault := queries.group.device_fault("query", q.device):
+        raise ValueError(fault)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(
             f"query, key and value are {q.dtype}, {k.dtype} and {v.dtype}; cast them to one dtype."
         )
-    for name, tensor, sharding in (("query", q, queries), ("key", k, keys), ("value", v, keys)):
-        _check_tokens(name, tensor, sharding, given, cross=name != "query" and keys is queries)
+    _check_pair(queries, keys)
+    _check_tokens("query", q, queries, given, cross=False)
+    _check_tokens("key", k, keys, given, cross=keys is queries)
+    if v.shape[2] != k.shape[2]:
+        raise ValueError(
+            f"value has {v.shape[2]} tokens ({given}) but key has {k.shape[2]}. Shard them alike."
+        )
     if not len(q) == len(k) == len(v):
         raise ValueError(
             f"query, key and value have batch sizes {len(q)}, {len(k)} and {len(v)} ({given}); expected one."
         )
     if 0 in (len(q), q.shape[1], k.shape[1], q.shape[3], v.shape[3]):
         raise ValueError(
-            f"The batch, the heads and the head sizes must not be empty; got {[list(t.shape) for t in (q, k, v)]}."
+            f"The batch, the heads and the head sizes must not be empty; "
+            f"got {[list(t.shape) for t in (q, k, v)]}."
         )
     if k.shape[1] != v.shape[1] or q.shape[1] % k.shape[1]:
         raise ValueError(
-            f"query, key and value have {q.shape[1]}, {k.shape[1]} and {v.shape[1]} heads ({given}); expected "
-            "key and value to have one count, which divides the query's."
+            f"query, key and value have {q.shape[1]}, {k.shape[1]} and {v.shape[1]} heads ({given}); "
+            "expected key and value to have one count, which divides the query's."
         )
     if q.shape[3] != k.shape[3]:
         raise ValueError(f"query has head size {q.shape[3]} and key {k.shape[3]}; expected the same.")
-    _check_pair(queries, keys)
     _check_options(tensors, keys.sequence.length, settings)
 
 
@@ -93,8 +95,8 @@ def _check_options(tensors: Tensors, keys: int, settings: Settings) -> None:
             size not in (1, n) for size, n in zip(mask.shape[::-1], full[::-1], strict=False)
         ):
             raise ValueError(
-                f"attn_mask has shape {list(mask.shape)}; expected one that broadcasts to [batch, heads, local "
-                f"queries, all keys] = {full}. Shard it along the queries only."
+                f"attn_mask has shape {list(mask.shape)}; expected one that broadcasts to [batch, heads, "
+                f"local queries, all keys] = {full}. Shard it along the queries only."
             )
     for name, tensor, shapes in (
         ("sinks", sinks, [[heads]]),
@@ -134,7 +136,8 @@ def check_callbacks(objects: Objects, device: torch.device) -> None:
             raise TypeError(f"{name} returned {result!r}; expected a scalar tensor of {expected[-1]}.")
         if result.requires_grad and objects.grad_mode:
             raise ValueError(
-                "score_mod uses a tensor that requires grad, but gets none. Detach it, or pass it as attn_mask."
+                "score_mod uses a tensor that requires grad, but gets none. "
+                "Detach it, or pass it as attn_mask."
             )
 
 

@@ -56,6 +56,12 @@ def integer(value: Any, name: str) -> int:
     raise TypeError(f"{name} must be an integer; got {value!r}.")
 
 
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
 def replicated_counts(replicated: Any) -> tuple[int, int]:
     if not isinstance(replicated, tuple | list) or len(replicated) != 2:
         raise TypeError(
@@ -83,8 +89,8 @@ def checked_ranges(ranges: Any, ranks: int, prefix: int) -> tuple[Placement, int
     for start, stop in every:
         if start != end or stop < start:
             raise ValueError(
-                f"ranges has ({start}, {stop}) where a range from {end} upward was expected. Give every token "
-                "that is not replicated to exactly one rank."
+                f"ranges has ({start}, {stop}) where a range from {end} upward was expected. Give every "
+                "token that is not replicated to exactly one rank."
             )
         end = stop
     return [coalesce(own) for own in placement], end
@@ -123,7 +129,10 @@ def _real_tokens(padding_mask: Any, seq_len: int) -> np.ndarray | None:
         padding_mask = (padding_mask.float() if padding_mask.is_floating_point() else padding_mask).numpy(
             force=True
         )
-    mask = np.asarray(padding_mask)
+    try:
+        mask = np.asarray(padding_mask)
+    except ValueError:
+        raise ValueError(f"padding_mask has rows of different lengths; expected seq_len={seq_len}.") from None
     if mask.ndim != 2 or mask.shape[1] != seq_len or not len(mask):
         raise ValueError(
             f"padding_mask has shape {list(mask.shape)}; expected [batch, seq_len={seq_len}]. "

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -23,6 +24,13 @@ def context_dims(tensor: Any, sharder: "Sharder | None") -> list[int]:
     dims = [names.index(name) for name in sharder._group_names if name in names]
     if dims and (len(dims) != len(sharder._group_names) or dims != sorted(dims)):
         raise ValueError("A DTensor's mesh must hold both dimensions of the sharder's, in order, or neither.")
+    for dim in range(mesh.ndim):
+        ranks = dist.get_process_group_ranks(mesh.get_group(dim))
+        if dim not in dims and len([rank for rank in ranks if rank in sharder._members]) > 1:
+            raise ValueError(
+                f"Dimension {dim} of the DTensor's mesh shares ranks with the sharder's mesh, but is not it. "
+                'Build the sharder on a slice of the same mesh, such as mesh["cp"].'
+            )
     return dims
 
 

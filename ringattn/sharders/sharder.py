@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypedDict, Unpack
+from typing import Any, NoReturn, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ringattn.plan.sequence import Sequence
 from ringattn.rows import upload
 from ringattn.sharders import dtensor, placements, unshard
 from ringattn.sharders.balanced import balanced
-from ringattn.sharders.describe import checked_ranges, describe, integer, replicated_counts
+from ringattn.sharders.describe import checked_ranges, describe, flag, integer, replicated_counts
 from ringattn.sharders.sharding import Sharding
 
 
@@ -25,7 +25,7 @@ class Options(TypedDict, total=False):
     cu_seqlens: Any
     padding_mask: Any
     replicated: tuple[int, int]
-    link_speed: float | tuple[float, float] | None
+    link_speed: float | tuple[float, ...] | None
     check_every_call: bool
 
 
@@ -58,6 +58,7 @@ class Sharder:
     _index: Tensor
     _host_index: Tensor
     _group_names: tuple[str, ...]
+    _members: tuple[int, ...]
     _is_even: bool
 
     def __init__(self, *_: object, **__: object) -> None:
@@ -81,8 +82,8 @@ class Sharder:
         dim = _checked_dim(tensor, dim)
         if tensor.shape[dim] != self.seq_len:
             raise ValueError(
-                f"shard got {tensor.shape[dim]} tokens along dim {dim} of a tensor of shape {list(tensor.shape)}; "
-                f"expected seq_len={self.seq_len}. Pass the whole tensor, and the dimension that holds its tokens."
+                f"shard got {tensor.shape[dim]} tokens along dim {dim} of shape {list(tensor.shape)}; "
+                f"expected seq_len={self.seq_len}. Pass the whole tensor, and the dimension of its tokens."
             )
         if dtensor.is_dtensor(tensor):
             return dtensor.shard(self, tensor, dim)
@@ -100,21 +101,31 @@ class Sharder:
         """
         dims = None
         try:
-            dim = _checked_dim(tensor, dim)
+            dim, sum_grad = _checked_dim(tensor, dim), flag(sum_grad, "sum_grad")
             if dtensor.is_dtensor(tensor):
                 dims = dtensor.sharded_dims(self, tensor, dim)
+            elif tensor.is_meta:  # It would never reach the operator's own check.
+                raise ValueError("The tensor is on meta, which holds no data. Move it to the mesh's device.")
         except (TypeError, ValueError) as error:
             unshard.refuse(self._sharding, error)
         if dims is not None:
             return dtensor.unshard(self, tensor, dim, sum_grad, dims)
         grad = tensor.requires_grad and torch.is_grad_enabled()
-        return torch.ops.ringattn.unshard(tensor, self._handle, dim, self.seq_len, bool(sum_grad), grad)
+        return torch.ops.ringattn.unshard(tensor, self._handle, dim, self.seq_len, sum_grad, grad)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"A sharder is immutable; build a new one instead of setting {name}.")
+    def __setattr__(self, name: str, value: object = None) -> None:
+        raise AttributeError(f"A sharder is immutable; build a new one instead of changing {name}.")
 
-    def __deepcopy__(self, memo: object) -> "Sharder":
+    def __deepcopy__(self, memo: object = None) -> "Sharder":
         return self
+
+    __delattr__, __copy__ = __setattr__, __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A sharder belongs to one process and cannot be pickled. Send its arguments instead, "
+            "or BalancedSharder.ranges for Sharder.from_ranges."
+        )
 
     def __repr__(self) -> str:
         group = self._sharding.group
@@ -141,14 +152,25 @@ class Sharder:
         cu_seqlens: Any = None,
         padding_mask: Any = None,
         replicated: tuple[int, int] = (0, 0),
-        link_speed: float | tuple[float, float] | None = None,
+        link_speed: float | tuple[float, ...] | None = None,
         check_every_call: bool = False,
+        **unknown: object,
     ) -> None:
+        if unknown:
+            raise TypeError(
+                f"{type(self).__name__} has no option {min(unknown)!r}; "
+                f"expected some of {', '.join(Options.__annotations__)}."
+            )
         description = describe(seq_len, cu_seqlens, padding_mask, replicated)
         placement = place(description.sequence)
         speeds = _link_speeds(link_speed, len(group.shape))
         sharding = Sharding(
-            group, description, placement, type(self).__name__, speeds, bool(check_every_call)
+            group,
+            description,
+            placement,
+            type(self).__name__,
+            speeds,
+            flag(check_every_call, "check_every_call"),
         )
         # Tensors are made now: made on first use, they would upset selective checkpointing's replay.
         with torch.inference_mode(False):
@@ -163,6 +185,7 @@ class Sharder:
                 _index=index,
                 _host_index=upload(sharding.indices, "cpu"),
                 _group_names=tuple(axis.group.group_name for axis in group.axes),
+                _members=tuple(rank for axis in group.axes for rank in axis.members),
                 _is_even=all(count * group.size == seq_len for count in sharding.counts),
             )
 
@@ -180,7 +203,7 @@ class ZigzagSharder(Sharder):
     def __init__(
         self, mesh: Mesh, seq_len: int, *, per_document: bool = False, **options: Unpack[Options]
     ) -> None:
-        rule = placements.zigzag_per_document if per_document else placements.zigzag
+        rule = placements.zigzag_per_document if flag(per_document, "per_document") else placements.zigzag
         self._build_by_rule(mesh, seq_len, rule, options)
 
 

@@ -48,7 +48,8 @@ class _Gather:
         # As bytes, because back ends refuse some dtypes.
         data = own.unsqueeze(-1).flatten(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
         data = self.in_order.select(self.group.concatenate(data, self.counts))
-        return torch.cat([prefix, data.view(shard.dtype).view(len(data), *shard.shape[1:]), suffix])
+        sharded = data.flatten().view(shard.dtype).view(len(data), *shard.shape[1:])
+        return torch.cat([prefix, sharded, suffix])
 
     def backward(self, grad: Tensor, sum_grad: bool) -> Tensor:
         prefix, suffix = grad[: self.prefix], grad[len(grad) - self.suffix :]
@@ -70,13 +71,16 @@ def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: b
     sharding: Sharding = handles.held(sharder)
     if shard.shape[dim] != sharding.local_len:
         message = (
-            f"unshard got {shard.shape[dim]} tokens along dim {dim} of a tensor of shape {list(shard.shape)}; "
-            f"expected this rank's {sharding.local_len}. Pass a shard, and the dimension that holds its tokens."
+            f"unshard got {shard.shape[dim]} tokens along dim {dim} of shape {list(shard.shape)}; "
+            f"expected this rank's {sharding.local_len}. Pass a shard, and the dimension of its tokens."
         )
         refuse(sharding, ValueError(message))
+    if fault := sharding.group.device_fault("The tensor", shard.device):
+        refuse(sharding, ValueError(fault))
     if sharding.must_compare("unshard"):
         shape = ["tokens" if d == dim else size for d, size in enumerate(shard.shape)]
-        fields = {"shape": shape, "dtype": shard.dtype, "sum_grad": sum_grad, "requires_grad": grad}
+        fields = {"shape": shape, "dtype": shard.dtype, "device": shard.device.type}
+        fields |= {"sum_grad": sum_grad, "requires_grad": grad}
         sharding.compare("unshard", {name: str(value) for name, value in fields.items()}, None)
     return _Gather.of(sharding).forward(shard.movedim(dim, 0)).movedim(0, dim).contiguous()
 

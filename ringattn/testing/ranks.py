@@ -43,11 +43,16 @@ def run_on_ranks(
     mesh, control = _launched_world()
     if mesh.size() == world_size:
         return _run_in_place(function, mesh, control, args, timeout)
-    shared: list[Any] = [
-        _attempt(_run_in_pool, function, world_size, args, timeout) if mesh.get_rank() == 0 else None
-    ]
+    shared: list[Any] = [None]
+    if mesh.get_rank() == 0:
+        try:
+            shared = [_run_in_pool(function, world_size, args, timeout)]
+        except Exception as error:
+            shared = [error]
     dist.broadcast_object_list(shared, group=control)
-    return _results(function, shared)[0]
+    if isinstance(shared[0], Exception):
+        raise shared[0]
+    return shared[0]
 
 
 def join_world(rank: int, world_size: int, local_rank: int, local_size: int, **options: Any) -> DeviceMesh:
@@ -140,7 +145,8 @@ def _run_in_pool(function: Callable[..., Any], size: int, args: tuple[Any, ...],
         if None in outcomes and all(ok for ok, _ in filter(None, outcomes)):
             hung = [rank for rank, outcome in enumerate(outcomes) if outcome is None]
             raise TimeoutError(
-                f"{_name(function)} hung on ranks {hung} for {timeout:g} s. Rank {hung[0]}:\n{pool.stack(hung[0])}"
+                f"{_name(function)} hung on ranks {hung} for {timeout:g} s. "
+                f"Rank {hung[0]}:\n{pool.stack(hung[0])}"
             )
         results = _results(function, outcomes)
     except BaseException:

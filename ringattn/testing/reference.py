@@ -85,9 +85,9 @@ def reference(
 
 
 def _tokens(tensor: Tensor, cu_seqlens: Any, padding_mask: Tensor | None) -> tuple[Tensor, ...]:
-    """The tensor with its padding zeroed, and each token's realness, document, position and document length."""
+    """The tensor with padding zeroed, and each token's realness, document, position and document length."""
     batch, _, tokens, _ = tensor.shape
-    rows = [0, tokens] if cu_seqlens is None else cu_seqlens
+    rows: Any = [0, tokens] if cu_seqlens is None else cu_seqlens
     if torch.as_tensor(rows[0]).dim() == 0:
         rows = [rows] * batch
     facts = torch.zeros(3, batch, 1, tokens, 1, dtype=torch.int64)
