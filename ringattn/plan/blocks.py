@@ -45,6 +45,13 @@ class Block(NamedTuple):
         return (q_stop - q_start) * (k_stop - k_start) - (left * (left + 1) + right * (right + 1)) // 2
 
     def clip(self, q_start: int, q_stop: int, k_start: int = 0, k_stop: int = UNBOUNDED) -> "Block | None":
+        if (
+            q_start <= self.q_start
+            and self.q_stop <= q_stop
+            and k_start <= self.k_start
+            and self.k_stop <= k_stop
+        ):
+            return self  # Most documents are whole.
         return tight(
             max(q_start, self.q_start),
             min(q_stop, self.q_stop),

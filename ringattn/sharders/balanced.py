@@ -31,12 +31,9 @@ class _Line:
         self._work = [0, *accumulate(density * (stop - start) for density, (start, stop) in by_density)]
 
     def part_at(self, place: int) -> int:
-        return min(bisect_right(self.edges, place), len(self.parts)) - 1
+        return bisect_right(self.edges, place, 0, len(self.parts)) - 1
 
-    def work(self, start: int, stop: int) -> int:
-        return self._work_before(stop) - self._work_before(start)
-
-    def _work_before(self, place: int) -> int:
+    def work_before(self, place: int) -> int:
         part = self.part_at(place)
         return self._work[part] + self.densities[part] * (place - self.edges[part])
 
@@ -76,12 +73,13 @@ def balanced(sequence: Sequence, ranks: int) -> Placement:
 
 def _from_dense_end(line: _Line, dense: int, light: int, tokens: int) -> int:
     """How many of its tokens the next rank takes from the dense end of what is left."""
-    share = line.work(dense, light) * tokens / (light - dense)
+    left = line.work_before(light) - line.work_before(dense)
+    share = left * tokens / (light - dense)
 
     def excess(taken: int) -> float:
-        return line.work(dense, dense + taken) + line.work(light - tokens + taken, light) - share
+        return left - (line.work_before(light - tokens + taken) - line.work_before(dense + taken)) - share
 
-    exact = max(bisect_right(range(tokens + 1), 0, key=excess) - 1, 0)
+    exact = max(bisect_right(range(tokens + 1), 0.0, key=excess) - 1, 0)
     dense_whole = {edge - dense for edge in line.edges_around(dense + exact)}
     light_whole = {edge - light + tokens for edge in line.edges_around(light - tokens + exact)}
     # An end from which nothing is taken is not cut again either.
