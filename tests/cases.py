@@ -1,12 +1,18 @@
 """One description of an attention problem, run through ringattn and through the reference."""
 
+import inspect
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, wraps
+from unittest.mock import patch
 
+import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import ringattn
+from ringattn.strategies import build
 from ringattn.testing import reference, run_on_ranks
 
 ON_GPU = torch.cuda.is_available()
@@ -187,9 +193,9 @@ def actual(mesh, case, device=DEVICE):
         tensor = sharder.shard(tensor, 2).permute(order).contiguous()
         return tensor[0] if case.layout == "thd" else tensor
 
-    def attend(query, key, value, attn_mask=None, **tensors):
-        if attn_mask is not None and case.mask[1][2]:
-            attn_mask = sharder.shard(attn_mask, 2)
+    def attend(query, key, value, **tensors):
+        if case.mask and case.mask[1][2]:
+            tensors["attn_mask"] = sharder.shard(tensors["attn_mask"], 2)
         qkv = local(query, sharder), local(key, kv_sharder or sharder), local(value, kv_sharder or sharder)
         before = [tensor.detach().clone() for tensor in qkv]
         with head_groups(case.head_groups):
@@ -197,7 +203,6 @@ def actual(mesh, case, device=DEVICE):
                 *qkv,
                 sharder,
                 kv_sharder=kv_sharder,
-                attn_mask=attn_mask,
                 strategy=case.strategy,
                 kernel=case.kernel,
                 layout=case.layout,
@@ -216,17 +221,12 @@ def actual(mesh, case, device=DEVICE):
     for name, result in results.items():
         if name.endswith(".grad") and mesh is not None:
             results[name] = result.double().contiguous()
-            torch.distributed.all_reduce(results[name], group=mesh.get_group())
+            dist.all_reduce(results[name], group=mesh.get_group())
     return results
 
 
 def head_groups(count):
     """Small problems never pipeline by themselves, so overrule the cost model."""
-    from contextlib import nullcontext
-    from unittest.mock import patch
-
-    from ringattn.strategies import build
-
     choose = build.choose
     return (
         patch.object(build, "choose", lambda *a: choose(*a)._replace(head_groups=count))
@@ -258,3 +258,68 @@ def check_on_rank(mesh, *cases):
 
 def check(ranks, *cases):
     run_on_ranks(check_on_rank, ranks, *cases)
+
+
+def on_ranks(*sizes):
+    """Make `test(mesh, ...)` a test that runs on every rank, once for each of these numbers of ranks."""
+
+    def decorate(body):
+        _, *parameters = inspect.signature(body).parameters.values()
+
+        @wraps(body)
+        def test(ranks, **given):
+            run_on_ranks(body, ranks, *(given[parameter.name] for parameter in parameters))
+
+        body.__qualname__ += ".__wrapped__"  # Where pickle finds it.
+        ranks = inspect.Parameter("ranks", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([ranks, *parameters])
+        return pytest.mark.parametrize("ranks", sizes)(test)
+
+    return decorate
+
+
+every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
+
+
+def random_qkv(tokens, *, batch=2, heads=(4, 2), size=8, dtype=torch.float64, seed=0):
+    """Whole tensors, the same on every rank."""
+    case = Case(Side(tokens), batch=batch, heads=heads, sizes=(size, size), dtype=dtype, seed=seed)
+    return list(make_inputs(case, DEVICE)[0].values())
+
+
+def leaves(tensors, sharder=None):
+    """New tensors that require grad: this rank's shards, if there is a sharder."""
+    return [(t if sharder is None else sharder.shard(t, 2)).detach().requires_grad_() for t in tensors]
+
+
+def assert_equal(result, truth, atol=1e-10):
+    torch.testing.assert_close(result, truth, rtol=0, atol=atol)
+
+
+def assert_shards_equal(sharder, results, truths, atol=1e-10):
+    assert_equal(list(results), [sharder.shard(truth, 2) for truth in truths], atol)
+
+
+def with_gradients(out, inputs):
+    """The output, and the inputs' gradients under a loss that is a sum over tokens."""
+    return [out.detach(), *torch.autograd.grad(out.sin().sum(), inputs)]
+
+
+def summed(mesh, value):
+    total = torch.as_tensor(value, device=mesh.device_type).clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=mesh.get_group())
+    return total
+
+
+@contextmanager
+def recorded_traffic():
+    """The bytes that this rank sends to others in each exchange, without those that compare arguments."""
+    sent, exchange = [], dist.all_to_all_single
+
+    def record(received, send, receive_counts, send_counts, group, **options):
+        if send.is_floating_point():
+            sent.append(send.nbytes - send.split(send_counts)[group.rank()].nbytes)
+        return exchange(received, send, receive_counts, send_counts, group, **options)
+
+    with patch.object(dist, "all_to_all_single", record):
+        yield sent
