@@ -10,6 +10,15 @@ def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """These tensors are so small that threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def qkv():
     generator = torch.Generator().manual_seed(0)

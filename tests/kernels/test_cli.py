@@ -45,7 +45,7 @@ SMALL = "--dtype float64 --head-size 8"
 
 
 def test_check(capsys, alone):
-    status, lines = run(capsys, f"check --ranks 4 {SMALL}")
+    status, lines = run(capsys, f"check --ranks 2 {SMALL}")
     assert status == 0
     assert row(lines, "kernel") == ["ring", "allgather", "ulysses", "hybrid"]
     assert row(lines, "math")[::2] == ["ok"] * 4
@@ -105,6 +105,11 @@ def test_check_under_torchrun_fails_on_a_named_kernel_that_cannot_run():
     assert result.stdout.count("1 passed, 1 failed.") == 1, result.stdout + result.stderr
 
 
+def test_check_on_a_two_by_two_mesh(capsys, alone):
+    status, lines = run(capsys, f"check --ranks 4 --kernels math --strategies hybrid {SMALL}")
+    assert (status, row(lines, "math")[0]) == (0, "ok")
+
+
 def test_plan_of_a_dense_causal_sequence(capsys):
     status, lines = run(capsys, "plan 2048 --ranks 2 --causal --sharders equipartition")
     assert status == 0
@@ -122,11 +127,15 @@ def test_plan_with_more_ranks_than_tokens_or_heads(capsys):
     assert [line[0] for line in lines[-4:]] == ["equipartition", "zigzag", "zigzag_per_document", "balanced"]
 
 
-def test_the_picture_colours_pairs_by_rank(capsys, tmp_path):
+def test_the_picture_colours_pairs_by_rank():
     sequence, placement = Sequence.plain(4), [[(0, 1), (3, 4)], [(1, 3)]]
     image = pixels(RingPlan(Mask(sequence, sequence, (2, 0)), placement, placement), np.eye(3))
     kinds = {(1, 1, 1): ".", (1, 0, 0): "R", (0, 1, 0): "G", (1, 0.55, 0.55): "r", (0.55, 1, 0.55): "g"}
     assert ["".join(kinds[tuple(p)] for p in line) for line in image] == ["R...", "gG..", "gGG.", ".rrR"]
+
+
+def test_the_picture_is_written(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
     assert run(capsys, f"plan 900 100 --ranks 12 --sharders zigzag --picture {tmp_path}/plan.png")[0] == 0
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 

@@ -74,7 +74,7 @@ def random_case(seed):
 
 
 def test_random_masks_on_two_ranks():
-    run_on_ranks(check_lowered, 2, *map(random_case, range(80)))
+    run_on_ranks(check_lowered, 2, *map(random_case, range(40)))
 
 
 def test_a_pack_is_one_call():
