@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,9 @@ def compare_runs(
     dp_group: Group,
     tolerance: float | None,
 ) -> dict[str, float]:
+    for module in model.modules():
+        if hasattr(module, "reshard"):  # After a forward alone, FSDP2 shows copies that get no gradient.
+            cast(Any, module).reshard()
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     gradients = [(p, p.grad) for p in parameters.values()]
     modes = [(module, module.training) for module in model.modules()]

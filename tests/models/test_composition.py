@@ -68,7 +68,10 @@ def _data_parallel(mesh, wrapper, name, accumulate):
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh)
     dp_rank = grid["dp"].get_local_rank()
-    assert max(cp.verify(zoo.make_batch("padded", device, seed=dp_rank)).values()) < zoo.TOLERANCE
+    batch = zoo.make_batch("padded", device, seed=dp_rank)
+    with torch.no_grad():
+        model(**cp.shard_batch(batch))
+    assert 0 < cp.verify(batch)["gradients"] < zoo.TOLERANCE
     return _train_both(model, cp, reference, device, dp_rank, 2, accumulate)
 
 

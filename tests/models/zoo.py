@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 transformers = pytest.importorskip("transformers")
 
@@ -98,13 +100,22 @@ def make_batch(kind, device, seq_len=23, seed=1, vocab=VOCAB):
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
-def one_process(model, batch, **options):
-    """Not every release of transformers isolates an encoder's documents, so spell out their mask."""
-    if "position_ids" in batch and "attention_mask" not in batch and not model.can_generate():
-        document = (batch["position_ids"] == 0).cumsum(1)
-        hidden = document[:, None, :, None] != document[:, None, None, :]
-        options["attention_mask"] = hidden * torch.finfo(torch.float32).min
-    return model(**batch, use_cache=False, **options)
+def one_process(model, batch):
+    return model(**batch, use_cache=False)
+
+
+def unpacked(batch, causal):
+    """One document a row, since some releases let BERT's, GPT-OSS's and OPT's documents see each other."""
+    if "position_ids" not in batch or "attention_mask" in batch:
+        return batch
+    batch = batch | {"attention_mask": torch.ones_like(batch["labels"])}
+    if causal:
+        batch["shift_labels"] = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+    starts = (batch["position_ids"].flatten() == 0).nonzero().flatten().tolist()
+    return {
+        name: pad_sequence(tensor.flatten().tensor_split(starts[1:]), True, -100 if "labels" in name else 0)
+        for name, tensor in batch.items()
+    }
 
 
 def gradients(model):
@@ -140,7 +151,7 @@ def step(model, loss):
 
 
 def assert_matches(model, cp, reference, batch):
-    expected = step(reference, one_process(reference, batch).loss)
+    expected = step(reference, one_process(reference, unpacked(batch, reference.can_generate())).loss)
     error, name = worst_error(mean_over_ranks(step(model, model(**cp.shard_batch(batch)).loss)), expected)
     assert error < TOLERANCE, (name, error)
     return error
