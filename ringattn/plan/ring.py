@@ -126,7 +126,7 @@ class RingPlan:
         stage = Stage(
             self._blocks(queries, _laid_out(keys)), keys, coalesce(send), send_counts, receive_counts
         )
-        if len(stage.blocks) > 2:
+        if len(stage.blocks) > 2 and keys != sorted(keys):
             # A document's keys arrive scattered over its owners. One copy may save many kernel calls.
             blocks = self._blocks(queries, _laid_out(sorted(keys)))
             if len(blocks) < len(stage.blocks):
