@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -108,7 +109,9 @@ def test_inductor_with_a_rank_that_holds_no_tokens(mesh):
         return sharder.unshard(ringattn.attention(out, k, v, sharder, strategy="ulysses"), 2, sum_grad=True)
 
     sharder = ringattn.Sharder.from_ranges(mesh, [[(0, 12)], []])
-    assert_same_as_eager(compiled(both, "inductor")[0], both, leaves(random_qkv(12), sharder), sharder)
+    # Probing the CPU's vector instructions and precompiling headers would take most of the time.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        assert_same_as_eager(compiled(both, "inductor")[0], both, leaves(random_qkv(12), sharder), sharder)
 
 
 @on_ranks(2)

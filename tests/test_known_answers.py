@@ -10,21 +10,25 @@ import pytest
 import torch
 
 import ringattn
-from ringattn.testing import run_on_ranks
+from ringattn.testing import reference, run_on_ranks
 from tests.cases import (
     DEVICE,
     ON_GPU,
     STRATEGIES,
     Case,
     Side,
+    actual,
     assert_equal,
+    assert_shards_equal,
     check,
     check_on_rank,
     every_strategy,
+    expected,
     leaves,
     make_sharder,
     mesh_for,
     on_ranks,
+    random_qkv,
 )
 
 CAUSAL = {"is_causal": True}
@@ -162,3 +166,25 @@ def test_a_batch_of_short_padded_rows(ranks, dtype):
         check_on_rank(None, *cases)
     else:
         check(ranks, *(case.but(strategy=strategy) for case in cases for strategy in STRATEGIES))
+
+
+@every_strategy
+@on_ranks(4)
+def test_nan_at_padding_in_a_bias_or_a_gradient_reaches_no_real_token(mesh, strategy):
+    real = torch.tensor([[0, 1, 1, 0, 1, 1, 1, 0], [0] * 8], dtype=torch.bool, device=DEVICE)
+    sharder = ringattn.ZigzagSharder(mesh_for(mesh, strategy), 8, padding_mask=real)
+    whole = leaves(random_qkv(8))
+    out = reference(*whole, padding_mask=real)
+    truth = [out, *torch.autograd.grad(out.sum(), whole)]
+    nan = torch.where(real, 0.0, torch.nan).double()[:, None, :, None]
+    qkv = leaves(whole, sharder)
+    out = ringattn.attention(*qkv, sharder, attn_mask=sharder.shard(nan + nan.mT, 2), strategy=strategy)
+    grads = torch.autograd.grad(out, qkv, sharder.shard(nan + 1, 2).expand(out.shape))
+    assert_shards_equal(sharder, [out, *grads], truth)
+
+
+@every_strategy
+@on_ranks(4)
+def test_scores_far_beyond_the_range_of_exp(mesh, strategy):
+    case = Case(Side(19), strategy=strategy, options=CAUSAL | {"scale": 300.0})
+    assert_equal(actual(mesh, case), expected(case), 300 * 1e-10)  # Gradients grow with the scale.
