@@ -78,3 +78,8 @@ def never_compiled(function: Function) -> Function:
 def traces_a_body(function: object) -> bool:
     """Whether it is an operator that takes a function, as a checkpoint becomes under `torch.compile`."""
     return isinstance(function, torch._ops.HigherOrderOperator)
+
+
+def sdpa_priority() -> list[int]:
+    """The values of `SDPBackend`, in the order that `scaled_dot_product_attention` tries them."""
+    return torch._C._get_sdp_priority_order()

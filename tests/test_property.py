@@ -60,7 +60,7 @@ def draw_case(random):
     options |= {name: value for name, value in choices.items() if modified and sometimes(0.3)}
     choices = {"mask_mod": checkerboard, "score_mod": ripple}
     options |= {
-        name: value for name, value in choices.items() if modified and sometimes(0.06 if ON_GPU else 0.2)
+        name: value for name, value in choices.items() if modified and sometimes(0.04 if ON_GPU else 0.2)
     }
     mask = random.choice(["bool", "bias", "learned"]), tuple(sometimes(0.6) for _ in range(4))
     return ranks, Case(

@@ -107,3 +107,10 @@ def test_a_context_inside_a_checkpoint_ends_there_in_recomputation_too(reentrant
         y = checkpoint(layer, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
     y.backward()
     assert seen == ["outer", "inner"] * 2
+
+
+def test_sdpa_priority_follows_sdpa_kernel():
+    backends = torch.nn.attention.SDPBackend
+    order = [backends.MATH, backends.FLASH_ATTENTION]
+    with torch.nn.attention.sdpa_kernel(order, set_priority=True):
+        assert torch_private.sdpa_priority()[:2] == [backend.value for backend in order]

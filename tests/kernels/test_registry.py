@@ -215,7 +215,7 @@ def test_explain():
 
 def test_sdpa_follows_sdpa_kernel_from_call_to_call():
     q = torch.ones(1, 2, 8, 64, device=DEVICE, dtype=torch.bfloat16)
-    backends = {SDPBackend.FLASH_ATTENTION: "torch_flash" if ON_GPU else "cpu_flash", SDPBackend.MATH: "math"}
+    backends = {SDPBackend.FLASH_ATTENTION: "torch_flash", SDPBackend.MATH: "math"}
     if ON_GPU:
         backends |= {SDPBackend.CUDNN_ATTENTION: "cudnn", SDPBackend.EFFICIENT_ATTENTION: "efficient"}
     for backend, name in backends.items():

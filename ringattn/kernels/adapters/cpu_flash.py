@@ -7,7 +7,7 @@ from ringattn.kernels.contract import Kernel, Support
 
 
 class CpuFlash(Kernel):
-    name = "cpu_flash"
+    name = "torch_flash"
     supports = Support(devices=("cpu",), value_size=False, grouped_heads=True, deterministic=True, tflops=0.1)
 
     def forward(

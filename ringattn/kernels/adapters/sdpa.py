@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.registry import built_in
+from ringattn.torch_private import sdpa_priority
 
 _BACKENDS = {
     SDPBackend.CUDNN_ATTENTION.value: ("cudnn", backends.cudnn_sdp_enabled),
@@ -38,7 +39,7 @@ class Sdpa(Kernel):
 
 
 def _enabled() -> tuple[int, ...]:
-    return tuple(b for b in torch._C._get_sdp_priority_order() if b in _BACKENDS and _BACKENDS[b][1]())
+    return tuple(b for b in sdpa_priority() if b in _BACKENDS and _BACKENDS[b][1]())
 
 
 @cache
