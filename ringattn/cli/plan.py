@@ -70,8 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _ranks(plan: RingPlan, heads: cost.Heads) -> str:
     tokens = np.array([sum(piece.stop - piece.start for piece in pieces) for pieces in plan.queries])
-    # Keys go out in both passes, and the gradients of fetched keys go back.
-    ring_sent = (2 * plan.traffic.sum(0) + plan.traffic.sum(1)) * heads.key_heads * heads.head_bytes
+    ring_sent = plan.sent * heads.key_heads * heads.head_bytes
     groups = list(
         zip(*ulysses_rounds(heads.heads, heads.key_heads, plan.size, 1, share_keys=False), strict=True)
     )

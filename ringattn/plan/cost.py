@@ -10,7 +10,7 @@ import numpy as np
 
 from ringattn.plan.heads import ulysses_rounds
 from ringattn.plan.ranges import length
-from ringattn.plan.ring import RingPlan
+from ringattn.plan.ring import Piece, RingPlan
 
 FLOPS = 570e12
 MEMORY = 2.4e12  # Bytes a second that copies and merges read or write.
@@ -85,32 +85,51 @@ def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
     return min((estimate(n) for n in HEAD_GROUPS if n <= heads.key_heads), key=_seconds)
 
 
-def ulysses(plan: RingPlan, heads: Heads, speed: float, ranks: int) -> Estimate:
-    """`plan` places the tokens on all ranks, `ranks` of which exchange heads."""
-    own_heads = -(-heads.heads // ranks)
-    rounds = ulysses_rounds(heads.heads, heads.key_heads, ranks, 1, share_keys=False)
-    key_heads = max(sum(length([group.keys]) for group in own) for own in zip(*rounds, strict=True))
-    queries, keys = (ranks * max(map(_tokens, side)) * heads.head_bytes for side in (plan.queries, plan.keys))
-    queries, keys = queries * own_heads, keys * key_heads
-    pairs = sum(block.pairs for block in plan.mask.blocks) * ranks / plan.size
-    work = pairs * heads.flops_per_pair * own_heads / heads.heads / FLOPS + 8 * (queries + keys) / MEMORY
-    away = (ranks - 1) / ranks
+def ulysses(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
+    own = _own_heads(heads, plan.size)
+    work = sum(block.pairs for block in plan.mask.blocks) * own.flops_per_pair / FLOPS
+    options = (
+        _exchange(plan, own, speed, plan.size, n, work + n * CALL) for n in HEAD_GROUPS if n <= own.heads
+    )
+    return min(options, key=_seconds)
+
+
+def hybrid(plan: RingPlan, heads: Heads, ring_speed: float, speed: float, ranks: int) -> Estimate:
+    """Ulysses among `ranks` ranks at `speed`, around a ring."""
+    own, pooled = _own_heads(heads, ranks), plan.pooled(ranks)
 
     def estimate(groups: int) -> Estimate:
-        # In each pass the first round's arrival and the last round's return are not hidden.
-        link = away * (queries + keys) / speed + 3 * groups * LATENCY
-        exposed = away * (queries / groups + keys / min(groups, key_heads)) / speed + 3 * LATENCY
-        busy = work + groups * CALL
-        seconds = sum(max(share * busy + exposed, link) for share in (FORWARD, 1 - FORWARD))
-        seconds = max(seconds, HOST_CALL + 2 * groups * HOST_STEP)
-        return Estimate("ulysses", seconds, groups, round(2 * away * (queries + keys)))
+        part = own._replace(heads=-(-own.heads // groups), key_heads=-(-own.key_heads // groups))
+        inner = ring(pooled, part, ring_speed)
+        outer = _exchange(plan, own, speed, ranks, groups, groups * inner.seconds)
+        return outer._replace(strategy="hybrid", sent=outer.sent + groups * inner.sent, fetched=inner.fetched)
 
-    return min((estimate(n) for n in HEAD_GROUPS if n <= own_heads), key=_seconds)
+    return min((estimate(n) for n in HEAD_GROUPS if n <= own.key_heads), key=_seconds)
+
+
+def _own_heads(heads: Heads, ranks: int) -> Heads:
+    """The most that one of `ranks` Ulysses ranks has."""
+    rounds = ulysses_rounds(heads.heads, heads.key_heads, ranks, 1, share_keys=False)
+    key_heads = max(sum(length([group.keys]) for group in own) for own in zip(*rounds, strict=True))
+    return heads._replace(heads=-(-heads.heads // ranks), key_heads=key_heads)
+
+
+def _exchange(plan: RingPlan, own: Heads, speed: float, ranks: int, groups: int, work: float) -> Estimate:
+    """Ulysses' transfers and copies, in `groups` rounds around `work` seconds of attention."""
+    queries, keys = (ranks * max(map(_tokens, side)) * own.head_bytes for side in (plan.queries, plan.keys))
+    queries, keys, away = queries * own.heads, keys * own.key_heads, (ranks - 1) / ranks
+    busy = work + 8 * (queries + keys) / MEMORY
+    link = away * (queries + keys) / speed + 3 * groups * LATENCY
+    # In each pass the first round's arrival and the last round's return are not hidden.
+    exposed = away * (queries / groups + keys / min(groups, own.key_heads)) / speed + 3 * LATENCY
+    seconds = sum(max(share * busy + exposed, link) for share in (FORWARD, 1 - FORWARD))
+    seconds = max(seconds, HOST_CALL + 2 * groups * HOST_STEP)
+    return Estimate("ulysses", seconds, groups, round(2 * away * (queries + keys)))
 
 
 def estimates(plan: RingPlan, heads: Heads, speed: float) -> list[Estimate]:
     """Every strategy of a 1-D mesh. `speed` is in bytes a second."""
-    return [ring(plan, heads, speed), allgather(plan, heads, speed), ulysses(plan, heads, speed, plan.size)]
+    return [ring(plan, heads, speed), allgather(plan, heads, speed), ulysses(plan, heads, speed)]
 
 
 def fastest(options: list[Estimate]) -> Estimate:
@@ -123,7 +142,7 @@ def _seconds(estimate: Estimate) -> float:
     return estimate.seconds
 
 
-def _tokens(pieces: list) -> int:
+def _tokens(pieces: list[Piece]) -> int:
     return sum(piece.stop - piece.start for piece in pieces)
 
 
@@ -137,8 +156,7 @@ def _query_pass(plan: RingPlan, heads: Heads) -> float:
 
 
 def _sent(plan: RingPlan, key_bytes: int) -> int:
-    """Keys go out in both passes, and the gradients of fetched keys go back."""
-    return int((2 * plan.traffic.sum(0) + plan.traffic.sum(1)).max()) * key_bytes
+    return int(plan.sent.max()) * key_bytes
 
 
 def _local_share(plan: RingPlan) -> float:

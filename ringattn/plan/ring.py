@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ class RingPlan:
     def __init__(self, mask: Mask, queries: Placement, keys: Placement) -> None:
         self.mask = mask
         self.size = len(queries)
+        self._placements = queries, keys
         self.queries = [_pieces(mask.queries, ranges, mask.rows) for ranges in queries]
         same = keys is queries and mask.keys is mask.queries
         self.keys = self.queries if same else [_pieces(mask.keys, ranges, mask.rows) for ranges in keys]
@@ -92,11 +93,27 @@ class RingPlan:
         np.fill_diagonal(traffic, 0)
         return traffic
 
+    @property
+    def sent(self) -> np.ndarray:
+        """Keys that each rank sends: its own in both passes, and the gradients of those it fetched."""
+        return 2 * self.traffic.sum(0) + self.traffic.sum(1)
+
     @cached_property
     def distances(self) -> list[int]:
         """The ring steps in which any rank fetches anything."""
         readers, owners = self.traffic.nonzero()
         return np.flatnonzero(np.bincount((readers - owners) % self.size)).tolist()
+
+    def pooled(self, ranks: int) -> "RingPlan":
+        """The plan once every `ranks` successive ranks have pooled their tokens, as Ulysses has them do."""
+        if ranks == self.size:
+            q, k = (replace(s, replicated=(0, 0)) for s in (self.mask.queries, self.mask.keys))
+            return RingPlan(replace(self.mask, queries=q, keys=k), [[(0, q.length)]], [[(0, k.length)]])
+        queries, keys = (
+            [union(r for own in placement[i : i + ranks] for r in own) for i in range(0, self.size, ranks)]
+            for placement in self._placements
+        )
+        return RingPlan(self.mask, queries, keys)
 
     def local_stage(self, rank: int) -> Stage:
         # Replicated queries meet replicated keys on every rank; only the first counts them.

@@ -88,8 +88,9 @@ def _from_dense_end(line: _Line, dense: int, light: int, tokens: int) -> int:
     close = [
         t for t in dense_whole | light_whole if 0 <= t <= tokens and abs(excess(t)) <= _TOLERANCE * share
     ]
+    # A cut costs traffic in proportion to its document's length, so the dense end is spared first.
     return min(
-        close, key=lambda t: (t not in light_whole, t not in dense_whole, abs(excess(t)), -t), default=exact
+        close, key=lambda t: (t not in dense_whole, t not in light_whole, abs(excess(t)), -t), default=exact
     )
 
 

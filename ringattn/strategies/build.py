@@ -1,6 +1,5 @@
 """Choose a strategy, the same on every rank, and put it together."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +8,7 @@ from ringattn.comm import Group
 from ringattn.kernels.contract import Kernel
 from ringattn.plan import cost
 from ringattn.plan.heads import ulysses_rounds
-from ringattn.plan.ranges import union
-from ringattn.plan.ring import Placement, RingPlan
+from ringattn.plan.ring import RingPlan
 from ringattn.plan.sequence import Mask
 from ringattn.sharders.sharding import Sharding
 from ringattn.strategies.ring import Ring
@@ -49,13 +47,8 @@ def choose(name: str, sharding: Sharding, plan: RingPlan, heads: cost.Heads, has
         return Choice("ring", 1, "queries or keys are replicated, so no key moves under any strategy", [])
     speed = sharding.link_speed[-1] * 1e9
     if len(group.axes) == 2:
-        # The ring's own transfers hide best behind few, large rounds.
-        return Choice(
-            "hybrid",
-            min(cost.ulysses(plan, heads, speed, group.shape[1]).head_groups, 2),
-            "the mesh is 2-D",
-            [],
-        )
+        estimate = cost.hybrid(plan, heads, sharding.link_speed[0] * 1e9, speed, group.shape[1])
+        return Choice("hybrid", estimate.head_groups, "the mesh is 2-D", [estimate])
     estimates = cost.estimates(plan, heads, speed)
     reason = "it was asked for"
     if name == "auto" and not has_lse:
@@ -91,21 +84,8 @@ def build(
     if one_mask_row:
         mask_shuffle = Shuffle.of_one_row_each(inner)
         mask_rows = np.repeat(np.arange(inner.size), q_shuffle.counts)[q_shuffle.inward.positions]
-    ring = Ring(outer, _ring_plan(plan.mask, queries, keys, inner.size), kernel, mask_rows=mask_rows)
+    ring = Ring(outer, plan.pooled(inner.size), kernel, mask_rows=mask_rows)
     rounds = ulysses_rounds(
         heads.heads, heads.key_heads, inner.size, choice.head_groups, share_keys=outer.size == 1
     )
     return Ulysses(ring, rounds, q_shuffle, k_shuffle, mask_shuffle, with_lse)
-
-
-def _ring_plan(mask: Mask, queries: Sharding, keys: Sharding, ulysses_ranks: int) -> RingPlan:
-    """The plan once each row of the mesh has pooled its tokens."""
-    if ulysses_ranks == queries.group.size:
-        q, k = (replace(sequence, replicated=(0, 0)) for sequence in (mask.queries, mask.keys))
-        return RingPlan(replace(mask, queries=q, keys=k), [[(0, q.length)]], [[(0, k.length)]])
-
-    def pooled(placement: Placement) -> Placement:
-        rows = range(0, len(placement), ulysses_ranks)
-        return [union(r for ranges in placement[row : row + ulysses_ranks] for r in ranges) for row in rows]
-
-    return RingPlan(mask, pooled(queries.placement), pooled(keys.placement))

@@ -1,0 +1,59 @@
+"""The cost model's predictions for many ranks, and its error against a benchmark's results.
+
+python -m scripts.scale [RESULTS.json ...]
+"""
+
+import json
+import sys
+from pathlib import Path
+from statistics import fmean
+
+from ringattn.plan import cost
+from ringattn.plan.ring import RingPlan
+from ringattn.plan.sequence import Mask, Sequence
+from ringattn.sharders.placements import split_ring_shards, zigzag
+
+HEADS = cost.Heads(batch=1, heads=32, key_heads=8, head_size=128, value_size=128, itemsize=2)
+NODE, WITHIN, BETWEEN = 8, 300e9, 40e9
+M = 2**20
+
+
+def causal_plan(tokens: int, ranks: int, ulysses_ranks: int = 1) -> RingPlan:
+    sequence = Sequence.plain(tokens)
+    placement = split_ring_shards(zigzag(sequence, ranks // ulysses_ranks), ulysses_ranks)
+    return RingPlan(Mask(sequence, sequence, (-1, 0)), placement, placement)
+
+
+def predictions() -> None:
+    print("| Ranks | Tokens | Ideal, s | Ring | Allgather | Ulysses | Hybrid |\n" + "|---" * 7 + "|")
+    for ranks in (64, 256, 1024):
+        for tokens in (M, 4 * M, 16 * M):
+            plan = causal_plan(tokens, ranks)
+            ideal = fmean(plan.pairs) * HEADS.flops_per_pair / cost.FLOPS
+            hybrid = cost.hybrid(causal_plan(tokens, ranks, NODE), HEADS, BETWEEN, WITHIN, NODE)
+            shares = [f"{ideal / e.seconds:.0%}" for e in (*cost.estimates(plan, HEADS, BETWEEN), hybrid)]
+            print(f"| {ranks} | {tokens // M}M | {ideal:.3g} | {' | '.join(shares)} |")
+
+
+def errors(paths: list[str]) -> None:
+    """Over the dense suite's cells for each named strategy."""
+    rows = [
+        row for path in paths for row in json.loads(Path(path).read_text())["rows"] if row["suite"] == "dense"
+    ]
+    found = [
+        estimate.seconds * 1e3 / row["ms"] - 1
+        for row in rows
+        for estimate in cost.estimates(
+            causal_plan(row["seq_len"], row["world"]), HEADS, float(row["link"]) * 1e9
+        )
+        if row["contender"] == f"ringattn: {estimate.strategy}" and "ms" in row
+    ]
+    print(
+        f"\nError over {len(found)} cells: mean {fmean(map(abs, found)):.0%}, {min(found):+.0%} to {max(found):+.0%}"
+    )
+
+
+if __name__ == "__main__":
+    predictions()
+    if sys.argv[1:]:
+        errors(sys.argv[1:])
