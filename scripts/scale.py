@@ -37,20 +37,15 @@ def predictions() -> None:
 
 def errors(paths: list[str]) -> None:
     """Over the dense suite's cells for each named strategy."""
-    rows = [
-        row for path in paths for row in json.loads(Path(path).read_text())["rows"] if row["suite"] == "dense"
-    ]
-    found = [
-        estimate.seconds * 1e3 / row["ms"] - 1
-        for row in rows
-        for estimate in cost.estimates(
-            causal_plan(row["seq_len"], row["world"]), HEADS, float(row["link"]) * 1e9
-        )
-        if row["contender"] == f"ringattn: {estimate.strategy}" and "ms" in row
-    ]
-    print(
-        f"\nError over {len(found)} cells: mean {fmean(map(abs, found)):.0%}, {min(found):+.0%} to {max(found):+.0%}"
-    )
+    suites = [json.loads(Path(path).read_text())["suites"] for path in paths]
+    found = []
+    for row in (row for suite in suites if "dense" in suite for row in suite["dense"]["rows"]):
+        plan = causal_plan(row["seq_len"], row["world"])
+        for estimate in cost.estimates(plan, HEADS, float(row["link"]) * 1e9):
+            if row["contender"] == f"ringattn: {estimate.strategy}" and "ms" in row:
+                found.append(estimate.seconds * 1e3 / row["ms"] - 1)
+    spread = f"{min(found):+.0%} to {max(found):+.0%}"
+    print(f"\nError over {len(found)} cells: {fmean(map(abs, found)):.0%} on average, from {spread}")
 
 
 if __name__ == "__main__":
