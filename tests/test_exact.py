@@ -53,3 +53,8 @@ def test_every_layout_and_dtype(strategy):
             for d in dtypes
         ),
     )
+
+
+def test_replicated_queries_with_sinks_on_a_rank_that_has_no_keys_for_them():
+    keys = Side(8, "equipartition", padding=[[0] * 4 + [1] * 4] * 2)
+    check(2, Case(Side(3, replicated=(3, 0)), keys, sinks=True, lse=True))

@@ -93,7 +93,7 @@ class Ring:
 
         if modifiers.sinks is not None:  # A sink is one more part, with no value.
             zeros = q.new_zeros((*shape[:2], self.counted.count, shape[3]))
-            add_to_each(self.counted, zeros, modifiers.sinks.unsqueeze(2).expand(zeros.shape[:3]))
+            add_to_each(self.counted, zeros, modifiers.sinks.unsqueeze(2).repeat(len(q), 1, zeros.shape[2]))
         for call in self.local:
             add_to_each(call.queries, *call.forward(q, k, v, modifiers))
         for i, step, keys, values in fetched:
@@ -108,7 +108,7 @@ class Ring:
         if lse is None:
             lse = q.new_zeros(shape[:3], dtype=wide(q.dtype))
         if self.replicated.count:
-            self._merge_replicated(out, lse)
+            out, lse = self._merge_replicated(out, lse)
         return self._unflat(batch, out), self._unflat(batch, lse)
 
     def backward(
@@ -210,14 +210,15 @@ class Ring:
         starts = start_each()
         return one_behind(next(starts, None))
 
-    def _merge_replicated(self, out: Tensor, lse: Tensor) -> None:
+    def _merge_replicated(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """Each rank has met the replicated queries with its own keys. Only outputs and LSEs travel."""
         rows = self.replicated.on(out.device)
         parts = self.group.all_gather(
             torch.cat([out[:, :, rows].to(lse.dtype), lse[:, :, rows, None]], dim=3)
         )
-        merged, lse[:, :, rows] = merge_stacked(parts[..., :-1], parts[..., -1])
-        out[:, :, rows] = merged.to(out.dtype)
+        merged, merged_lse = merge_stacked(parts[..., :-1], parts[..., -1])
+        # Not in place: a lone part is a kernel's own result, which may be a view of an input.
+        return out.index_copy(2, rows, merged.to(out.dtype)), lse.index_copy(2, rows, merged_lse)
 
     def _add_sinks_gradient(
         self, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, modifiers: Modifiers
