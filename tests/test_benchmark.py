@@ -136,7 +136,7 @@ def test_a_failing_contender_is_reported_and_the_rest_go_on(capsys):
         raise RuntimeError("no kernel")
 
     cell = Cell(64, LINK, head_dim=4)
-    failed, sound = measure(cell, [Contender("broken", broken), plain_ulysses("sdpa")], Effort(burst=0))
+    failed, sound = measure(cell, [Contender("broken", broken), plain_ulysses(cell, "sdpa")], Effort(burst=0))
     assert failed["error"] == "RuntimeError: no kernel"
     assert "Traceback" in capsys.readouterr().err
     assert "no kernel" in tables([failed, sound])

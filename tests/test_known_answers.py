@@ -29,6 +29,7 @@ from tests.cases import (
     mesh_for,
     on_ranks,
     random_qkv,
+    ripple,
 )
 
 CAUSAL = {"is_causal": True}
@@ -188,3 +189,14 @@ def test_nan_at_padding_in_a_bias_or_a_gradient_reaches_no_real_token(mesh, stra
 def test_scores_far_beyond_the_range_of_exp(mesh, strategy):
     case = Case(Side(19), strategy=strategy, options=CAUSAL | {"scale": 300.0})
     assert_equal(actual(mesh, case), expected(case), 300 * 1e-10)  # Gradients grow with the scale.
+
+
+@every_strategy
+def test_a_bias_that_is_the_same_for_every_key_has_no_gradient(strategy):
+    case = Case(
+        Side(37), Side(3), strategy, dtype=torch.bfloat16, mask=("learned", (False, True, True, False))
+    )
+    for results in run_on_ranks(actual, 4, case):
+        assert not results["attn_mask.grad"].any()
+    exact = case.but(dtype=torch.float64)
+    check(4, exact, exact.but(sinks=True), exact.but(lse=True), exact.but(options={"score_mod": ripple}))

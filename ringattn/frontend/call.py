@@ -110,6 +110,8 @@ class Call:
                         grad.index_fill_(2, rows.on(grad.device), 0)
         if self.sign != 1:
             dq = dq * self.sign
+        if modifiers.mask_grad is not None and self._softmax_ignores_bias(modifiers):
+            modifiers.mask_grad.zero_()  # What the kernels summed is only their rounding.
         return [
             dq,
             dk,
@@ -117,6 +119,11 @@ class Call:
             _like(modifiers.mask_grad, tensors.attn_mask),
             _like(modifiers.sinks_grad, tensors.sinks),
         ]
+
+    def _softmax_ignores_bias(self, m: Modifiers) -> bool:
+        """Whether the bias adds one number to a whole row, and nothing else sees the row's level."""
+        level_counts = self.settings.return_lse or m.sinks is not None or m.score_mod is not None
+        return m.mask is not None and m.mask.shape[3] == 1 and not level_counts
 
     def _inputs(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = tensors[:3]

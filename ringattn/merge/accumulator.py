@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from ringattn.merge.part import Part
 from ringattn.rows import Rows, copy_into, empty_output
+from ringattn.triton_program import suits_triton
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -30,10 +29,15 @@ def merge_stacked(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Accumulator:
-    """Parts wait in pairs, so that two need no wide buffer and the last is fused with the final cast."""
+    """Parts wait in pairs, so that two need no wide buffer and the last is fused with the final cast.
 
-    def __init__(self, like: Tensor, shape: Sequence[int], *, softmax: bool = False) -> None:
-        self._like, self._shape, self._softmax = like, tuple(shape), softmax
+    With `owns_parts`, the last pass may write into a part, and then touches only the other's rows.
+    """
+
+    def __init__(
+        self, like: Tensor, shape: Sequence[int], *, softmax: bool = False, owns_parts: bool = False
+    ) -> None:
+        self._like, self._shape, self._softmax, self._owns_parts = like, tuple(shape), softmax, owns_parts
         self._parts: list[Part] = []
         self._total: Part | None = None
 
@@ -58,29 +62,25 @@ class Accumulator:
                 return only._replace(value=only.value.to(self._like.dtype))
             copy_into(into, only.value)
             return only._replace(value=into)
+        if into is None and self._owns_parts and len(self._parts) == 2 and suits_triton(self._like):
+            for (rows, value, lse), other in (self._parts, self._parts[::-1]):
+                if rows.covers(self._shape[2]) and value.dtype == self._like.dtype and value.stride(3) == 1:
+                    result = Part(rows, value, None if lse is None else lse.contiguous())
+                    _combine(result, [result, other])
+                    return result
         result = self._new_part(empty_output(self._like, self._shape) if into is None else into)
         _combine(result, self._parts)
         return result
 
     def _new_part(self, value: Tensor) -> Part:
         lse = value.new_empty(self._shape[:3], dtype=wide(value.dtype)) if self._softmax else None
-        return Part(_all_rows(self._shape[2]), value, lse)
-
-
-@cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None
-
-
-@lru_cache(maxsize=256)
-def _all_rows(tokens: int) -> Rows:
-    return Rows([(0, tokens)])
+        return Part(Rows.all(self._shape[2]), value, lse)
 
 
 def _combine(target: Part, parts: list[Part]) -> None:
     """Overwrite `target` with the total of up to two parts. The first may be `target` itself."""
     value = target.value
-    if parts and value.is_cuda and value.dtype != torch.float64 and value.numel() and _has_triton():
+    if parts and suits_triton(value):
         from ringattn.merge.fused import combine
 
         combine(target, parts)

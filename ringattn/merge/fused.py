@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ringattn.merge.part import Part
+from ringattn.triton_program import Program
 
 
 def combine(target: Part, parts: list[Part]) -> None:
@@ -13,39 +14,23 @@ def combine(target: Part, parts: list[Part]) -> None:
     span = parts[1].rows if parts[0] is target else target.rows  # In place, other rows keep their value.
     width = 1 << (size - 1).bit_length()
     tile = max(1, 4096 // width)
-    _combine[(-(-(span.stop - span.start) // tile) * batch * heads,)](
-        target.value,
-        target.lse,
-        *target.value.stride()[:3],
-        *_arguments(parts[0]),
-        *_arguments(parts[-1]),
-        span.start,
-        span.stop,
-        tokens,
-        heads,
-        batch * heads,
-        len(parts) == 2,
-        size,
-        width,
-        tile,
+    (a, a_numbers), (b, b_numbers) = _arguments(parts[0]), _arguments(parts[-1])
+    sizes = span.start, span.stop, tokens, heads, batch * heads
+    _combine(
+        -(-(span.stop - span.start) // tile) * batch * heads,
+        (target.value, target.lse, *a, *b),
+        (*target.value.stride()[:3], *a_numbers, *b_numbers, *sizes, len(parts) == 2, size, width, tile),
     )
 
 
-def _arguments(part: Part) -> tuple[Any, ...]:
+def _arguments(part: Part) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     rows, value, lse = part
     table = None if rows.is_slice else rows.on(value.device, "sources")
     if value.stride(3) != 1:
         value = value.contiguous()
-    return (
-        value,
-        None if lse is None else lse.contiguous(),
-        table,
-        *value.stride()[:3],
-        rows.start,
-        rows.stop,
-        rows.count,
-        1 if table is None else len(table),
-    )
+    repeats = 1 if table is None else len(rows.sources)
+    tensors = value, None if lse is None else lse.contiguous(), table
+    return tensors, (*value.stride()[:3], rows.start, rows.stop, rows.count, repeats)
 
 
 @triton.jit
@@ -74,14 +59,16 @@ def _load(values, lses, table, stride, start, stop, repeats, rows, columns, SIZE
 _SIZES = [f"{part}_{name}" for part in "ab" for name in ("start", "stop", "count", "repeats")]
 
 
+@Program
 @triton.jit(
     do_not_specialize=[*_SIZES, "start", "stop", "tokens", "heads", "lines"],
     do_not_specialize_on_alignment=["out_lse", "a_lse", "b_lse"],
 )
 def _combine(
-    out, out_lse, out_sb, out_sh, out_st,
-    a, a_lse, a_table, a_sb, a_sh, a_st, a_start, a_stop, a_count, a_repeats,
-    b, b_lse, b_table, b_sb, b_sh, b_st, b_start, b_stop, b_count, b_repeats,
+    out, out_lse, a, a_lse, a_table, b, b_lse, b_table,
+    out_sb, out_sh, out_st,
+    a_sb, a_sh, a_st, a_start, a_stop, a_count, a_repeats,
+    b_sb, b_sh, b_st, b_start, b_stop, b_count, b_repeats,
     start, stop, tokens, heads, lines,
     TWO: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip

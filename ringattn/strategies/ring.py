@@ -5,7 +5,7 @@ Either way the next step's keys travel while this step's are computed.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from ringattn.merge import Accumulator, merge_stacked, wide
 from ringattn.plan.heads import HeadGroup, head_groups
 from ringattn.plan.ranges import Range, length, union
 from ringattn.plan.ring import RingPlan, Stage
-from ringattn.rows import Rows, copy_into, empty_output, heads_of, pack, unpack
+from ringattn.rows import Rows, empty_output, heads_of, pack, tokens_third, unpack
 from ringattn.strategies.tokens import token_table
 
 
@@ -69,6 +69,8 @@ class Ring:
         self.local = calls(plan.local_stage(group.rank))
         self.steps = [Step(stage, calls(stage)) for stage in plan.remote_stages(group.rank, at_once=at_once)]
         self.has_lse = kernel.supports.lse
+        # A user's kernel may return a view of an input, or keep its result.
+        self._total = partial(Accumulator, owns_parts=kernel.supports.masks != "causal")
         self.replicated = Rows(p.rows(p.start, p.stop) for p in own if p.replicated and group.size > 1)
         self.counted = Rows(p.rows(p.start, p.stop) for p in own if not p.replicated or group.rank == 0)
 
@@ -83,7 +85,7 @@ class Ring:
         shape = (*q.shape[:3], v.shape[3])
         groups = self._head_groups(q, k)
         fetched = self._fetch(k, v, groups)
-        totals = [Accumulator(q, _of_heads(shape, g.queries), softmax=self.has_lse) for g in groups]
+        totals = [self._total(q, _of_heads(shape, g.queries), softmax=self.has_lse) for g in groups]
 
         def add_to_each(rows: Rows, out: Tensor, lse: Tensor | None) -> None:
             for group, total in zip(groups, totals, strict=True):
@@ -129,8 +131,8 @@ class Ring:
         grad_lse = self._flat(grad_lse)[0] if grad_lse is not None and grad_lse.any() else None
         groups = self._head_groups(q, k)
         fetched = self._fetch(k, v, groups)
-        dq = [Accumulator(q, _of_heads(q.shape, g.queries)) for g in groups]
-        dk, dv = ([Accumulator(t, _of_heads(t.shape, g.keys)) for g in groups] for t in (k, v))
+        dq = [self._total(q, _of_heads(q.shape, g.queries)) for g in groups]
+        dk, dv = ([self._total(t, _of_heads(t.shape, g.keys)) for g in groups] for t in (k, v))
 
         def run(call: Launch, heads: Range, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             grad, query, output, log = (heads_of(tensor, heads) for tensor in (grad_out, q, out, lse))
@@ -194,12 +196,14 @@ class Ring:
 
         def start_each() -> Iterator[tuple[int, Step, Transfer]]:
             for i, group in enumerate(groups if self.steps else ()):
-                own = pack([heads_of(k, group.keys), heads_of(v, group.keys)])
+                own = [heads_of(k, group.keys), heads_of(v, group.keys)]
+                if len(self.steps) > 1:  # Packed once, since most steps send a slice.
+                    own = [tokens_third(pack(own))]
                 for step in self.steps:
                     yield (
                         i,
                         step,
-                        self.group.exchange(step.send.select(own), step.send_counts, step.receive_counts),
+                        self.group.exchange(pack(own, step.send), step.send_counts, step.receive_counts),
                     )
 
         def one_behind(arriving: tuple[int, Step, Transfer] | None) -> Iterator[Fetched]:
@@ -246,27 +250,24 @@ class _KeyGradients:
     def __init__(self, step: Step, k: Tensor, v: Tensor) -> None:
         self.sizes = k.shape[3], v.shape[3]
         self._step, self._like = step, k
-        self._buffer: Tensor | None = None
         self._totals = [] if step.keys_used_once else [Accumulator(t, t.shape) for t in (k, v)]
 
-    def _targets(self) -> Sequence[Tensor]:
-        if self._buffer is None:  # Made late, when the kernel's workspace is free again.
-            batch, heads, tokens, _ = self._like.shape
-            self._buffer = self._like.new_empty((tokens, batch, heads, sum(self.sizes)))
-        return unpack(self._buffer, self.sizes)
+    @cached_property
+    def _buffer(self) -> Tensor:
+        """Made late, when the kernel's workspace is free again."""
+        batch, heads, tokens, _ = self._like.shape
+        return self._like.new_empty((tokens, batch, heads, sum(self.sizes)))
 
     def add(self, rows: Rows, grads: Sequence[Tensor]) -> None:
         for total, grad in zip(self._totals, grads, strict=False):
             total.add(rows, grad)
         if not self._totals:
-            for target, grad in zip(self._targets(), grads, strict=True):
-                copy_into(rows.take(target), grad)
+            pack(grads, into=rows.select(self._buffer))
 
     def packed(self) -> Tensor:
-        if self._totals or self._buffer is None:
-            for target, total in zip(self._targets(), self._totals, strict=False):
+        if self._totals:
+            for target, total in zip(unpack(self._buffer, self.sizes), self._totals, strict=True):
                 total.result(into=target)
-        assert self._buffer is not None
         return self._step.restore.select(self._buffer)
 
 

@@ -72,7 +72,7 @@ class Shuffle:
         by_head, by_token, _ = self._counts(
             spans, len(tensors[0]) * sum(tensor.shape[3] for tensor in tensors)
         )
-        transfer = self.group.exchange(self.outward.select(pack(tensors)).view(-1), by_token, by_head)
+        transfer = self.group.exchange(pack(tensors, self.outward).view(-1), by_token, by_head)
 
         def finish() -> None:
             for part, heads in _pairs(transfer.wait(), targets, spans, by_head, each_rank=add):

@@ -116,7 +116,7 @@ class Ulysses:
             if r.own.first:
                 totals = [Accumulator(t, t.shape) for t in (k, v)]
             for total, part in zip(totals, parts[1:], strict=True):
-                total.add(Rows([(0, k.shape[2])]), part)
+                total.add(Rows.all(k.shape[2]), part)
             if r.keys_out:
                 done = [total.result().value for total in totals] if r.own.last else [k[:, :0], v[:, :0]]
                 finishing.append(self.keys.collect(done, r.keys_out, dkv, add=self.keys_shared))

@@ -98,11 +98,12 @@ def torch_cp(rotation: str) -> Contender:
     return Contender(f"torch CP: {rotation}", prepare)
 
 
-def plain_ulysses(kernel: str) -> Contender:
+def plain_ulysses(cell: Cell, kernel: str) -> Contender:
     def prepare(cell: Cell, mesh: DeviceMesh) -> Attend:
         return ulysses(kernels.KERNELS[kernel](cell), mesh.get_group())
 
-    return Contender(f"plain Ulysses: {kernel}", prepare, one_rank=True)
+    # Its ranks are all alike. A pack has eight to play, and the slowest of those would add only noise.
+    return Contender(f"plain Ulysses: {kernel}", prepare, one_rank=cell.cu_seqlens is not None)
 
 
 def ring_flash_attn(cell: Cell) -> Contender:
@@ -138,7 +139,7 @@ def peers(cell: Cell) -> Sequence[Contender]:
     """Every peer that is installed and supports the cell."""
     found = []
     if cell.heads % cell.world == 0 and (cell.kv_heads % cell.world == 0 or cell.world % cell.kv_heads == 0):
-        found += [plain_ulysses(kernel) for kernel in kernels.candidates(cell)]
+        found += [plain_ulysses(cell, kernel) for kernel in kernels.candidates(cell)]
     if ON_GPU and cell.dense:
         found += [torch_cp("allgather"), torch_cp("alltoall")]
     if ON_GPU and cell.window is None and ring_flash.installed():

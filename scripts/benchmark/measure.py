@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import gc
 import math
+import random
 import re
 import sys
 import time
@@ -43,7 +44,7 @@ class Effort:
 
     ranks: Sequence[int] | None = None  # by default all for a pack, else first, middle and last
     repeats: int = 3  # samples, at most. With 0 the first call is reported, warm-up included.
-    burst: float = 0.02  # seconds that a sample lasts, at least
+    burst: float = 0.04  # seconds that a sample lasts, at least
     budget: float = 0.2  # seconds after which a contender gets no further sample on a rank
     forward: bool = True  # also time forward alone
     ideal: bool = True  # also time the kernel on the whole sequence
@@ -193,12 +194,13 @@ def _measure_rank(
     cell: Cell, rank: int, entries: Sequence[tuple[Contender, Row]], effort: Effort, workload: Workload
 ) -> None:
     with play(cell, rank) as (mesh, meter), torch.autograd.set_multithreading_enabled(False):
-        runs = []
+        runs, order = [], random.Random(0 if REAL else rank)
         for contender, row in entries:
             with reporting(row):
                 runs.append(_start(row, contender, cell, mesh, meter, workload))
         for backward in (True, False) if effort.forward else (True,):
-            for run in runs * effort.repeats:
+            # The GPU's clock follows its recent load, so no contender should always follow the same one.
+            for run in (run for _ in range(effort.repeats) for run in order.sample(runs, len(runs))):
                 if "error" not in run.row:
                     with reporting(run.row):
                         run.sample(backward, effort)

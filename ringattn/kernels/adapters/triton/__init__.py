@@ -30,7 +30,7 @@ class Tilings(NamedTuple):
     dkv: Tiling
 
 
-_HOPPER = Tilings(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3))
+_HOPPER = Tilings(Tiling(64, 64, 4, 3, True), Tiling(128, 64, 8, 3, True), Tiling(64, 64, 4, 2, True))
 _MODEST = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))
 _SMALL = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
 
@@ -48,7 +48,7 @@ class Triton(Kernel):
         masks="blocks",
         options=tuple(option for option in OPTIONS if option not in ("mask_mod", "score_mod")),
         deterministic=True,
-        tflops=400,
+        tflops=470,
         call_seconds=2e-4,
     )
 
@@ -111,35 +111,28 @@ class Triton(Kernel):
         )
         streamed = [q, tensors[3], *stats] if by_key else [k, v]
         by_engine = tiling.copy_engine and is_aligned(streamed[0]) and is_aligned(streamed[1])
-        getattr(self._programs, program)[(len(work) * batch * heads,)](
-            *(argument for tensor in tensors for argument in (tensor, *tensor.stride()[:3])),
-            *(self._describe(tensor, tiling.step) if by_engine else None for tensor in streamed),
-            *stats,
-            work,
-            spans,
-            batch,
-            q.shape[1],
-            k.shape[1],
-            q.shape[2],
-            m.scale,
-            *options,
-            q.shape[3],
-            v.shape[3],
-            _width(q),
-            _width(v),
-            tiling.own,
-            tiling.step,
+        descriptors = [self._describe(tensor, tiling.step) if by_engine else None for tensor in streamed]
+        strides = [stride for tensor in tensors for stride in tensor.stride()[:3]]
+        _, query_heads, queries, size = q.shape
+        _, key_heads, _, value_size = v.shape
+        sizes = size, value_size, _width(size), _width(value_size), tiling.own, tiling.step
+        scales = m.scale, m.softcap or 0.0, m.dropout_gain
+        getattr(self._programs, program)(
+            work.shape[0] * batch * heads,
+            (*tensors, *descriptors, *stats, work, spans, *options),
+            (*strides, batch, query_heads, key_heads, queries, *scales, *sizes),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
 
     def _describe(self, tensor: Tensor, rows: int) -> Any:
-        tile = [1, rows] if tensor.dim() == 2 else [1, 1, rows, _width(tensor)]
-        return self._descriptor(tensor, tensor.shape, tensor.stride(), tile)
+        shape = tensor.shape
+        tile = [1, rows] if len(shape) == 2 else [1, 1, rows, _width(shape[3])]
+        return self._descriptor(tensor, shape, tensor.stride(), tile)
 
 
-def _width(tensor: Tensor) -> int:
-    return max(16, 1 << (tensor.shape[3] - 1).bit_length())
+def _width(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def _tilings(q: Tensor, v: Tensor, modified: bool) -> Tilings:
@@ -173,10 +166,10 @@ def work_tables(blocks: list[Block], rows: int, tile: int, by_key: bool) -> tupl
 
 
 def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> tuple[Any, ...]:
-    """The programs' arguments for modifiers. Most are switched at run time, to keep variants few."""
+    """The programs' tensors for modifiers. Most are switched at run time, to keep variants few."""
     tensors = m.alibi, m.real_queries, m.real_keys, m.seed
     if not m.softcap and m.mask is None and all(tensor is None for tensor in tensors):
-        return (None,) * 11
+        return (None,) * 9
     numbers = (
         *(tensor is not None for tensor in tensors),
         q.shape[2],
@@ -192,7 +185,7 @@ def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> tuple[Any, .
     kinds = torch.float32, torch.bool, torch.bool, torch.int64
     present = (_absent(kind, q.device) if t is None else t for t, kind in zip(tensors, kinds, strict=True))
     settings = _settings(numbers, q.device)
-    return settings, *blocks.tokens(q.device), *present, m.mask, m.mask_grad, m.softcap or 0.0, m.dropout_gain
+    return settings, *blocks.tokens(q.device), *present, m.mask, m.mask_grad
 
 
 def _broadcast_strides(tensor: Tensor | None, dims: int) -> list[int]:

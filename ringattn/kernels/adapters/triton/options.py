@@ -51,11 +51,11 @@ def _mask_offsets(strides, batch, head, row, key):
 
 @triton.jit
 def modify(score, visible, options, mask, batch, head, q, k):
-    """Scores in base 2 with -inf where hidden, their slope through the softcap, and dropout's factor."""
-    settings, _, _, alibi, real_q, real_k, seed, softcap, gain = options
+    """Scores in base 2 with -inf where hidden, their slope through the softcap, and 0 where dropped."""
+    settings, _, _, alibi, real_q, real_k, seed, softcap = options
     row, q_index, k_index, q_position, k_position, mask_row = _tokens(options, batch, q, k)
     slope = tl.full(score.shape, 1.0, tl.float32)
-    factor = tl.full(score.shape, 1.0, tl.float32)
+    kept = tl.full(score.shape, 1.0, tl.float32)
     if softcap != 0:
         x = score / softcap
         # The series keeps small scores exact, where the exponential form would cancel.
@@ -87,8 +87,8 @@ def modify(score, visible, options, mask, batch, head, q, k):
             _mix(line ^ (head + tl.load(settings + FIRST_HEAD)).to(tl.uint32)) ^ q_index.to(tl.uint32)
         )
         bits = _mix(line ^ _mix((tl.load(seed + 1) ^ k_index).to(tl.uint32)))
-        factor = tl.where(bits >= tl.load(settings + THRESHOLD).to(tl.uint32), gain, 0.0)
-    return tl.where(visible, score * LOG2E, -INF), slope, factor
+        kept = tl.where(bits >= tl.load(settings + THRESHOLD).to(tl.uint32), 1.0, 0.0)
+    return tl.where(visible, score * LOG2E, -INF), slope, kept
 
 
 @triton.jit

@@ -21,18 +21,21 @@ from ringattn.kernels.adapters.triton.tiles import (
     table_row,
     tile_start,
 )
+from ringattn.triton_program import Program
 
-_program = triton.jit(
+_jit = triton.jit(
     do_not_specialize=["batches", "heads", "key_heads", "queries"],
     do_not_specialize_on_alignment=["lse", "alibi", "mask", "mask_grad"],
 )
 
 
-@_program
+@Program
+@_jit
 def forward(
-    q, q_sb, q_sh, q_st, k, k_sb, k_sh, k_st, v, v_sb, v_sh, v_st, out, out_sb, out_sh, out_st,
-    k_tiles, v_tiles, lse, work, spans, batches, heads, key_heads, queries, scale,
-    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad, softcap, gain,
+    q, k, v, out, k_tiles, v_tiles, lse, work, spans,
+    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad,
+    q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, out_sb, out_sh, out_st,
+    batches, heads, key_heads, queries, scale, softcap, gain,
     D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
@@ -59,8 +62,8 @@ def forward(
                     columns = left + tl.arange(0, STEP)[None, :]
                     visible = in_band(rows[:, None], columns, stop, span)
                     if MODIFIED:
-                        options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap, gain)
-                        score, _, factor = modify(
+                        options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap)
+                        score, _, kept = modify(
                             score * scale, visible, options, mask, batch, head, rows[:, None], columns
                         )
                     else:
@@ -75,23 +78,26 @@ def forward(
                 decay = tl.exp2(top - shift)
                 weight = weight * decay + tl.sum(p, 1)
                 if MODIFIED:
-                    p *= factor
+                    p *= kept
                 v_tile = stream(
                     v_tiles, v, v_sb, v_sh, v_st, batch, key_head, left, span[1], STEP, DV, WV, EDGE
                 )
                 total = dot(p, v_tile, total * decay[:, None])
                 top = new_top
-    total *= tl.where(weight == 0, 0.0, 1 / weight)[:, None]
+    # Dropout's gain comes last: rounded with the weights, it would bias them all one way.
+    total *= tl.where(weight == 0, 0.0, gain / weight)[:, None]
     store_tile(out + batch * out_sb + head * out_sh, out_st, start, stop, total, DV)
     tl.store(lse + (batch * heads + head) * queries + rows, (top + tl.log2(weight)) / LOG2E, rows < stop)
 
 
-@_program
+@Program
+@_jit
 def dq(
-    q, q_sb, q_sh, q_st, k, k_sb, k_sh, k_st, v, v_sb, v_sh, v_st, grad, grad_sb, grad_sh, grad_st,
-    out, out_sb, out_sh, out_st, dq, dq_sb, dq_sh, dq_st,
-    k_tiles, v_tiles, lse, stats, work, spans, batches, heads, key_heads, queries, scale,
-    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad, softcap, gain,
+    q, k, v, grad, out, dq, k_tiles, v_tiles, lse, stats, work, spans,
+    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad,
+    q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, grad_sb, grad_sh, grad_st,
+    out_sb, out_sh, out_st, dq_sb, dq_sh, dq_st,
+    batches, heads, key_heads, queries, scale, softcap, gain,
     D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
@@ -127,12 +133,12 @@ def dq(
                 score = dot(q_tile, tl.trans(k_tile))
                 dp = dot(grad_tile, tl.trans(v_tile))
                 if MODIFIED:
-                    options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap, gain)
+                    options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap)
                     visible = in_band(rows[:, None], columns, stop, span)
-                    score, slope, factor = modify(
+                    score, slope, kept = modify(
                         score * scale, visible, options, mask, batch, head, rows[:, None], columns
                     )
-                    ds = tl.exp2(score - shift[:, None]) * (dp * factor - mean[:, None])
+                    ds = tl.exp2(score - shift[:, None]) * (dp * kept * gain - mean[:, None])
                     if mask_grad is not None:
                         add_mask_gradient(
                             mask_grad, ds, visible, options, batch, head, rows[:, None], columns
@@ -147,12 +153,14 @@ def dq(
     store_tile(dq + batch * dq_sb + head * dq_sh, dq_st, start, stop, total * scale, D)
 
 
-@_program
+@Program
+@_jit
 def dkv(
-    q, q_sb, q_sh, q_st, k, k_sb, k_sh, k_st, v, v_sb, v_sh, v_st, grad, grad_sb, grad_sh, grad_st,
-    dk, dk_sb, dk_sh, dk_st, dv, dv_sb, dv_sh, dv_st,
-    q_tiles, grad_tiles, stats_tiles, stats, work, spans, batches, heads, key_heads, queries, scale,
-    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad, softcap, gain,
+    q, k, v, grad, dk, dv, q_tiles, grad_tiles, stats_tiles, stats, work, spans,
+    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad,
+    q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, grad_sb, grad_sh, grad_st,
+    dk_sb, dk_sh, dk_st, dv_sb, dv_sh, dv_st,
+    batches, heads, key_heads, queries, scale, softcap, gain,
     D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
@@ -197,14 +205,14 @@ def dkv(
                 score = dot(k_tile, tl.trans(q_tile))
                 dp = dot(v_tile, tl.trans(grad_tile))
                 if MODIFIED:
-                    options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap, gain)
+                    options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap)
                     visible = in_band(rows, columns[None, :], stop, span)
-                    score, slope, factor = modify(
+                    score, slope, kept = modify(
                         score * scale, visible, options, mask, batch, head, columns[None, :], rows
                     )
                     p = tl.exp2(score - shift)
-                    ds = p * (dp * factor - mean) * slope
-                    p *= factor
+                    ds = p * (dp * kept * gain - mean) * slope
+                    p *= kept
                 else:
                     p = tl.exp2(score * (scale * LOG2E) - shift)
                     if EDGE:
@@ -213,4 +221,4 @@ def dkv(
                 v_total = dot(p, grad_tile, v_total)
                 k_total = dot(ds, q_tile, k_total)
     store_tile(dk + batch * dk_sb + key_head * dk_sh, dk_st, start, stop, k_total * scale, D)
-    store_tile(dv + batch * dv_sb + key_head * dv_sh, dv_st, start, stop, v_total, DV)
+    store_tile(dv + batch * dv_sb + key_head * dv_sh, dv_st, start, stop, v_total * gain, DV)
