@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ringattn
+from ringattn.rows import Rows, pack
 from ringattn.testing import reference, run_on_ranks
 from tests.cases import (
     ON_GPU,
@@ -93,6 +94,16 @@ def test_cudnn_is_right_whatever_strides_came_before():
     for given in (other_strides, grad):
         grads = torch.autograd.grad(ringattn.attention(*inputs, kernel="cudnn"), inputs, given)
         assert max(error(result, right.double()) for result, right in zip(grads, truth, strict=True)) < 0.01
+
+
+def test_a_repeated_triton_launch_notices_another_alignment_or_dtype():
+    rows = Rows([(40, 70), (3, 9)])
+    for dtype in (torch.bfloat16, torch.float32):
+        for offset in (0, 0, 1, 1, 0):
+            k, v = (
+                torch.randn(offset + 2 * 4 * 70 * 32, device="cuda").to(dtype)[offset:].view(2, 1, 4, 70, 32)
+            )
+            assert torch.equal(pack([k, v], rows), rows.take(torch.cat([k, v], 3)).permute(2, 0, 1, 3))
 
 
 def test_the_unfused_kernel_warns_once_with_the_reason(recwarn):

@@ -34,6 +34,8 @@ class Modifiers(NamedTuple):
     first_head: int = 0
 
     def for_heads(self, heads: Range) -> "Modifiers":
+        if not heads[0] and self.alibi is None and self.mask is None and self.sinks is None:
+            return self
         sliced = {
             name: heads_of(tensor, heads)
             for name in ("alibi", "mask", "mask_grad", "sinks", "sinks_grad")

@@ -59,7 +59,8 @@ class Accumulator:
         if len(self._parts) == 1 and self._parts[0].rows.covers(self._shape[2]):
             only = self._parts[0]
             if into is None:
-                return only._replace(value=only.value.to(self._like.dtype))
+                dtype = self._like.dtype
+                return only if only.value.dtype == dtype else only._replace(value=only.value.to(dtype))
             copy_into(into, only.value)
             return only._replace(value=into)
         if into is None and self._owns_parts and len(self._parts) == 2 and suits_triton(self._like):

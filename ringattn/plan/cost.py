@@ -1,7 +1,7 @@
 """Predicted seconds of a forward and backward pass under each strategy, on the slowest rank.
 
 It uses nothing that could differ between ranks, not even which kernels they have. The constants
-are an H100's; only their ratios matter for the choice.
+are fitted to the benchmark on an H100; only their ratios matter for the choice.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,10 @@ FLOPS = 570e12
 MEMORY = 2.4e12  # Bytes a second that copies and merges read or write.
 LATENCY = 10e-6  # Of one transfer.
 CALL = 60e-6  # What the GPU loses to one more kernel call, forward and backward.
-HOST_CALL, HOST_STEP = 350e-6, 450e-6  # Python's time for the whole call, and for each step or round.
+ROUND = 9e-9  # What it loses for each token to one more round of heads, whose last tiles run alone.
+# Python's time for the whole call, for a step of the ring, and for a round of Ulysses.
+HOST_CALL, HOST_STEP, HOST_ROUND = 800e-6, 700e-6, 1100e-6
+RAGGED = 2.2  # How much dearer calls and copies are with documents or a window.
 FORWARD = 2 / 7  # The forward pass's share of the arithmetic.
 ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to the ring's fixed memory.
 HEAD_GROUPS = (1, 2, 4, 8)
@@ -54,10 +57,10 @@ def ring(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
     largest = [int(plan.traffic[ranks, ranks - distance].max()) * key_bytes for distance in plan.distances]
     link = sum(largest) / speed + steps * LATENCY
     # Ranks wait for each other at every step, so each step lasts as long as its busiest rank's.
-    work = _work(plan, heads) * _step_imbalance(plan) + steps * (CALL + 7 * _query_pass(plan, heads))
+    work = _work(plan, heads) * _step_imbalance(plan) + steps * (2 * CALL + 16 * _query_pass(plan, heads))
     forward = max(FORWARD * work, link + FORWARD * work / (steps + 1))
-    backward = max((1 - FORWARD) * work + link / max(steps, 1), 2 * link)
-    seconds = max(forward + backward, HOST_CALL + steps * HOST_STEP)
+    backward = max((1 - FORWARD) * work + 2 * link / max(steps, 1), 2 * link)
+    seconds = max(forward + backward, HOST_CALL + steps * HOST_STEP * _raggedness(plan))
     return Estimate("ring", seconds, 1, _sent(plan, key_bytes), 2 * max(largest, default=0))
 
 
@@ -69,15 +72,23 @@ def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
 
     def estimate(groups: int) -> Estimate:
         link = largest / speed + groups * LATENCY
-        work = _work(plan, heads) + 2 * groups * CALL + 8 * _query_pass(plan, heads) + 6 * largest / MEMORY
+        calls = groups * (2 * CALL + ROUND * largest / key_bytes / 2)
+        copies = 8 * _query_pass(plan, heads) + 10 * largest / MEMORY
+        work = _work(plan, heads) + (calls + copies) * _raggedness(plan)
         local = work * _local_share(plan)
         remote = work - local
         forward = max(
             max(FORWARD * local, link / groups) + FORWARD * remote, link + FORWARD * remote / groups
         )
+        # Local blocks run beside the last return, and with several groups beside the first fetch too.
         ends = 2 * link / groups if groups > 1 else link + max(link, (1 - FORWARD) * local)
-        backward = max((1 - FORWARD) * remote + max(ends, (1 - FORWARD) * local), 2 * link)
-        seconds = max(forward + backward, HOST_CALL + 1.7 * groups * HOST_STEP)
+        backward = max(
+            (1 - FORWARD) * remote + max(ends, (1 - FORWARD) * local),
+            2 * link + (1 - FORWARD) * remote / groups,
+        )
+        seconds = max(
+            forward + backward, HOST_CALL + HOST_ROUND + 2 * (groups - 1) * HOST_STEP * _raggedness(plan)
+        )
         return Estimate(
             "allgather", seconds, groups, _sent(plan, key_bytes), min(largest, 2 * largest // groups)
         )
@@ -88,9 +99,7 @@ def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
 def ulysses(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
     own = _own_heads(heads, plan.size)
     work = sum(block.pairs for block in plan.mask.blocks) * own.flops_per_pair / FLOPS
-    options = (
-        _exchange(plan, own, speed, plan.size, n, work + n * CALL) for n in HEAD_GROUPS if n <= own.heads
-    )
+    options = (_exchange(plan, own, speed, plan.size, n, work) for n in HEAD_GROUPS if n <= own.heads)
     return min(options, key=_seconds)
 
 
@@ -116,14 +125,15 @@ def _own_heads(heads: Heads, ranks: int) -> Heads:
 
 def _exchange(plan: RingPlan, own: Heads, speed: float, ranks: int, groups: int, work: float) -> Estimate:
     """Ulysses' transfers and copies, in `groups` rounds around `work` seconds of attention."""
-    queries, keys = (ranks * max(map(_tokens, side)) * own.head_bytes for side in (plan.queries, plan.keys))
-    queries, keys, away = queries * own.heads, keys * own.key_heads, (ranks - 1) / ranks
-    busy = work + 8 * (queries + keys) / MEMORY
+    tokens, key_tokens = (ranks * max(map(_tokens, side)) for side in (plan.queries, plan.keys))
+    queries, keys = tokens * own.heads * own.head_bytes, key_tokens * own.key_heads * own.head_bytes
+    away = (ranks - 1) / ranks
+    busy = work + groups * CALL + (groups - 1) * tokens * ROUND + 13 * (queries + keys) / MEMORY
     link = away * (queries + keys) / speed + 3 * groups * LATENCY
     # In each pass the first round's arrival and the last round's return are not hidden.
     exposed = away * (queries / groups + keys / min(groups, own.key_heads)) / speed + 3 * LATENCY
     seconds = sum(max(share * busy + exposed, link) for share in (FORWARD, 1 - FORWARD))
-    seconds = max(seconds, HOST_CALL + 2 * groups * HOST_STEP)
+    seconds = max(seconds, HOST_CALL + groups * HOST_ROUND)
     return Estimate("ulysses", seconds, groups, round(2 * away * (queries + keys)))
 
 
@@ -165,9 +175,17 @@ def _local_share(plan: RingPlan) -> float:
     return own / (own + plan.traffic.sum(1).max())
 
 
+def _is_packed(plan: RingPlan) -> bool:
+    return len(plan.mask.blocks) > plan.mask.rows
+
+
+def _raggedness(plan: RingPlan) -> float:
+    return RAGGED if _is_packed(plan) or any(block.cut_left for block in plan.mask.blocks) else 1.0
+
+
 def _step_imbalance(plan: RingPlan) -> float:
     """Roughly, how unevenly the ranks' work falls on the ring's steps. Zigzag on one document gives 1."""
-    if len(plan.mask.blocks) <= plan.mask.rows or not plan.distances:
+    if not _is_packed(plan) or not plan.distances:
         return 1.0
     ranks = np.arange(plan.size)
     by_step = np.stack([plan.traffic[ranks, ranks - distance] for distance in plan.distances])

@@ -129,6 +129,9 @@ class Ring:
         grad_out, q, k, v, out, lse = self._flat(grad_out, q, k, v, out, lse)
         # It doubles the kernel calls, so it is worth a wait to learn that it is zero.
         grad_lse = self._flat(grad_lse)[0] if grad_lse is not None and grad_lse.any() else None
+        if self._is_one_call(q, k) and modifiers.sinks is None:
+            grads = self.local[0].backward(grad_out, grad_lse, q, k, v, out, lse, modifiers)
+            return [self._unflat(batch, grad.to(q.dtype)) for grad in grads]
         groups = self._head_groups(q, k)
         fetched = self._fetch(k, v, groups)
         dq = [self._total(q, _of_heads(q.shape, g.queries)) for g in groups]
@@ -187,15 +190,23 @@ class Ring:
         )
         return [self._unflat(batch, grad) for grad in (grad_q, grad_k, grad_v)]
 
+    def _is_one_call(self, q: Tensor, k: Tensor) -> bool:
+        """Whether there is nothing to fetch or sum, as in most of Ulysses' rounds."""
+        if self.steps or len(self.local) != 1:
+            return False
+        return self.local[0].queries.covers(q.shape[2]) and self.local[0].keys.covers(k.shape[2])
+
     def _head_groups(self, q: Tensor, k: Tensor) -> list[HeadGroup]:
         return _head_groups(q.shape[1], k.shape[1], self.groups if self.steps else 1)
 
     def _fetch(self, k: Tensor, v: Tensor, groups: list[HeadGroup]) -> Iterator[Fetched]:
         """Starts the first fetch at once, and each later one as the one before it is asked for."""
+        if not self.steps:
+            return iter(())
         sizes = k.shape[3], v.shape[3]
 
         def start_each() -> Iterator[tuple[int, Step, Transfer]]:
-            for i, group in enumerate(groups if self.steps else ()):
+            for i, group in enumerate(groups):
                 own = [heads_of(k, group.keys), heads_of(v, group.keys)]
                 if len(self.steps) > 1:  # Packed once, since most steps send a slice.
                     own = [tokens_third(pack(own))]

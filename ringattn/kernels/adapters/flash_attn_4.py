@@ -26,7 +26,7 @@ class FlashAttn4(VarlenKernel):
         masks="varlen",
         options=("softcap",),
         tflops=630,
-        call_seconds=3e-4,
+        call_seconds=4e-4,
     )
 
     def __init__(
