@@ -84,6 +84,12 @@ def test_every_option_on_one_device(kernel):
     check_on_rank(None, case.but(mask=("learned", (False, True, True, True))))
 
 
+@pytest.mark.parametrize("whole", [(False, False, False, True), (False,) * 4], ids=["by key", "scalar"])
+def test_flex_learns_a_broadcast_bias(whole):
+    case = BF16.but(queries=Side(100), sizes=(32, 32), mask=("learned", whole), sinks=True)
+    check_on_rank(None, case.but(options={"mask_mod": checkerboard}))
+
+
 def test_cudnn_is_right_whatever_strides_came_before():
     q, k, v, grad = (torch.randn(2, 4, 256, 64, device="cuda", dtype=torch.bfloat16) for _ in range(4))
     inputs = [tensor.requires_grad_() for tensor in (q, k, v)]
@@ -158,6 +164,8 @@ def summed_loss_on_rank(mesh, kernel):
 
     results = with_gradients(attend, *(sharder.shard(tensor, 2) for tensor in (q, k, v)))
     results |= {name: sharder.unshard(results[name], 2) for name in ("dq", "dk", "dv")}
+    if mesh.get_rank():  # The ranks may share a GPU, which has no room for a reference each.
+        return None
     alone = with_gradients(lambda *qkv: ringattn.attention(*qkv, kernel=kernel), q, k, v)
     return error_ratios(results, alone, with_gradients(reference, q.double(), k.double(), v.double()))
 

@@ -128,7 +128,8 @@ def _exchange(plan: RingPlan, own: Heads, speed: float, ranks: int, groups: int,
     tokens, key_tokens = (ranks * max(map(_tokens, side)) for side in (plan.queries, plan.keys))
     queries, keys = tokens * own.heads * own.head_bytes, key_tokens * own.key_heads * own.head_bytes
     away = (ranks - 1) / ranks
-    busy = work + groups * CALL + (groups - 1) * tokens * ROUND + 13 * (queries + keys) / MEMORY
+    uneven = _is_packed(plan) or any(block.cut_right for block in plan.mask.blocks)
+    busy = work + groups * CALL + (groups - 1) * tokens * ROUND * uneven + 13 * (queries + keys) / MEMORY
     link = away * (queries + keys) / speed + 3 * groups * LATENCY
     # In each pass the first round's arrival and the last round's return are not hidden.
     exposed = away * (queries / groups + keys / min(groups, own.key_heads)) / speed + 3 * LATENCY

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
 
 from torch import Tensor
 
 from ringattn.comm import Group
 from ringattn.plan.ranges import Range
-from ringattn.rows import Rows, copy_into, pack, tokens_first, unpack
+from ringattn.rows import Rows, copy_into, pack, unpack
 
 Spans = tuple[Range, ...]  # The heads that go to, or come from, each rank.
 
@@ -75,9 +74,9 @@ class Shuffle:
         transfer = self.group.exchange(pack(tensors, self.outward).view(-1), by_token, by_head)
 
         def finish() -> None:
-            for part, heads in _pairs(transfer.wait(), targets, spans, by_head, each_rank=add):
+            for part, heads in _pairs(transfer.wait(), targets, spans, by_head):
                 if add:
-                    heads.add_(part)
+                    heads.add_(part.sum(1, keepdim=True, dtype=heads.dtype))
                 else:
                     copy_into(heads, part)
 
@@ -91,31 +90,36 @@ class Shuffle:
 
 
 def _pairs(
-    buffer: Tensor, tensors: Sequence[Tensor], spans: Spans, counts: list[int], each_rank: bool = False
+    buffer: Tensor, tensors: Sequence[Tensor], spans: Spans, counts: list[int]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching views of a flat buffer and the tensors: one for all ranks, if evenly spaced heads allow."""
+    """Matching views of a flat buffer and the tensors: one for all ranks, if evenly spaced heads allow.
+
+    They are `[spans, ranks that share a span, tokens, batch, heads, size]`; a tensor's has one sharer.
+    """
     batch, _, tokens, _ = tensors[0].shape
     sizes = [tensor.shape[3] for tensor in tensors]
     if not buffer.numel():
         return
-    if not each_rank and (step := _step(spans)) is not None:
-        (first, last), ranks = spans[0], len(spans)
-        parts = buffer.view(ranks, tokens, batch, last - first, -1).split_with_sizes(sizes, 4)
-        for part, tensor in zip(parts, tensors, strict=True):
-            by_batch, by_head, by_token, by_size = tensor.stride()
-            strides = step * by_head, by_token, by_batch, by_head, by_size
-            yield part, tensor.as_strided(part.shape, strides, tensor.storage_offset() + first * by_head)
-        return
-    for chunk, (first, last) in zip(buffer.split_with_sizes(counts), spans, strict=True):
+    if spacing := _spacing(spans):
+        (sharers, step), chunks = spacing, [(buffer, spans[0])]
+    else:
+        (sharers, step), chunks = (1, 0), list(zip(buffer.split_with_sizes(counts), spans, strict=True))
+    for chunk, (first, last) in chunks:
         if first < last:
-            parts = chunk.view(tokens, batch, last - first, -1).split_with_sizes(sizes, 3)
-            yield from (
-                (part, tokens_first(t[:, first:last])) for part, t in zip(parts, tensors, strict=True)
+            parts = chunk.view(-1, sharers, tokens, batch, last - first, sum(sizes)).split_with_sizes(
+                sizes, 5
             )
+            for part, tensor in zip(parts, tensors, strict=True):
+                by_batch, by_head, by_token, by_size = tensor.stride()
+                shape = part.shape[0], 1, *part.shape[2:]
+                strides = step * by_head, 0, by_token, by_batch, by_head, by_size
+                yield part, tensor.as_strided(shape, strides, tensor.storage_offset() + first * by_head)
 
 
 @lru_cache(maxsize=1024)
-def _step(spans: Spans) -> int | None:
-    steps = {(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(spans)}
-    start_step, stop_step = min(steps)
-    return start_step if len(steps) == 1 and start_step == stop_step >= 0 else None
+def _spacing(spans: Spans) -> tuple[int, int] | None:
+    """How many successive ranks share each span, and the step to the next, if both are constant."""
+    (first, last), sharers = spans[0], spans.count(spans[0])
+    step = spans[sharers][0] - first if sharers < len(spans) else last - first
+    even = tuple((first + i // sharers * step, last + i // sharers * step) for i in range(len(spans)))
+    return (sharers, step) if spans == even and step >= last - first and not len(spans) % sharers else None

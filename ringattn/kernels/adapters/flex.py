@@ -181,23 +181,23 @@ def _spans(blocks: list[Block], queries: int) -> np.ndarray:
     return spans
 
 
+def _lookup(tensor: Tensor) -> Callable[..., Tensor]:
+    """Broadcast dimensions go: Inductor cannot differentiate constant indices beside loaded ones."""
+    dims = tuple(dim for dim, size in enumerate(tensor.shape) if size > 1)
+    table = tensor.squeeze() if dims else tensor.flatten()
+    return lambda *indices: table[tuple(indices[dim] for dim in dims) if dims else indices[0] * 0]
+
+
 def callbacks(
     tables: _Tables, modifiers: Modifiers, bias: Tensor | None, q: Tensor
 ) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """All the modifiers as one `mask_mod` and one `score_mod`, of the rows of the padded q and k."""
     queries, keys, spans = tables.queries, tables.keys, tables.spans
-    softcap, alibi, user_mask, user_score = (
-        modifiers.softcap,
-        modifiers.alibi,
-        modifiers.mask_mod,
-        modifiers.score_mod,
-    )
+    softcap, user_mask, user_score = modifiers.softcap, modifiers.mask_mod, modifiers.score_mod
     real_queries, real_keys = modifiers.real_queries, modifiers.real_keys
-    boolean = modifiers.mask if bias is None else None
+    tensors = modifiers.alibi, bias, modifiers.mask if bias is None else None
+    slope_at, bias_at, shown_at = (None if tensor is None else _lookup(tensor) for tensor in tensors)
     first_head = torch.full((), modifiers.first_head, dtype=torch.int32, device=q.device)
-
-    def at(tensor: Tensor, *indices: Tensor) -> Tensor:
-        return tensor[tuple(i if size > 1 else i * 0 for size, i in zip(tensor.shape, indices, strict=True))]
 
     def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         visible = (spans[0][0][i] <= j) & (j < spans[0][1][i])
@@ -208,8 +208,8 @@ def callbacks(
             visible = visible & real_queries[b, queries[INDEX][i]]
         if real_keys is not None:
             visible = visible & real_keys[b, keys[INDEX][j]]
-        if boolean is not None:
-            visible = visible & at(boolean, b, h, queries[MASK_ROW][i], keys[INDEX][j])
+        if shown_at is not None:
+            visible = visible & shown_at(b, h, queries[MASK_ROW][i], keys[INDEX][j])
         if user_mask is not None:
             visible = visible & user_mask(b, h + first_head, queries[INDEX][i], keys[INDEX][j])
         return visible
@@ -218,10 +218,10 @@ def callbacks(
         b = b + queries[BATCH_ROW][i]
         if softcap:
             score = softcap * torch.tanh(score / softcap)
-        if alibi is not None:
-            score = score - at(alibi, b, h) * (queries[POSITION][i] - keys[POSITION][j]).abs()
-        if bias is not None:
-            score = score + at(bias, b, h, queries[MASK_ROW][i], keys[INDEX][j])
+        if slope_at is not None:
+            score = score - slope_at(b, h) * (queries[POSITION][i] - keys[POSITION][j]).abs()
+        if bias_at is not None:
+            score = score + bias_at(b, h, queries[MASK_ROW][i], keys[INDEX][j])
         if user_score is not None:
             score = user_score(score, b, h + first_head, queries[INDEX][i], keys[INDEX][j])
         return score
