@@ -86,7 +86,7 @@ def test_every_option_on_one_device(kernel):
 
 @pytest.mark.parametrize("whole", [(False, False, False, True), (False,) * 4], ids=["by key", "scalar"])
 def test_flex_learns_a_broadcast_bias(whole):
-    case = BF16.but(queries=Side(100), sizes=(32, 32), mask=("learned", whole), sinks=True)
+    case = Case(Side(100), dtype=torch.float32, sizes=(32, 32), mask=("learned", whole), sinks=True)
     check_on_rank(None, case.but(options={"mask_mod": checkerboard}))
 
 
@@ -181,17 +181,17 @@ def test_summed_loss_under_allgather(ranks, kernel):
 LARGE = 8192, 2, 32, 128
 
 
-def large_hybrid_on_rank(mesh, options):
+def large_hybrid_on_rank(mesh, options, folder):
     sharder = ringattn.ZigzagSharder(grid("cuda", 4, 2), LARGE[0])
     shards = [sharder.shard(tensor, 0) for tensor in whole_inputs(LARGE)]
     results = with_gradients(
         lambda *qkv: ringattn.attention(*qkv, sharder, strategy="hybrid", **options), *shards
     )
-    return sharder.indices.cpu(), {name: result.cpu() for name, result in results.items()}
+    torch.save((sharder.indices, results), folder / str(mesh.get_rank()))  # A pipe would be slow.
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_large_hybrid(is_causal):
+def test_large_hybrid(is_causal, tmp_path):
     inputs = whole_inputs(LARGE)
     by_head = [
         with_gradients(
@@ -205,9 +205,11 @@ def test_large_hybrid(is_causal):
         options = {"is_causal": is_causal, "kernel": kernel, "layout": "sbhd"}
         alone = with_gradients(lambda *qkv, options=options: ringattn.attention(*qkv, **options), *inputs)
         results = {name: torch.empty_like(tensor) for name, tensor in alone.items()}
-        for indices, shards in run_on_ranks(large_hybrid_on_rank, 8, options):
+        run_on_ranks(large_hybrid_on_rank, 8, options, tmp_path)
+        for rank in range(8):
+            indices, shards = torch.load(tmp_path / str(rank), map_location="cuda:0")
             for name, shard in shards.items():
-                results[name][indices] = shard.cuda()
+                results[name][indices] = shard
         torch.testing.assert_close(results, alone, atol=2.5e-2, rtol=2.5e-2)
         ratios = error_ratios(results, alone, truth)
         print(f"largest error over one device's: {max(ratios.values()):.2f}")

@@ -57,7 +57,8 @@ def ring(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
     largest = [int(plan.traffic[ranks, ranks - distance].max()) * key_bytes for distance in plan.distances]
     link = sum(largest) / speed + steps * LATENCY
     # Ranks wait for each other at every step, so each step lasts as long as its busiest rank's.
-    work = _work(plan, heads) * _step_imbalance(plan) + steps * (2 * CALL + 16 * _query_pass(plan, heads))
+    each_step = (2 * CALL + 16 * _query_pass(plan, heads)) * _raggedness(plan)
+    work = _work(plan, heads) * _step_imbalance(plan) + steps * each_step
     forward = max(FORWARD * work, link + FORWARD * work / (steps + 1))
     backward = max((1 - FORWARD) * work + 2 * link / max(steps, 1), 2 * link)
     seconds = max(forward + backward, HOST_CALL + steps * HOST_STEP * _raggedness(plan))

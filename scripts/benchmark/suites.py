@@ -140,7 +140,7 @@ def step(options: Options) -> Iterator[Row]:
 
 def packs(options: Options) -> Iterator[Row]:
     """Packed documents: means over packs, each new to the process and planned once in 32 layers."""
-    effort = options.effort(repeats=2, burst=0.008, budget=0.03, forward=False, plan_every=LAYERS)
+    effort = options.effort(repeats=2, burst=0.016, budget=0.03, forward=False, plan_every=LAYERS)
     for workload, lengths in DOCUMENTS.items():
         shortest, longest = (max(length // options.shrink, 1) for length in lengths)
         for empty in options.cells(64 * K, kernel="auto", workload=workload):

@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 from importlib import import_module
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ class Tiling(NamedTuple):
     step: int  # Rows of the other side that it takes at a time.
     warps: int
     stages: int
-    copy_engine: bool = False  # Hopper's.
+    copy_engine: bool = False  # Hopper's. Its descriptors cost host time, so it must gain more than that.
 
 
 class Tilings(NamedTuple):
@@ -30,7 +29,7 @@ class Tilings(NamedTuple):
     dkv: Tiling
 
 
-_HOPPER = Tilings(Tiling(64, 64, 4, 3, True), Tiling(128, 64, 8, 3, True), Tiling(64, 64, 4, 2, True))
+_HOPPER = Tilings(Tiling(64, 64, 4, 3, True), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2, True))
 _MODEST = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))
 _SMALL = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
 
@@ -103,12 +102,12 @@ class Triton(Kernel):
         tiling = getattr(self._tilings or _tilings(q, v, options[0] is not None), program)
         by_key = program == "dkv"
         batch, heads, rows, _ = (k if by_key else q).shape
-        work, spans = blocks.derive(
-            (by_key, tiling.own, q.device),
-            lambda: [
-                upload(table, q.device) for table in work_tables(blocks.blocks, rows, tiling.own, by_key)
-            ],
-        )
+
+        def tables() -> tuple[Tensor, ...]:
+            work, spans = work_tables(blocks.blocks, rows, tiling.own, by_key)
+            return upload(np.concatenate([work, spans]), q.device).split_with_sizes([len(work), len(spans)])
+
+        work, spans = blocks.derive((by_key, tiling.own, q.device), tables)
         streamed = [q, tensors[3], *stats] if by_key else [k, v]
         by_engine = tiling.copy_engine and is_aligned(streamed[0]) and is_aligned(streamed[1])
         descriptors = [self._describe(tensor, tiling.step) if by_engine else None for tensor in streamed]
@@ -155,14 +154,24 @@ def work_tables(blocks: list[Block], rows: int, tile: int, by_key: bool) -> tupl
     for block in blocks:
         for i in range(place[block.q_start], place[block.q_stop]):
             covering[i].append(block)
-    work: list[tuple[int, ...]] = []
-    spans: list[tuple[int, ...]] = []
-    for (start, stop), own in zip(pairwise(cuts), covering, strict=True):
-        for top in range(start, stop, tile):
-            cost = sum(min(b.k_stop, top + tile + b.high) - max(b.k_start, top + b.low) for b in own)
-            work.append((-cost, top, min(top + tile, stop), len(spans), len(spans) + len(own)))
-        spans += [block[2:] for block in own]
-    return np.array(sorted(work), dtype=np.int32)[:, 1:], np.array(spans, dtype=np.int32)
+    spans = np.array([block[2:] for own in covering for block in own], dtype=np.int32)
+    edges, ends = np.array(cuts), np.cumsum([0, *map(len, covering)])
+    tiles = -(-np.diff(edges) // tile)
+    cut = np.repeat(np.arange(len(tiles)), tiles)
+    top = edges[cut] + tile * _count_each(tiles)
+    work = np.stack([top, np.minimum(top + tile, edges[cut + 1]), ends[cut], ends[cut + 1]], axis=1)
+
+    walks = np.diff(ends)[cut]
+    item = np.repeat(np.arange(len(work)), walks)
+    start, stop, low, high = spans[ends[cut][item] + _count_each(walks)].T
+    lengths = np.minimum(stop, top[item] + tile + high) - np.maximum(start, top[item] + low)
+    cost = np.bincount(item, lengths, len(work))
+    return work[np.argsort(-cost, kind="stable")].astype(np.int32), spans
+
+
+def _count_each(counts: np.ndarray) -> np.ndarray:
+    """From 0 up to each count, end to end."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
 def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> tuple[Any, ...]:
