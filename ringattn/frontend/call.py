@@ -42,7 +42,10 @@ class Call:
         self.choice = build.choose(settings.strategy, queries, plan, heads, self.kernel.supports.lse)
         self.one_mask_row = shapes.has_one_row(mask, queries)
         self.mask_rows = 1 if self.one_mask_row else q.shape[2]
-        with_lse = settings.return_lse or settings.compiled
+        # A bias that is the same for every key. Its gradient is worked out here, from the results.
+        learned = mask if settings.needs_gradient("attn_mask") and objects.score_mod is None else None
+        self.shifts_rows = learned is not None and learned.shape[-1:] in ((), (1,))
+        with_lse = settings.return_lse or settings.compiled or self.shifts_rows
         self.strategy = build.build(
             self.choice,
             queries,
@@ -69,7 +72,8 @@ class Call:
         q, k, v = self._inputs(tensors)
         if isinstance(self.strategy, Ring):
             return *self.strategy.forward(q, k, v, self._modifiers(tensors, objects)), []
-        return self.strategy.forward(q, k, v, self._modifiers(tensors, objects))
+        out, lse, kept = self.strategy.forward(q, k, v, self._modifiers(tensors, objects))
+        return out, lse, [] if self.shifts_rows else kept
 
     def backward(
         self,
@@ -82,7 +86,11 @@ class Call:
     ) -> list[Tensor | None]:
         """Gradients of query, key, value, attn_mask and sinks, from what `forward` kept or its `results`."""
         modifiers = self._with_gradients(self._modifiers(tensors, objects))
-        grad_out = self._total(_for_kernels(grad_out, self.padded[0]))
+        grad_out, mask_grad = _for_kernels(grad_out, self.padded[0]), modifiers.mask_grad
+        if self.shifts_rows:
+            mask_grad = _shift_gradient(grad_out, grad_lse, *results, modifiers.sinks)
+            modifiers = modifiers._replace(mask_grad=None)
+        grad_out = self._total(grad_out)
         if self.settings.return_lse:
             # Always made, because whether a rank has one must not decide what the ranks exchange.
             grad_lse = (
@@ -102,28 +110,21 @@ class Call:
             kept = kept or self.strategy.keep_again(*self._inputs(tensors), *results, modifiers)
             dq, dk, dv = self.strategy.backward(grad_out, grad_lse, kept, self.key_shape, modifiers)
             if self.strategy.group.rank:  # Each of them got the replicated tokens' gradients; one keeps them.
-                mask_grad = None if self.one_mask_row else modifiers.mask_grad
+                by_row = None if self.one_mask_row else modifiers.mask_grad
                 for grad, rows in zip(
-                    (dq, mask_grad, dk, dv), (self.replicated[i] for i in (0, 0, 1, 1)), strict=True
+                    (dq, by_row, dk, dv), (self.replicated[i] for i in (0, 0, 1, 1)), strict=True
                 ):
                     if grad is not None and rows.count:
                         grad.index_fill_(2, rows.on(grad.device), 0)
         if self.sign != 1:
             dq = dq * self.sign
-        if modifiers.mask_grad is not None and self._softmax_ignores_bias(modifiers):
-            modifiers.mask_grad.zero_()  # What the kernels summed is only their rounding.
         return [
             dq,
             dk,
             dv,
-            _like(modifiers.mask_grad, tensors.attn_mask),
+            _like(mask_grad, tensors.attn_mask),
             _like(modifiers.sinks_grad, tensors.sinks),
         ]
-
-    def _softmax_ignores_bias(self, m: Modifiers) -> bool:
-        """Whether the bias adds one number to a whole row, and nothing else sees the row's level."""
-        level_counts = self.settings.return_lse or m.sinks is not None or m.score_mod is not None
-        return m.mask is not None and m.mask.shape[3] == 1 and not level_counts
 
     def _inputs(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = tensors[:3]
@@ -317,6 +318,20 @@ def _for_kernels(tensor: Tensor, padded: Tensor | None) -> Tensor:
     if aligned and 0 not in tensor.stride():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _shift_gradient(
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, sinks: Tensor | None
+) -> Tensor:
+    """Of a number added to all of a row's scores, which only the sink and the log-sum-exp can feel.
+
+    Summed from each score's gradient, it would cancel to little but the kernel's rounding.
+    """
+    sunk = torch.zeros_like(lse) if sinks is None else (sinks.unsqueeze(2) - lse).exp()
+    grad = sunk * (grad_out.to(lse.dtype) * out).sum(3)
+    if grad_lse is not None:
+        grad += (1 - sunk) * grad_lse
+    return grad.masked_fill((lse == -torch.inf) | (sunk == 1), 0).unsqueeze(3)
 
 
 def _like(grad: Tensor | None, tensor: Tensor | None) -> Tensor | None:
