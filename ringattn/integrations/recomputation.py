@@ -7,15 +7,13 @@ backward was called inside one.
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
-import torch
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import Function, FunctionCtx
 
 from ringattn.torch_private import open_checkpoints
-
-_APPLY = torch.autograd.Function.apply.__code__
 
 
 def running_checkpoints() -> list[Any]:
@@ -25,13 +23,26 @@ def running_checkpoints() -> list[Any]:
     its node, or as its frame if it keeps the node out of its forward.
     """
     found = open_checkpoints()
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_back is not None:
-        if frame.f_back.f_code is _APPLY:
+    frame, forwards = inspect.currentframe(), _autograd_forwards()
+    while frame is not None:
+        if id(frame.f_code) in forwards:
             values = (v[0] if isinstance(v, tuple) and v else v for v in frame.f_locals.values())
             found.append(next((value for value in values if isinstance(value, FunctionCtx)), frame))
         frame = frame.f_back
     return found
+
+
+def _autograd_forwards() -> set[int]:
+    """The ids of every autograd function's forward code. In torch 2.16 `apply` leaves no frame."""
+    classes = Function.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return {id(_code(cls.forward)) for cls in classes}
+
+
+@lru_cache(maxsize=4096)
+def _code(function: Callable[..., Any]) -> CodeType | None:
+    return getattr(inspect.unwrap(function), "__code__", None)
 
 
 def recompute_inside(checkpoint: Any, context: Callable[[], AbstractContextManager]) -> None:

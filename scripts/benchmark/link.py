@@ -104,6 +104,9 @@ class EmulatedGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return BACKEND
 
+    def _get_backend(self, device: Any) -> Any:
+        return self  # torch 2.16 asks it whether sends can be batched
+
     @property
     def group_name(self) -> Any:
         return self._name
