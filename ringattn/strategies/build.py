@@ -33,13 +33,17 @@ def plan_of(queries: Sharding, keys: Sharding, window: tuple[int, int], bottom_r
     return queries.cache[key]
 
 
-def choose(name: str, sharding: Sharding, plan: RingPlan, heads: cost.Heads, has_lse: bool) -> Choice:
-    group = sharding.group
+def check_mesh(name: str, group: Group) -> None:
     if group.axes and name != "auto" and (name == "hybrid") != (len(group.axes) == 2):
         raise ValueError(
             f"strategy={name!r} does not fit a {len(group.axes)}-D mesh: 'hybrid' takes a 2-D mesh of shape "
             "(ring, Ulysses), and 'ring', 'allgather' and 'ulysses' a 1-D one. 'auto' takes either."
         )
+
+
+def choose(name: str, sharding: Sharding, plan: RingPlan, heads: cost.Heads, has_lse: bool) -> Choice:
+    group = sharding.group
+    check_mesh(name, group)
     if group.size == 1:
         return Choice("ring", 1, "there is one rank, so nothing moves", [])
     whole_queries, whole_keys = plan.mask.queries.all_replicated, plan.mask.keys.all_replicated
