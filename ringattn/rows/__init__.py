@@ -9,7 +9,6 @@ from ringattn.rows.layout import (
     empty_output,
     heads_of,
     is_aligned,
-    tokens_first,
     tokens_third,
     upload,
 )
@@ -23,7 +22,6 @@ __all__ = [
     "heads_of",
     "is_aligned",
     "pack",
-    "tokens_first",
     "tokens_third",
     "unpack",
     "upload",

@@ -11,7 +11,7 @@ from ringattn.plan.ranges import Range, coalesce, length
 from ringattn.rows.layout import tokens_first, tokens_third, upload
 
 
-def expand(ranges: Sequence[Range]) -> np.ndarray:
+def expand(ranges: Sequence[Range] | np.ndarray) -> np.ndarray:
     """Every number in the ranges, in order."""
     starts, stops = np.array(ranges, dtype=np.int64).reshape(-1, 2).T
     sizes = stops - starts

@@ -57,7 +57,7 @@ class Cudnn(Kernel):
         q_bucket, k_bucket = _buckets(queries, keys, is_causal)
         if (q_bucket, k_bucket) == (queries, keys):
             return _forward(q, k, v, is_causal, scale)
-        total, rows = Accumulator(q, q.shape, softmax=True), Rows([(0, queries)])
+        total, rows = Accumulator(q, q.shape, softmax=True), Rows.all(queries)
         if k_bucket:
             out, lse = _forward(
                 _resized(q, q_bucket), _resized(k, k_bucket), _resized(v, k_bucket), is_causal, scale
@@ -92,7 +92,7 @@ class Cudnn(Kernel):
         dq, dk, dv = (Accumulator(tensor, tensor.shape) for tensor in (q, k, v))
 
         def add(grads: tuple[Tensor, ...], start: int, stop: int) -> None:
-            dq.add(Rows([(0, queries)]), grads[0][:, :, :queries])
+            dq.add(Rows.all(queries), grads[0][:, :, :queries])
             for total, grad in zip((dk, dv), grads[1:], strict=True):
                 total.add(Rows([(start, stop)]), grad[:, :, : stop - start])
 

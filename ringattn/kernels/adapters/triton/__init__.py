@@ -12,7 +12,7 @@ from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support, c
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.blocks import Block
-from ringattn.rows import empty_output, is_aligned, upload
+from ringattn.rows import empty_output, expand, is_aligned, upload
 
 
 class Tiling(NamedTuple):
@@ -158,20 +158,14 @@ def work_tables(blocks: list[Block], rows: int, tile: int, by_key: bool) -> tupl
     edges, ends = np.array(cuts), np.cumsum([0, *map(len, covering)])
     tiles = -(-np.diff(edges) // tile)
     cut = np.repeat(np.arange(len(tiles)), tiles)
-    top = edges[cut] + tile * _count_each(tiles)
+    top = edges[cut] + tile * expand(np.stack([np.zeros_like(tiles), tiles], axis=1))
     work = np.stack([top, np.minimum(top + tile, edges[cut + 1]), ends[cut], ends[cut + 1]], axis=1)
 
-    walks = np.diff(ends)[cut]
-    item = np.repeat(np.arange(len(work)), walks)
-    start, stop, low, high = spans[ends[cut][item] + _count_each(walks)].T
+    item = np.repeat(np.arange(len(work)), np.diff(ends)[cut])
+    start, stop, low, high = spans[expand(work[:, 2:])].T
     lengths = np.minimum(stop, top[item] + tile + high) - np.maximum(start, top[item] + low)
     cost = np.bincount(item, lengths, len(work))
     return work[np.argsort(-cost, kind="stable")].astype(np.int32), spans
-
-
-def _count_each(counts: np.ndarray) -> np.ndarray:
-    """From 0 up to each count, end to end."""
-    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
 def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> tuple[Any, ...]:
