@@ -3,7 +3,7 @@
 The attention operators of `torch.ops.aten` are private too; each lives in its kernel's adapter.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from inspect import currentframe
 from traceback import walk_stack
@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import _CheckpointFrame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,6 +25,7 @@ _AUTOGRAD_AND_VMAP = (
     "FuncTorchDynamicLayerFrontMode",
     "FuncTorchDynamicLayerBackMode",
 )
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
 def next_autograd_number() -> int:
@@ -50,6 +52,30 @@ def outside_operator() -> Iterator[None]:
             key = getattr(torch._C.DispatchKey, name)
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
+
+
+def as_inside_operator() -> AbstractContextManager[None]:
+    """Switch off autograd and its tracking of views, as the dispatcher does inside an operator."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+class OperatorWatcher(TorchDispatchMode):
+    """While it is entered, each of this thread's operators goes to its `__torch_dispatch__`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes seconds.
+
+
+def changes_an_argument(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def is_watched(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether a mode, a tracer or a tensor subclass expects to see the operators on these tensors."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def many_compiles() -> AbstractContextManager[None]:

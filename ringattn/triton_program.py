@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringattn.replay import constant, launched
+
 _LAUNCHES_KEPT = 4096
 
 
@@ -41,7 +43,9 @@ class Program:
         with torch.cuda.device(device):
             if compiled := self._compiled.get(key):
                 compiled[programs, 1, 1](*tensors, *numbers)
-                return
-            if len(self._compiled) >= _LAUNCHES_KEPT:
-                self._compiled.clear()
-            self._compiled[key] = self.kernel[(programs,)](*tensors, *numbers, **options)
+            else:
+                if len(self._compiled) >= _LAUNCHES_KEPT:
+                    self._compiled.clear()
+                first_launch = constant(self.kernel[(programs,)])
+                compiled = self._compiled[key] = first_launch(*tensors, *numbers, **options)
+        launched(compiled[programs, 1, 1], *tensors, *numbers)

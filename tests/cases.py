@@ -3,7 +3,7 @@
 import inspect
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import ringattn
+from ringattn.replay import replayed
 from ringattn.strategies import build
 from ringattn.testing import reference, run_on_ranks
 
@@ -53,6 +54,7 @@ class Case:
     lse: bool = False
     head_groups: int | None = None
     seed: int = 0
+    replayed: bool = False  # Whether a call on other values comes first, so that this one plays its tape.
 
     but = replace
 
@@ -183,7 +185,6 @@ def expected(case, device=DEVICE):
 
 def actual(mesh, case, device=DEVICE):
     """Whole results on every rank: outputs unsharded, and the ranks' shares of each gradient summed."""
-    inputs, grads = make_inputs(case, device)
     own_mesh = mesh_for(mesh, case.strategy, case.ring_ranks)
     sharder = make_sharder(own_mesh, case.queries, case.seed)
     kv_sharder = case.keys and make_sharder(own_mesh, case.keys, case.seed + 1)
@@ -193,12 +194,12 @@ def actual(mesh, case, device=DEVICE):
         tensor = sharder.shard(tensor, 2).permute(order).contiguous()
         return tensor[0] if case.layout == "thd" else tensor
 
-    def attend(query, key, value, **tensors):
+    def attend(query, key, value, unshard=sharder.unshard, **tensors):
         if case.mask and case.mask[1][2]:
             tensors["attn_mask"] = sharder.shard(tensors["attn_mask"], 2)
         qkv = local(query, sharder), local(key, kv_sharder or sharder), local(value, kv_sharder or sharder)
         before = [tensor.detach().clone() for tensor in qkv]
-        with head_groups(case.head_groups):
+        with head_groups(case.head_groups), replaying() if case.replayed else nullcontext():
             result = ringattn.attention(
                 *qkv,
                 sharder,
@@ -214,10 +215,17 @@ def actual(mesh, case, device=DEVICE):
         out = result[0] if case.lse else result
         assert out.dtype == case.dtype
         out = (out[None] if case.layout == "thd" else out).permute([order.index(d) for d in range(4)])
-        out = sharder.unshard(out, 2)
-        return (out, sharder.unshard(result[1], 2)) if case.lse else out
+        return (unshard(out, 2), unshard(result[1], 2)) if case.lse else unshard(out, 2)
 
-    results = differentiate(case, inputs, grads, attend)
+    def in_place(shard, dim):
+        """As `unshard` but with zeros for the other ranks' tokens, which spares the traffic."""
+        shape = *shard.shape[:dim], case.queries.length, *shard.shape[dim + 1 :]
+        return shard.new_zeros(shape).index_copy(dim, sharder.indices, shard)
+
+    if case.replayed:
+        other = case.but(seed=case.seed + 1)
+        differentiate(other, *make_inputs(other, device), partial(attend, unshard=in_place))
+    results = differentiate(case, *make_inputs(case, device), attend)
     for name, result in results.items():
         if name.endswith(".grad") and mesh is not None:
             results[name] = result.double().contiguous()
@@ -233,6 +241,11 @@ def head_groups(count):
         if count
         else nullcontext()
     )
+
+
+def replaying():
+    """Calls that are first made in this context keep tapes on the CPU too."""
+    return patch.object(replayed, "DEVICES", ("cpu", "cuda"))
 
 
 def assert_matches(case, results, truth):

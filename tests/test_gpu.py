@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
 TORCH_KERNELS = ("cudnn", "torch_flash", "efficient")
 CAUSAL = {"is_causal": True}
-BF16 = Case(Side(512), dtype=torch.bfloat16, heads=(8, 2), sizes=(128, 128))
+BF16 = Case(Side(512), dtype=torch.bfloat16, heads=(8, 2), sizes=(128, 128), replayed=True)
 
 
 def require(kernel):

@@ -80,6 +80,7 @@ def draw_case(random):
         lse=sometimes(),
         head_groups=random.choice([None, 2, 3]),
         seed=random.randint(0, 1000),
+        replayed=sometimes(0.5),
     )
 
 

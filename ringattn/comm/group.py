@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ringattn.replay import opaque
+
 Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
 
 
@@ -27,16 +29,32 @@ class Axis(NamedTuple):
     spread: int  # The widest gap between global ranks along this dimension, anywhere in the mesh.
 
 
-class Transfer:
-    """An exchange under way. It keeps what is sent alive until it has been waited for."""
+class _Pending:
+    """An all-to-all that has started. It keeps its buffers alive until it has been waited for."""
 
-    def __init__(self, received: Tensor, work: dist.Work | None = None, sent: Tensor | None = None) -> None:
-        self._received, self._work, self._sent = received, work, sent
+    def __init__(
+        self, received: Tensor, send: Tensor, counts: tuple[list[int], list[int]], group: dist.ProcessGroup
+    ) -> None:
+        self._buffers = received, send
+        self._work = dist.all_to_all_single(received, send, *counts, group, async_op=True)
+
+    def wait(self) -> None:
+        self._work.wait()
+
+
+_start, _wait = opaque(_Pending), opaque(_Pending.wait)
+
+
+class Transfer:
+    """An exchange under way."""
+
+    def __init__(self, received: Tensor, pending: _Pending | None = None) -> None:
+        self._received, self._pending = received, pending
 
     def wait(self) -> Tensor:
-        if self._work is not None:
-            self._work.wait()
-            self._work = self._sent = None
+        if self._pending is not None:
+            _wait(self._pending)
+            self._pending = None
         return self._received
 
 
@@ -165,5 +183,4 @@ def _all_to_all(
     group: dist.ProcessGroup, send: Tensor, send_counts: list[int], receive_counts: list[int]
 ) -> Transfer:
     received = send.new_empty((sum(receive_counts), *send.shape[1:]))
-    work = dist.all_to_all_single(received, send, receive_counts, send_counts, group, async_op=True)
-    return Transfer(received, work, send)
+    return Transfer(received, _start(received, send, (receive_counts, send_counts), group))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from ringattn.kernels.modifiers import Modifiers
 from ringattn.merge import wide
 from ringattn.plan import cost
 from ringattn.plan.sequence import Mask
+from ringattn.replay import Replayed
 from ringattn.rows import Rows, is_aligned, upload
 from ringattn.sharders.describe import describe
 from ringattn.sharders.sharding import Sharding
@@ -67,15 +69,38 @@ class Call:
         scale = q.shape[3] ** -0.5 if settings.scale is None else settings.scale
         # Kernels take the largest score before scaling it, so the sign goes into the query.
         self.scale, self.sign = abs(scale) or 1.0, int(np.sign(scale))
+        # Callbacks may be new objects at each call, and a tape would keep the first.
+        repeats = objects.mask_mod is None and objects.score_mod is None
+        self._forwards, self._backwards = (Replayed(q.device, repeats) for _ in range(2))
 
     def forward(self, tensors: Tensors, objects: Objects) -> tuple[Tensor, Tensor, list[Tensor]]:
+        return self._forwards(lambda *own: self._forward(Tensors(*own), objects), *tensors)
+
+    def backward(
+        self,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        saved: Sequence[Any],
+        objects: Objects,
+    ) -> list[Tensor | None]:
+        """Gradients of query, key, value, attn_mask and sinks.
+
+        `saved` is the fields of `Tensors`, the output, the log-sum-exp, and then what `forward` kept.
+        """
+
+        def run(grad_out: Tensor, grad_lse: Tensor | None, *saved: Any) -> list[Tensor | None]:
+            return self._backward(grad_out, grad_lse, Tensors(*saved[:7]), objects, saved[7:9], saved[9:])
+
+        return self._backwards(run, grad_out, grad_lse, *saved)
+
+    def _forward(self, tensors: Tensors, objects: Objects) -> tuple[Tensor, Tensor, list[Tensor]]:
         q, k, v = self._inputs(tensors)
         if isinstance(self.strategy, Ring):
             return *self.strategy.forward(q, k, v, self._modifiers(tensors, objects)), []
         out, lse, kept = self.strategy.forward(q, k, v, self._modifiers(tensors, objects))
         return out, lse, [] if self.shifts_rows else kept
 
-    def backward(
+    def _backward(
         self,
         grad_out: Tensor,
         grad_lse: Tensor | None,
@@ -84,7 +109,6 @@ class Call:
         results: tuple[Tensor, Tensor],
         kept: Sequence[Tensor],
     ) -> list[Tensor | None]:
-        """Gradients of query, key, value, attn_mask and sinks, from what `forward` kept or its `results`."""
         modifiers = self._with_gradients(self._modifiers(tensors, objects))
         grad_out, mask_grad = _for_kernels(grad_out, self.padded[0]), modifiers.mask_grad
         if self.shifts_rows:
@@ -171,9 +195,8 @@ class Call:
         """Each rank has only its share of the gradient of a replicated query's output."""
         if not self.replicated[0].count:
             return grad
-        rows, grad = self.replicated[0].on(grad.device), grad.clone()
-        grad[:, :, rows] = self.group.all_reduce(grad[:, :, rows])
-        return grad
+        rows = self.replicated[0].on(grad.device)
+        return grad.index_copy(2, rows, self.group.all_reduce(grad.index_select(2, rows)))
 
     def _check_nothing_merges(self, tensors: Tensors, mask: Mask) -> None:
         ring = self.strategy if isinstance(self.strategy, Ring) else self.strategy.ring

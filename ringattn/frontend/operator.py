@@ -1,7 +1,7 @@
 """The whole distributed call as one opaque operator, `torch.ops.ringattn.attention`, and its autograd.
 
 `torch.compile` and selective checkpointing then see one node, the same on a sharder's first call
-as on later ones.
+as on later ones. With no one watching, the call goes round the dispatcher, which is slow.
 """
 
 from collections.abc import Sequence
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from ringattn import handles
 from ringattn.frontend.arguments import Objects, Settings, Tensors
-from ringattn.frontend.call import must_compare, resolve
+from ringattn.frontend.call import Call, must_compare, resolve
 from ringattn.merge import wide
 from ringattn.rows import copy_into, empty_output
+from ringattn.sharders.sharding import Sharding
+from ringattn.torch_private import as_inside_operator, is_watched
 
 _TENSORS = (
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? sinks, Tensor? alibi_slopes, "
@@ -43,13 +45,23 @@ _library.define(
 )
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-    tensors, settings = Tensors(*arguments[:7]), Settings(*arguments[10:])
-    queries, keys, objects = (None if handle is None else handles.held(handle) for handle in arguments[7:10])
-    objects = objects or Objects()
+def _held(given: Sequence[Tensor | None]) -> tuple[Sharding | None, Sharding | None, Objects]:
+    queries, keys, objects = [None if handle is None else handles.held(handle) for handle in given]
+    return queries, keys, objects or Objects()
+
+
+def _run(
+    tensors: Tensors, queries: Sharding | None, keys: Sharding | None, objects: Objects, settings: Settings
+) -> tuple[Tensor, Tensor, list[Tensor], Call]:
     with _no_autocast(tensors.query):
         call = resolve(tensors, queries, keys, settings, objects)
-        out, lse, kept = call.forward(tensors, objects)
+        return *call.forward(tensors, objects), call
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    tensors, settings = Tensors(*arguments[:7]), Settings(*arguments[10:])
+    queries, keys, objects = _held(arguments[7:10])
+    out, lse, kept, call = _run(tensors, queries, keys, objects, settings)
     if settings.compiled:
         # A compiled graph fixes its outputs' shapes and strides, and what is kept depends on the sharder.
         out, lse, kept = _canonical(out), lse.clone(memory_format=torch.contiguous_format), []
@@ -57,10 +69,10 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
-    out, lse, handle, grad_out, grad_lse, _ = arguments[7:]
+    handle, grad_out, grad_lse, _ = arguments[9:]
     call, objects = handles.held(handle)
     with _no_autocast(grad_out):
-        grads = call.backward(grad_out, grad_lse, Tensors(*arguments[:7]), objects, (out, lse), ())
+        grads = call.backward(grad_out, grad_lse, arguments[:9], objects)
     return [*map(_canonical, grads[:3]), *(grad.contiguous() for grad in grads[3:] if grad is not None)]
 
 
@@ -119,13 +131,19 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         tensors, settings = arguments[:7], arguments[10]
-        out, lse, handle, kept = torch.ops.ringattn.attention.default(*arguments[:10], *settings)
         ctx.settings = settings
-        if settings.compiled:
-            ctx.save_for_backward(*tensors, out, lse, handle)
-            return out, lse
+        if settings.compiled or is_watched(tensors) or torch.overrides.has_torch_function(tensors):
+            out, lse, handle, kept = torch.ops.ringattn.attention.default(*arguments[:10], *settings)
+            if settings.compiled:
+                ctx.save_for_backward(*tensors, out, lse, handle)
+                return out, lse
+            ctx.call, ctx.objects = handles.held(handle)
+        else:
+            queries, keys, objects = _held(arguments[7:10])
+            with as_inside_operator():
+                out, lse, kept, ctx.call = _run(Tensors(*tensors), queries, keys, objects, settings)
+            ctx.objects = objects
         ctx.set_materialize_grads(False)
-        ctx.call, ctx.objects = handles.held(handle)
         ctx.out_shape = out.shape
         # Ulysses keeps its own heads of all tokens, which replace this rank's shards.
         ctx.save_for_backward(
@@ -156,7 +174,5 @@ class Attention(torch.autograd.Function):
             if grad_out is None:
                 grad_out = torch.zeros(ctx.out_shape, dtype=ctx.call.dtype, device=ctx.call.problem.device)
             with _no_autocast(grad_out):
-                grads = ctx.call.backward(
-                    grad_out, grad_lse, Tensors(*saved[:7]), ctx.objects, saved[7:9], saved[9:]
-                )
+                grads = ctx.call.backward(grad_out, grad_lse, saved, ctx.objects)
         return *grads, *(None,) * 6

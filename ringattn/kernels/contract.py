@@ -98,6 +98,7 @@ class Kernel:
     name: str = "custom"
     supports: Support = Support()
     lse_fault: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
+    _shows_its_work = False  # Whether a tape can record inside it, rather than call it again.
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """`forward(q, k, v, *, is_causal, scale)` gives the output and its natural-log log-sum-exp.

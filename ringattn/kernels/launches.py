@@ -16,6 +16,7 @@ from ringattn.kernels.modifiers import Modifiers
 from ringattn.merge import wide
 from ringattn.plan.blocks import Block, rectangles_and_triangles, strips
 from ringattn.plan.ranges import Range, intersect
+from ringattn.replay import opaque
 from ringattn.rows import Rows, upload
 
 TokenTables = Callable[
@@ -66,9 +67,14 @@ class Launch:
     keys: Rows
     mask: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        self._forward, self._backward = self.kernel.forward, self.kernel.backward
+        if not self.kernel._shows_its_work:
+            self._forward, self._backward = opaque(self._forward), opaque(self._backward)
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers) -> tuple[Tensor, Tensor | None]:
         k, v = self._keys(k, q), self._keys(v, q)
-        return self.kernel.forward(self.queries.take(q), k, v, **self._keywords(modifiers))
+        return self._forward(self.queries.take(q), k, v, **self._keywords(modifiers))
 
     def backward(
         self,
@@ -84,13 +90,13 @@ class Launch:
         key_heads, keywords = k.shape[1], self._keywords(modifiers)
         k, v = self._keys(k, q), self._keys(v, q)
         grad_out, q, out, lse = map(self.queries.take, (grad_out, q, out, lse))
-        dq, dk, dv = self.kernel.backward(grad_out, q, k, v, out, lse, **keywords)
+        dq, dk, dv = self._backward(grad_out, q, k, v, out, lse, **keywords)
         if grad_lse is not None:
             # A kernel gives each score the gradient p * (grad_out . v - grad_out . out). With no
             # values and a made-up output that is p * grad_lse, which most kernels cannot be told.
             unit, made_up = torch.zeros_like(grad_out), torch.zeros_like(out)
             unit[..., 0], made_up[..., 0] = 1, -self.queries.take(grad_lse)
-            more = self.kernel.backward(unit, q, k, torch.zeros_like(v), made_up, lse, **keywords)
+            more = self._backward(unit, q, k, torch.zeros_like(v), made_up, lse, **keywords)
             dq, dk = dq + more[0], dk + more[1]
         if k.shape[1] != key_heads:
             dk, dv = (

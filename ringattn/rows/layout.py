@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ringattn.plan.ranges import Range
+from ringattn.replay import constant
 
 
+@constant
 def upload(array: np.ndarray, device: torch.device | str) -> Tensor:
     """Copy a table to the device without making the host wait."""
     with torch.inference_mode(False):  # Tables are cached, and may later be saved for backward.

@@ -228,9 +228,8 @@ class Ring:
     def _merge_replicated(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """Each rank has met the replicated queries with its own keys. Only outputs and LSEs travel."""
         rows = self.replicated.on(out.device)
-        parts = self.group.all_gather(
-            torch.cat([out[:, :, rows].to(lse.dtype), lse[:, :, rows, None]], dim=3)
-        )
+        own = out.index_select(2, rows).to(lse.dtype), lse.index_select(2, rows).unsqueeze(3)
+        parts = self.group.all_gather(torch.cat(own, dim=3))
         merged, merged_lse = merge_stacked(parts[..., :-1], parts[..., -1])
         # Not in place: a lone part is a kernel's own result, which may be a view of an input.
         return out.index_copy(2, rows, merged.to(out.dtype)), lse.index_copy(2, rows, merged_lse)

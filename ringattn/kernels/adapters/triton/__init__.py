@@ -12,6 +12,7 @@ from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support, c
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.blocks import Block
+from ringattn.replay import constant, opaque
 from ringattn.rows import empty_output, expand, is_aligned, upload
 
 
@@ -38,6 +39,7 @@ class Triton(Kernel):
     """`tilings` overrides the tile sizes, which are tuned for the H100."""
 
     name = "triton"
+    _shows_its_work = True
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 99),
@@ -56,7 +58,7 @@ class Triton(Kernel):
 
     def load(self) -> None:
         self._programs = import_module(f"{__name__}.programs")
-        self._descriptor = import_module("triton.tools.tensor_descriptor").TensorDescriptor
+        self._descriptor = opaque(import_module("triton.tools.tensor_descriptor").TensorDescriptor)
 
     def misfit(self, problem: Problem) -> str | None:
         if problem.deterministic and "attn_mask gradient" in problem.options:
@@ -203,5 +205,6 @@ def _settings(numbers: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 @lru_cache
+@constant
 def _absent(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros(2, dtype=dtype, device=device)
