@@ -220,7 +220,7 @@ def actual(mesh, case, device=DEVICE):
     def in_place(shard, dim):
         """As `unshard` but with zeros for the other ranks' tokens, which spares the traffic."""
         shape = *shard.shape[:dim], case.queries.length, *shard.shape[dim + 1 :]
-        return shard.new_zeros(shape).index_copy(dim, sharder.indices, shard)
+        return shard.new_zeros(shape).index_copy(dim, sharder.indices.to(device), shard)
 
     if case.replayed:
         other = case.but(seed=case.seed + 1)
