@@ -57,7 +57,7 @@ def milliseconds(mesh: DeviceMesh, kind: str, boundaries: list[int], at_once: bo
     plan = plan_of(sharding, sharding, CAUSAL, False)
     choose("auto", sharding, plan, HEADS, True)
     plan.local_stage(sharding.group.rank)
-    plan.remote_stages(sharding.group.rank, at_once=at_once)
+    plan.remote_stages(sharding.group.rank, plan.size if at_once else 1)
     return (time.process_time() - start) * 1e3
 
 

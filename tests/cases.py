@@ -52,7 +52,7 @@ class Case:
     alibi: int = 0  # The number of its dimensions.
     sinks: bool = False
     lse: bool = False
-    head_groups: int | None = None
+    schedule: dict = field(default_factory=dict)  # What to change in the cost model's.
     seed: int = 0
     replayed: bool = False  # Whether a call on other values comes first, so that this one plays its tape.
 
@@ -199,7 +199,7 @@ def actual(mesh, case, device=DEVICE):
             tensors["attn_mask"] = sharder.shard(tensors["attn_mask"], 2)
         qkv = local(query, sharder), local(key, kv_sharder or sharder), local(value, kv_sharder or sharder)
         before = [tensor.detach().clone() for tensor in qkv]
-        with head_groups(case.head_groups), replaying() if case.replayed else nullcontext():
+        with scheduled(**case.schedule), replaying() if case.replayed else nullcontext():
             result = ringattn.attention(
                 *qkv,
                 sharder,
@@ -233,14 +233,15 @@ def actual(mesh, case, device=DEVICE):
     return results
 
 
-def head_groups(count):
-    """Small problems never pipeline by themselves, so overrule the cost model."""
+def scheduled(**changes):
+    """Small problems are never cut as large ones are, so overrule the cost model."""
     choose = build.choose
-    return (
-        patch.object(build, "choose", lambda *a: choose(*a)._replace(head_groups=count))
-        if count
-        else nullcontext()
-    )
+
+    def overruled(*arguments):
+        choice = choose(*arguments)
+        return choice._replace(schedule=choice.schedule._replace(**changes))
+
+    return patch.object(build, "choose", overruled)
 
 
 def replaying():

@@ -90,7 +90,7 @@ def test_on_one_document_it_is_as_good_as_zigzag(tokens, ranks):
     uneven = tokens % (2 * ranks) > 0  # Then the two may round differently, by a token a rank.
     assert max(ours.pairs) <= max(zigzag.pairs) + uneven * tokens
     assert ours.traffic.sum() <= zigzag.traffic.sum() + uneven * ranks**2
-    assert all(len(stage.blocks) == 1 for stage in ours.remote_stages(ranks // 2, at_once=False))
+    assert all(len(stage.blocks) == 1 for stage in ours.remote_stages(ranks // 2, 1))
 
 
 @on_ranks(3)

@@ -74,11 +74,11 @@ def test_blocks_cover_each_visible_pair_once_with_the_keys_that_were_sent(random
     keys, k_placement, k_facts = draw_side(random, *shape) if random.random() < 0.3 else side
     window = tuple(random.choice([-1, -1, 0, random.randint(0, 40)]) for _ in "lr")
     mask = Mask(queries, keys, window, random.random() < 0.5)
-    plan, at_once = RingPlan(mask, q_placement, k_placement), random.random() < 0.5
+    plan, ranks_a_step = RingPlan(mask, q_placement, k_placement), random.choice([1, 2, ranks])
     visible = visible_pairs(mask, q_facts, k_facts)
 
     own_keys = [held(keys, ranges, mask.rows) for ranges in k_placement]
-    stages = [plan.remote_stages(rank, at_once=at_once) for rank in range(ranks)]
+    stages = [plan.remote_stages(rank, ranks_a_step) for rank in range(ranks)]
     assert len({len(own) for own in stages}) == 1
     sent = [
         [np.split(own_keys[r][expand(s.send)], np.cumsum(s.send_counts)) for s in stages[r]]
@@ -93,7 +93,7 @@ def test_blocks_cover_each_visible_pair_once_with_the_keys_that_were_sent(random
         for step, stage in enumerate(stages[rank]):
             parts = [sent[owner][step][rank] for owner in range(ranks)]
             assert [len(part) for part in parts] == stage.receive_counts
-            assert at_once or np.count_nonzero(stage.receive_counts) <= 1
+            assert np.count_nonzero(stage.receive_counts) <= ranks_a_step
             received = np.concatenate(parts)
             work.append((stage, received if stage.reorder is None else received[expand(stage.reorder)]))
         fetched = [token for _, tokens in work[1:] for token in tokens]

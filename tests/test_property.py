@@ -14,6 +14,7 @@ from tests.cases import LAYOUTS, ON_GPU, STRATEGIES, TOLERANCE, Case, Side, chec
 SHARDERS = ("equipartition", "zigzag", "per_document", "balanced", "scattered")
 # A GPU compiles for each head size, and has larger tiles to cross.
 SIZES = [(32, 32), (32, 32), (32, 32), (20, 24)] if ON_GPU else [(8, 8), (8, 8), (5, 5), (8, 3), (4, 16)]
+SCHEDULES = {"head_groups": [1, 2, 3], "ranks_a_step": [1, 2, 8], "overlap": [0, 3, 7]}
 LONGEST = 300 if ON_GPU else 40
 
 
@@ -78,7 +79,7 @@ def draw_case(random):
         alibi=random.randint(1, 2) if modified and sometimes(0.3) else 0,
         sinks=sometimes(),
         lse=sometimes(),
-        head_groups=random.choice([None, 2, 3]),
+        schedule={name: random.choice(values) for name, values in SCHEDULES.items() if sometimes(0.7)},
         seed=random.randint(0, 1000),
         replayed=sometimes(0.5),
     )

@@ -164,7 +164,13 @@ def test_a_mode_sees_the_function_itself():
 @on_ranks(4)
 def test_a_repeated_call_plays_both_passes(mesh, strategy):
     packed = Side(37, "balanced", [0, 3, 30, 37], [[1] * 37, [i % 5 > 0 for i in range(37)]])
-    plain = Case(Side(32), strategy=strategy, options={"is_causal": True}, head_groups=2, replayed=True)
+    plain = Case(
+        Side(32),
+        strategy=strategy,
+        options={"is_causal": True},
+        schedule={"head_groups": 2, "overlap": 7},
+        replayed=True,
+    )
     options = {"dropout_p": 0.25, "softcap": 2.0, "window_size": (9, 2)}
     for case in (
         plain,

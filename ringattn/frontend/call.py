@@ -57,6 +57,7 @@ class Call:
             self.kernel,
             with_lse=with_lse,
             one_mask_row=self.one_mask_row,
+            keep=settings.gradients > 0 and not settings.compiled,
         )
         if not self.kernel.supports.lse:
             self._check_nothing_merges(tensors, plan.mask)
@@ -76,6 +77,14 @@ class Call:
     def forward(self, tensors: Tensors, objects: Objects) -> tuple[Tensor, Tensor, list[Tensor]]:
         return self._forwards(lambda *own: self._forward(Tensors(*own), objects), *tensors)
 
+    def to_save(
+        self, tensors: Sequence[Any], out: Tensor, lse: Tensor, kept: list[Tensor]
+    ) -> tuple[Any, ...]:
+        if kept and not isinstance(self.strategy, Ring):
+            # Ulysses keeps its own heads of all tokens, which replace this rank's shards.
+            return None, None, None, *tensors[3:], None, None, *kept
+        return *tensors, out, lse, *kept
+
     def backward(
         self,
         grad_out: Tensor,
@@ -94,10 +103,7 @@ class Call:
         return self._backwards(run, grad_out, grad_lse, *saved)
 
     def _forward(self, tensors: Tensors, objects: Objects) -> tuple[Tensor, Tensor, list[Tensor]]:
-        q, k, v = self._inputs(tensors)
-        if isinstance(self.strategy, Ring):
-            return *self.strategy.forward(q, k, v, self._modifiers(tensors, objects)), []
-        out, lse, kept = self.strategy.forward(q, k, v, self._modifiers(tensors, objects))
+        out, lse, kept = self.strategy.forward(*self._inputs(tensors), self._modifiers(tensors, objects))
         return out, lse, [] if self.shifts_rows else kept
 
     def _backward(
@@ -128,7 +134,7 @@ class Call:
 
         if isinstance(self.strategy, Ring):
             dq, dk, dv = self.strategy.backward(
-                grad_out, grad_lse, *self._inputs(tensors), *results, modifiers
+                grad_out, grad_lse, *self._inputs(tensors), *results, modifiers, kept
             )
         else:
             kept = kept or self.strategy.keep_again(*self._inputs(tensors), *results, modifiers)

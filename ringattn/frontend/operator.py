@@ -145,10 +145,7 @@ class Attention(torch.autograd.Function):
             ctx.objects = objects
         ctx.set_materialize_grads(False)
         ctx.out_shape = out.shape
-        # Ulysses keeps its own heads of all tokens, which replace this rank's shards.
-        ctx.save_for_backward(
-            *((None,) * 3 + tensors[3:] + (None, None, *kept) if kept else (*tensors, out, lse))
-        )
+        ctx.save_for_backward(*ctx.call.to_save(tensors, out, lse, kept))
         return out, lse
 
     @staticmethod

@@ -99,6 +99,7 @@ class Kernel:
     supports: Support = Support()
     lse_fault: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
     _shows_its_work = False  # Whether a tape can record inside it, rather than call it again.
+    _any_stream = False  # Whether two of its calls may run at once, each on the stream that was current.
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """`forward(q, k, v, *, is_causal, scale)` gives the output and its natural-log log-sum-exp.

@@ -43,10 +43,18 @@ class Heads(NamedTuple):
         return self.batch * (self.head_size + self.value_size) * self.itemsize
 
 
+class Schedule(NamedTuple):
+    """How a strategy cuts its work into steps."""
+
+    head_groups: int = 1
+    ranks_a_step: int = 1  # That a ring fetches from.
+    overlap: int = 0  # Whether successive steps' kernels run side by side.
+
+
 class Estimate(NamedTuple):
     strategy: str
     seconds: float
-    head_groups: int = 1
+    schedule: Schedule = Schedule()
     sent: int = 0  # Bytes, by the rank that sends most.
     fetched: int = 0  # Bytes of remote keys that one rank holds at once.
 
@@ -62,7 +70,7 @@ def ring(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
     forward = max(FORWARD * work, link + FORWARD * work / (steps + 1))
     backward = max((1 - FORWARD) * work + 2 * link / max(steps, 1), 2 * link)
     seconds = max(forward + backward, HOST_CALL + steps * HOST_STEP * _raggedness(plan))
-    return Estimate("ring", seconds, 1, _sent(plan, key_bytes), 2 * max(largest, default=0))
+    return Estimate("ring", seconds, Schedule(), _sent(plan, key_bytes), 2 * max(largest, default=0))
 
 
 def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
@@ -91,7 +99,11 @@ def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
             forward + backward, HOST_CALL + HOST_ROUND + 2 * (groups - 1) * HOST_STEP * _raggedness(plan)
         )
         return Estimate(
-            "allgather", seconds, groups, _sent(plan, key_bytes), min(largest, 2 * largest // groups)
+            "allgather",
+            seconds,
+            Schedule(groups, plan.size),
+            _sent(plan, key_bytes),
+            min(largest, 2 * largest // groups),
         )
 
     return min((estimate(n) for n in HEAD_GROUPS if n <= heads.key_heads), key=_seconds)
@@ -136,7 +148,7 @@ def _exchange(plan: RingPlan, own: Heads, speed: float, ranks: int, groups: int,
     exposed = away * (queries / groups + keys / min(groups, own.key_heads)) / speed + 3 * LATENCY
     seconds = sum(max(share * busy + exposed, link) for share in (FORWARD, 1 - FORWARD))
     seconds = max(seconds, HOST_CALL + groups * HOST_ROUND)
-    return Estimate("ulysses", seconds, groups, round(2 * away * (queries + keys)))
+    return Estimate("ulysses", seconds, Schedule(groups), round(2 * away * (queries + keys)))
 
 
 def estimates(plan: RingPlan, heads: Heads, speed: float) -> list[Estimate]:

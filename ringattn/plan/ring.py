@@ -94,6 +94,11 @@ class RingPlan:
         return traffic
 
     @property
+    def fetches_a_halo(self) -> bool:
+        """Whether no rank fetches more than half a shard: little enough to keep for backward."""
+        return 2 * self.size * int(self.traffic.sum(1).max()) <= self.mask.rows * self.mask.keys.length
+
+    @property
     def sent(self) -> np.ndarray:
         """Keys that each rank sends: its own in both passes, and the gradients of those it fetched."""
         return 2 * self.traffic.sum(0) + self.traffic.sum(1)
@@ -120,11 +125,12 @@ class RingPlan:
         blocks = self._blocks(self.queries[rank], self.keys[rank], replicated_pairs=rank == 0)
         return Stage(blocks, [(piece.start, piece.stop) for piece in self.keys[rank]])
 
-    def remote_stages(self, rank: int, *, at_once: bool) -> list[Stage]:
-        """One stage a ring step, or one for them all."""
-        if at_once:
-            return [self._remote_stage(rank, self.distances)] if self.distances else []
-        return [self._remote_stage(rank, [distance]) for distance in self.distances]
+    def steps(self, ranks: int) -> list[list[int]]:
+        """The distances that each step fetches from, `ranks` at a time."""
+        return [self.distances[i : i + ranks] for i in range(0, len(self.distances), ranks)]
+
+    def remote_stages(self, rank: int, ranks_a_step: int) -> list[Stage]:
+        return [self._remote_stage(rank, distances) for distances in self.steps(ranks_a_step)]
 
     def _remote_stage(self, rank: int, distances: list[int]) -> Stage:
         send: list[Range] = []

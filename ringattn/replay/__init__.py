@@ -4,7 +4,7 @@ Every layer of a model makes the same call, and most of Python's time goes into 
 things again. A tape keeps the allocations, launches and transfers, and none of the deciding.
 """
 
-from ringattn.replay.recorder import constant, launched, opaque
+from ringattn.replay.recorder import constant, later, launched, opaque
 from ringattn.replay.replayed import Replayed
 
-__all__ = ["Replayed", "constant", "launched", "opaque"]
+__all__ = ["Replayed", "constant", "later", "launched", "opaque"]

@@ -22,6 +22,13 @@ T = TypeVar("T")
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
+# The same operators, at half the price of a call.
+_METHODS = {
+    _aten.clone.default: Tensor.clone,
+    _aten.copy_.default: Tensor.copy_,
+    _aten.index_select.default: Tensor.index_select,
+    _aten.view.dtype: Tensor.view,
+}
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 _PLAIN = (int, float, bool, str, type(None))
 
@@ -66,6 +73,19 @@ def launched(launch: Callable[..., None], *args: Any) -> None:
     """Note a launch that has been made. A tape gives it each tensor's address, which spares it a view."""
     if _current.recorder is not None:
         _current.recorder.add(launch, args, {}, None, addresses=True)
+
+
+class _Placeholder:
+    pass
+
+
+def later(function: Callable[..., Any], *args: Any) -> Any:
+    """A step that only a tape makes, given addresses. What this returns stands for its result in others."""
+    if _current.recorder is None:
+        return None
+    result = _Placeholder()
+    _current.recorder.add(function, args, {}, result, addresses=True)
+    return result
 
 
 class Recorder(OperatorWatcher):
@@ -119,9 +139,9 @@ class Recorder(OperatorWatcher):
             allocate = partial(torch.empty_strided, dtype=result.dtype, device=result.device)
             self.add(allocate, (result.shape, result.stride()), {}, result)
         elif changes_an_argument(operator):
-            self.add(operator, args, kwargs, None)
+            self.add(_METHODS.get(operator, operator), args, kwargs, None)
         elif not self._is_view(result, args[0]):
-            self.add(operator, args, kwargs, result)
+            self.add(_METHODS.get(operator, operator), args, kwargs, result)
         return result
 
     def _is_view(self, result: Any, source: Any) -> bool:
@@ -181,7 +201,7 @@ class Recorder(OperatorWatcher):
         if type(value) in _PLAIN:
             return None
         if isinstance(value, (tuple, list, dict)):
-            return self._container_getter(value)
+            return self._container_getter(value, address)
         if (slot := self._slot(value)) is None:
             return None
         self._last_use[slot] = len(self._steps)
@@ -195,10 +215,10 @@ class Recorder(OperatorWatcher):
             return itemgetter(slot)
         return lambda slots: slots[slot].as_strided(shape, strides, offset)
 
-    def _container_getter(self, container: Any) -> Getter | None:
+    def _container_getter(self, container: Any, address: bool) -> Getter | None:
         keys = list(container) if isinstance(container, dict) else None
         values = list(container.values() if isinstance(container, dict) else container)
-        getters = [self._getter(value) for value in values]
+        getters = [self._getter(value, address) for value in values]
         if not any(getters):
             return None
         every = [get or partial(_same, value) for get, value in zip(getters, values, strict=True)]

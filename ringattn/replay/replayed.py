@@ -1,6 +1,7 @@
 """Which tape fits a call."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ class Replayed:
     """Runs one function of tensors, which must depend on nothing else that changes."""
 
     def __init__(self, device: torch.device, wanted: bool = True) -> None:
-        self._index = -1 if device.index is None else device.index
+        self._gpu = device.index if device.type == "cuda" else None
         self._wanted = wanted and device.type in DEVICES
         self._tapes: dict[Any, Tape | None] = {}
         self._recordings_left = _RECORDINGS
@@ -31,7 +32,8 @@ class Replayed:
         key = _arrangement(inputs)
         tape = self._tapes.get(key)
         if tape is not None and not tape.outdated:
-            with torch.cuda.device(self._index):
+            # It selects the device, and restores the stream if a step raises on another.
+            with nullcontext() if self._gpu is None else torch.accelerator.current_stream(self._gpu):
                 return tape.play(inputs)
         if not self._recordings_left or (tape is None and key in self._tapes):
             return function(*inputs)

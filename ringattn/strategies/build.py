@@ -20,7 +20,7 @@ STRATEGIES = ("auto", "ring", "allgather", "ulysses", "hybrid")
 
 class Choice(NamedTuple):
     name: str
-    head_groups: int
+    schedule: cost.Schedule
     reason: str
     estimates: list[cost.Estimate]
 
@@ -45,21 +45,23 @@ def choose(name: str, sharding: Sharding, plan: RingPlan, heads: cost.Heads, has
     group = sharding.group
     check_mesh(name, group)
     if group.size == 1:
-        return Choice("ring", 1, "there is one rank, so nothing moves", [])
+        return Choice("ring", cost.Schedule(), "there is one rank, so nothing moves", [])
     whole_queries, whole_keys = plan.mask.queries.all_replicated, plan.mask.keys.all_replicated
     if (whole_queries or whole_keys) and (has_lse or not any(plan.mask.queries.replicated)):
-        return Choice("ring", 1, "queries or keys are replicated, so no key moves under any strategy", [])
+        return Choice(
+            "ring", cost.Schedule(), "queries or keys are replicated, so no key moves under any strategy", []
+        )
     speed = sharding.link_speed[-1] * 1e9
     if len(group.axes) == 2:
         estimate = cost.hybrid(plan, heads, sharding.link_speed[0] * 1e9, speed, group.shape[1])
-        return Choice("hybrid", estimate.head_groups, "the mesh is 2-D", [estimate])
+        return Choice("hybrid", estimate.schedule, "the mesh is 2-D", [estimate])
     estimates = cost.estimates(plan, heads, speed)
     reason = "it was asked for"
     if name == "auto" and not has_lse:
         name, reason = "ulysses", "the kernel gives no log-sum-exp to merge by"
     elif name == "auto":
         name, reason = cost.fastest(estimates).strategy, f"it is predicted fastest at {speed / 1e9:g} GB/s"
-    return Choice(name, next(e.head_groups for e in estimates if e.strategy == name), reason, estimates)
+    return Choice(name, next(e.schedule for e in estimates if e.strategy == name), reason, estimates)
 
 
 def build(
@@ -72,10 +74,11 @@ def build(
     *,
     with_lse: bool,
     one_mask_row: bool,
+    keep: bool,
 ) -> Ring | Ulysses:
     group = queries.group
     if choice.name in ("ring", "allgather"):
-        return Ring(group, plan, kernel, at_once=choice.name == "allgather", groups=choice.head_groups)
+        return Ring(group, plan, kernel, choice.schedule, keeps=keep and plan.fetches_a_halo)
 
     inner, outer = group.along(-1), group.along(0) if choice.name == "hybrid" else Group()
     if inner.size == 1:
@@ -90,6 +93,6 @@ def build(
         mask_rows = np.repeat(np.arange(inner.size), q_shuffle.counts)[q_shuffle.inward.positions]
     ring = Ring(outer, plan.pooled(inner.size), kernel, mask_rows=mask_rows)
     rounds = ulysses_rounds(
-        heads.heads, heads.key_heads, inner.size, choice.head_groups, share_keys=outer.size == 1
+        heads.heads, heads.key_heads, inner.size, choice.schedule.head_groups, share_keys=outer.size == 1
     )
-    return Ulysses(ring, rounds, q_shuffle, k_shuffle, mask_shuffle, with_lse)
+    return Ulysses(ring, rounds, q_shuffle, k_shuffle, mask_shuffle, with_lse, choice.schedule.overlap)

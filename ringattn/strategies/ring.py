@@ -1,12 +1,13 @@
 """Queries stay; the keys they need come to them, and the keys' gradients go straight back.
 
-Ring fetches from one rank a step. Allgather fetches from all at once, a group of heads a step.
+Ring fetches from a rank or two a step. Allgather fetches from all at once, a group of heads a step.
 Either way the next step's keys travel while this step's are computed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +18,17 @@ from ringattn.comm import Group, Transfer
 from ringattn.kernels.contract import Kernel
 from ringattn.kernels.launches import Launch, launches
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.merge import Accumulator, merge_stacked, wide
+from ringattn.merge import Accumulator, Part, merge_stacked, wide
+from ringattn.plan.cost import Schedule
 from ringattn.plan.heads import HeadGroup, head_groups
 from ringattn.plan.ranges import Range, length, union
 from ringattn.plan.ring import RingPlan, Stage
 from ringattn.rows import Rows, empty_output, heads_of, pack, tokens_third, unpack
+from ringattn.strategies.lanes import Lanes
 from ringattn.strategies.tokens import token_table
+
+
+Gradients = tuple[Launch, Sequence[Tensor]]
 
 
 class Step:
@@ -51,13 +57,13 @@ class Ring:
         group: Group,
         plan: RingPlan,
         kernel: Kernel,
+        schedule: Schedule = Schedule(),
         *,
-        at_once: bool = False,
-        groups: int = 1,
+        keeps: bool = False,
         mask_rows: np.ndarray | None = None,
     ) -> None:
-        """`groups` of heads are pipelined. `mask_rows` gives each query's row of `attn_mask`."""
-        self.group, self.groups, self.flatten = group, groups, plan.mask.rows > 1
+        """With `keeps`, backward is given the fetched keys. `mask_rows` is each query's row of `attn_mask`."""
+        self.group, self.schedule, self.keeps, self.flatten = group, schedule, keeps, plan.mask.rows > 1
         own = plan.queries[group.rank]
         queries = [(piece.start, piece.stop) for piece in own]
 
@@ -67,8 +73,8 @@ class Ring:
             )
 
         self.local = calls(plan.local_stage(group.rank))
-        self.steps = [Step(stage, calls(stage)) for stage in plan.remote_stages(group.rank, at_once=at_once)]
-        self.has_lse = kernel.supports.lse
+        self.steps = [Step(s, calls(s)) for s in plan.remote_stages(group.rank, schedule.ranks_a_step)]
+        self.has_lse, self._any_stream = kernel.supports.lse, kernel._any_stream
         # A user's kernel may return a view of an input, or keep its result.
         self._total = partial(Accumulator, owns_parts=kernel.supports.masks != "causal")
         self.replicated = Rows(p.rows(p.start, p.stop) for p in own if p.replicated and group.size > 1)
@@ -79,7 +85,15 @@ class Ring:
         """Whether any query is in two calls on this rank."""
         return not _disjoint([call.queries for call in self.local])
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers) -> tuple[Tensor, Tensor]:
+    def lanes(self, overlap: bool, modifiers: Modifiers) -> Lanes:
+        # Calls side by side would sum into the options' gradients at once.
+        sums = modifiers.mask_grad is not None or modifiers.sinks_grad is not None
+        return Lanes(overlap, streams=self._any_stream and not sums)
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Also returns each step's keys and values, if it keeps them."""
         batch = len(q)
         q, k, v = self._flat(q, k, v)
         shape = (*q.shape[:3], v.shape[3])
@@ -87,31 +101,32 @@ class Ring:
         fetched = self._fetch(k, v, groups)
         totals = [self._total(q, _of_heads(shape, g.queries), softmax=self.has_lse) for g in groups]
 
-        def add_to_each(rows: Rows, out: Tensor, lse: Tensor | None) -> None:
-            for group, total in zip(groups, totals, strict=True):
-                total.add(
-                    rows, heads_of(out, group.queries), None if lse is None else heads_of(lse, group.queries)
-                )
+        def add(first: int, last: int, parts: Iterable[Part]) -> None:
+            for rows, *results in parts:
+                for i in range(first, last):
+                    own = _less(groups[i].queries, groups[first].queries[0])
+                    totals[i].add(rows, *(None if t is None else heads_of(t, own) for t in results))
 
         if modifiers.sinks is not None:  # A sink is one more part, with no value.
             zeros = q.new_zeros((*shape[:2], self.counted.count, shape[3]))
-            add_to_each(self.counted, zeros, modifiers.sinks.unsqueeze(2).repeat(len(q), 1, zeros.shape[2]))
-        for call in self.local:
-            add_to_each(call.queries, *call.forward(q, k, v, modifiers))
+            sinks = modifiers.sinks.unsqueeze(2).repeat(len(q), 1, zeros.shape[2])
+            add(0, len(groups), [Part(self.counted, zeros, sinks)])
+        lanes, kept = self.lanes(bool(self.schedule.overlap & 1), modifiers), []
+        lanes.run(partial(add, 0, len(groups)), _attend, self.local, q, k, v, modifiers)
         for i, step, keys, values in fetched:
             heads = groups[i].queries
+            kept += [keys, values] * self.keeps
             totals[i].settle()
-            for call in step.launches:
-                totals[i].add(
-                    call.queries, *call.forward(heads_of(q, heads), keys, values, modifiers.for_heads(heads))
-                )
+            own = heads_of(q, heads), keys, values, modifiers.for_heads(heads)
+            lanes.run(partial(add, i, i + 1), _attend, step.launches, *own)
+        lanes.finish()
 
         out, lse = _results(totals, [g.queries for g in groups], q, shape)
         if lse is None:
             lse = q.new_zeros(shape[:3], dtype=wide(q.dtype))
         if self.replicated.count:
             out, lse = self._merge_replicated(out, lse)
-        return self._unflat(batch, out), self._unflat(batch, lse)
+        return self._unflat(batch, out), self._unflat(batch, lse), kept
 
     def backward(
         self,
@@ -123,6 +138,7 @@ class Ring:
         out: Tensor,
         lse: Tensor,
         modifiers: Modifiers,
+        kept: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
         """The gradients of replicated queries' outputs must already be summed over ranks."""
         batch = len(q)
@@ -133,58 +149,70 @@ class Ring:
             grads = self.local[0].backward(grad_out, grad_lse, q, k, v, out, lse, modifiers)
             return [self._unflat(batch, grad.to(q.dtype)) for grad in grads]
         groups = self._head_groups(q, k)
-        fetched = self._fetch(k, v, groups)
+        fetched = self._kept(kept, groups) if kept else self._fetch(k, v, groups)
         dq = [self._total(q, _of_heads(q.shape, g.queries)) for g in groups]
         dk, dv = ([self._total(t, _of_heads(t.shape, g.keys)) for g in groups] for t in (k, v))
 
-        def run(call: Launch, heads: Range, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        lanes = self.lanes(bool(self.schedule.overlap & 2), modifiers)
+        returning: list[tuple[int, Step, Transfer]] = []
+
+        def run(
+            use: Callable[..., None], calls: list[Launch], heads: Range, keys: Tensor, values: Tensor
+        ) -> None:
             grad, query, output, log = (heads_of(tensor, heads) for tensor in (grad_out, q, out, lse))
             grad_log = None if grad_lse is None else heads_of(grad_lse, heads)
-            return call.backward(grad, grad_log, query, keys, values, output, log, modifiers.for_heads(heads))
+            own = grad, grad_log, query, keys, values, output, log, modifiers.for_heads(heads)
+            lanes.run(use, _differentiate, calls, *own)
 
         def run_local(first: int, last: int) -> None:
             heads = groups[first].queries[0], groups[last - 1].queries[1]
             key_heads = groups[first].keys[0], groups[last - 1].keys[1]
-            for call in self.local:
-                grads = run(call, heads, heads_of(k, key_heads), heads_of(v, key_heads))
-                for i in range(first, last):
-                    dq[i].add(call.queries, heads_of(grads[0], _less(groups[i].queries, heads[0])))
-                    for totals, grad in ((dk, grads[1]), (dv, grads[2])):
-                        totals[i].add(call.keys, heads_of(grad, _less(groups[i].keys, key_heads[0])))
 
-        def run_remote(i: int, step: Step, keys: Tensor, values: Tensor) -> Callable[[], None]:
-            outgoing = _KeyGradients(step, keys, values)
-            for call in step.launches:
-                grads = run(call, groups[i].queries, keys, values)
+            def add(results: Iterable[Gradients]) -> None:
+                for call, grads in results:
+                    for i in range(first, last):
+                        dq[i].add(call.queries, heads_of(grads[0], _less(groups[i].queries, heads[0])))
+                        for totals, grad in ((dk, grads[1]), (dv, grads[2])):
+                            totals[i].add(call.keys, heads_of(grad, _less(groups[i].keys, key_heads[0])))
+
+            run(add, self.local, heads, heads_of(k, key_heads), heads_of(v, key_heads))
+
+        def send_back(i: int, step: Step, outgoing: _KeyGradients, results: Iterable[Gradients]) -> None:
+            for call, grads in results:
                 dq[i].add(call.queries, grads[0])
                 outgoing.add(call.keys, grads[1:])
-            returning = self.group.exchange(outgoing.packed(), step.receive_counts, step.send_counts)
+            returning.append(
+                (i, step, self.group.exchange(outgoing.packed(), step.receive_counts, step.send_counts))
+            )
 
-            def receive() -> None:
-                for totals, grad in zip((dk, dv), unpack(returning.wait(), outgoing.sizes), strict=True):
+        def receive(leave: int) -> None:
+            while len(returning) > leave:
+                i, step, transfer = returning.pop(0)
+                for totals, grad in zip(
+                    (dk, dv), unpack(transfer.wait(), (k.shape[3], v.shape[3])), strict=True
+                ):
                     totals[i].add(step.send, grad)
 
-            return receive
-
         # The local blocks need no transfer, so they hide the first fetch and the last return.
-        early = len(groups) // 2
+        early = 0 if kept else len(groups) // 2
         if early:
             run_local(0, early)
-        receive = None
         for i, step, keys, values in fetched:
-            earlier, receive = receive, run_remote(i, step, keys, values)
-            if earlier:
-                earlier()
-            del earlier
+            use = partial(send_back, i, step, _KeyGradients(step, keys, values))
+            run(use, step.launches, groups[i].queries, keys, values)
+            del use
+            receive(leave=1)
             if len(self.steps) > 1:  # The ring keeps nothing of a step but its totals.
                 for totals in (dq, dk, dv):
                     totals[i].settle()
+        if not self.schedule.overlap & 4:
+            lanes.finish()
         run_local(early, len(groups))
+        lanes.finish()
         grad_q, _ = _results(dq, [g.queries for g in groups], q, q.shape)
         if modifiers.sinks_grad is not None:
             self._add_sinks_gradient(grad_out, grad_lse, out, lse, modifiers)
-        if receive:
-            receive()
+        receive(leave=0)
         grad_k, grad_v = (
             _results(totals, [g.keys for g in groups], t, t.shape)[0] for totals, t in ((dk, k), (dv, v))
         )
@@ -197,7 +225,11 @@ class Ring:
         return self.local[0].queries.covers(q.shape[2]) and self.local[0].keys.covers(k.shape[2])
 
     def _head_groups(self, q: Tensor, k: Tensor) -> list[HeadGroup]:
-        return _head_groups(q.shape[1], k.shape[1], self.groups if self.steps else 1)
+        return _head_groups(q.shape[1], k.shape[1], self.schedule.head_groups if self.steps else 1)
+
+    def _kept(self, kept: Sequence[Tensor], groups: list[HeadGroup]) -> Iterator[Fetched]:
+        places = product(range(len(groups)), self.steps)
+        return (Fetched(*place, k, v) for place, k, v in zip(places, kept[::2], kept[1::2], strict=True))
 
     def _fetch(self, k: Tensor, v: Tensor, groups: list[HeadGroup]) -> Iterator[Fetched]:
         """Starts the first fetch at once, and each later one as the one before it is asked for."""
@@ -279,6 +311,14 @@ class _KeyGradients:
             for target, total in zip(unpack(self._buffer, self.sizes), self._totals, strict=True):
                 total.result(into=target)
         return self._step.restore.select(self._buffer)
+
+
+def _attend(calls: list[Launch], *arguments: Any) -> Iterator[Part]:
+    return (Part(call.queries, *call.forward(*arguments)) for call in calls)
+
+
+def _differentiate(calls: list[Launch], *arguments: Any) -> Iterator[Gradients]:
+    return ((call, call.backward(*arguments)) for call in calls)
 
 
 @cache

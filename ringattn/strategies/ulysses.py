@@ -4,7 +4,8 @@ Heads go in rounds, so that one round's transfers hide behind another's arithmet
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -44,9 +45,10 @@ class Ulysses:
         keys: Shuffle,
         mask: Shuffle,
         with_lse: bool,
+        overlap: int,
     ) -> None:
         self.ring, self.queries, self.keys, self.mask, self.with_lse = ring, queries, keys, mask, with_lse
-        self.group = queries.group
+        self.group, self.overlap = queries.group, overlap
         self.rounds = [Round.of(groups, self.group.rank) for groups in rounds]
         self.heads = tuple(chunks(0, sum(length(r.queries) for r in self.rounds), self.group.size))
         # With few key heads, several ranks use one, and its owner sums their gradients.
@@ -62,20 +64,27 @@ class Ulysses:
         kept = self._spread_mask(modifiers)
         modifiers = self._own(modifiers, *kept)
         finishing: list[Callable[[], None]] = []
-        for r, qkv in zip(self.rounds, self._spread_inputs([q], k, v), strict=True):
+
+        def attend(r: Round, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers) -> Sequence[Tensor]:
             if r.own.queries == _NONE:
-                part, part_lse = (
-                    qkv[0].new_empty(*qkv[0].shape[:3], v.shape[3]),
-                    lse.new_empty(qkv[0].shape[:3]),
-                )
-            else:
-                part, part_lse = self.ring.forward(*qkv, self._for_round(modifiers, r))  # type: ignore[call-arg,arg-type]
-            kept += [*qkv, part, part_lse]
-            earlier, finishing = finishing, [self.queries.collect([part], r.queries, [out])]
+                return q, k, v, q.new_empty(*q.shape[:3], v.shape[3]), lse.new_empty(q.shape[:3])
+            return q, k, v, *self.ring.forward(q, k, v, self._for_round(modifiers, r))[:2]
+
+        def send_back(r: Round, tensors: Sequence[Tensor]) -> None:
+            kept.extend(tensors)
+            earlier = len(finishing)
+            finishing.append(self.queries.collect([tensors[3]], r.queries, [out]))
             if self.with_lse:
-                finishing.append(self.queries.collect([part_lse.unsqueeze(3)], r.queries, [lse.unsqueeze(3)]))
-            _finish(earlier)
-        _finish(finishing)
+                finishing.append(
+                    self.queries.collect([tensors[4].unsqueeze(3)], r.queries, [lse.unsqueeze(3)])
+                )
+            _finish(finishing, earlier)
+
+        lanes = self.ring.lanes(bool(self.overlap & 1), modifiers)
+        for r, qkv in zip(self.rounds, self._spread_inputs([q], k, v), strict=True):
+            lanes.run(partial(send_back, r), attend, r, *qkv, modifiers)
+        lanes.finish()
+        _finish(finishing, len(finishing))
         return out, lse, kept
 
     def keep_again(
@@ -105,27 +114,49 @@ class Ulysses:
             dkv = [torch.zeros_like(grad, dtype=wide(grad.dtype)) for grad in dkv]
 
         finishing: list[Callable[[], None]] = []
-        for i, (r, waits) in enumerate(zip(self.rounds, arriving, strict=True)):
-            q, k, v, out, lse = kept[5 * i : 5 * i + 5]
-            grad, *grad_log = (wait()[0] for wait in waits)
-            parts: Sequence[Tensor] = q, k, v
-            if r.own.queries != _NONE:
-                log = grad_log[0].squeeze(3) if grad_log else None
-                parts = self.ring.backward(grad, log, q, k, v, out, lse, self._for_round(own, r))
-            earlier, finishing = finishing, [self.queries.collect(parts[:1], r.queries, [dq])]
+        totals: list[Accumulator] = []
+
+        def differentiate(
+            r: Round, grads: list[Tensor], tensors: Sequence[Tensor], own: Modifiers
+        ) -> Sequence[Tensor]:
+            q, k, v, out, lse = tensors
+            if r.own.queries == _NONE:
+                return q, k, v
+            grad_lse = grads[1].squeeze(3) if grads[1:] else None
+            return self.ring.backward(grads[0], grad_lse, q, k, v, out, lse, self._for_round(own, r))
+
+        def send_back(r: Round, parts: Sequence[Tensor]) -> None:
+            earlier = len(finishing)
+            finishing.append(self.queries.collect(parts[:1], r.queries, [dq]))
             if r.own.first:
-                totals = [Accumulator(t, t.shape) for t in (k, v)]
+                totals[:] = [Accumulator(part, part.shape) for part in parts[1:]]
             for total, part in zip(totals, parts[1:], strict=True):
-                total.add(Rows.all(k.shape[2]), part)
+                total.add(Rows.all(part.shape[2]), part)
             if r.keys_out:
-                done = [total.result().value for total in totals] if r.own.last else [k[:, :0], v[:, :0]]
+                done = (
+                    [total.result().value for total in totals]
+                    if r.own.last
+                    else [t[:, :0] for t in parts[1:]]
+                )
                 finishing.append(self.keys.collect(done, r.keys_out, dkv, add=self.keys_shared))
-            _finish(earlier)
+            _finish(finishing, earlier)
+
+        lanes = self.ring.lanes(bool(self.overlap & 2), own)
+        for i, (r, waits) in enumerate(zip(self.rounds, arriving, strict=True)):
+            lanes.run(
+                partial(send_back, r),
+                differentiate,
+                r,
+                [wait()[0] for wait in waits],
+                kept[5 * i : 5 * i + 5],
+                own,
+            )
+        lanes.finish()
         if mask_grad is not None and own.mask_grad is not None:
             finishing.append(
                 self.mask.collect([own.mask_grad], self._mask_spans(mask_grad), [mask_grad], add=True)
             )
-        _finish(finishing)
+        _finish(finishing, len(finishing))
         return [dq, *(grad.to(dq.dtype) for grad in dkv)]
 
     def _spread_queries(self, tensors: Sequence[Tensor], r: Round) -> list[Callable[[], Sequence[Tensor]]]:
@@ -171,6 +202,6 @@ def _one_ahead(starts: Iterator[T]) -> Iterator[T]:
     yield current
 
 
-def _finish(transfers: list[Callable[[], Any]]) -> None:
-    while transfers:
+def _finish(transfers: list[Callable[[], None]], count: int) -> None:
+    for _ in range(count):
         transfers.pop(0)()

@@ -32,6 +32,7 @@ class Cudnn(Kernel):
     """
 
     name = "cudnn"
+    _any_stream = True
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),

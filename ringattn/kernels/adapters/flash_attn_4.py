@@ -16,6 +16,7 @@ class FlashAttn4(VarlenKernel):
     """`forward_settings` and `backward_settings` go to its two functions as keywords, such as `pack_gqa`."""
 
     name = "flash_attn_4"
+    _any_stream = True
     supports = Support(
         devices=("cuda",),
         capabilities=(9, 11),

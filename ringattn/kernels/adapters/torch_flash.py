@@ -12,6 +12,7 @@ from ringattn.kernels.varlen import Layout, VarlenKernel
 
 class TorchFlash(VarlenKernel):
     name = "torch_flash"
+    _any_stream = True
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),

@@ -39,6 +39,7 @@ class Triton(Kernel):
     """`tilings` overrides the tile sizes, which are tuned for the H100."""
 
     name = "triton"
+    _any_stream = True
     _shows_its_work = True
     supports = Support(
         devices=("cuda",),
