@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import ringattn
 from tests.cases import (
     DEVICE,
+    LAYOUTS,
     assert_equal,
     checkerboard,
     every_strategy,
@@ -103,10 +104,16 @@ def test_dynamic_shapes_compile_once(mesh):
 
 
 @on_ranks(2)
-def test_inductor_with_a_rank_that_holds_no_tokens(mesh):
+def test_inductor_in_every_layout_with_a_rank_that_holds_no_tokens(mesh):
     def both(q, k, v, sharder):
         out = ringattn.attention(q, k, v, sharder, is_causal=True, strategy="ring")
-        return sharder.unshard(ringattn.attention(out, k, v, sharder, strategy="ulysses"), 2, sum_grad=True)
+        out = ringattn.attention(out, k, v, sharder, strategy="ulysses")
+        for layout in ("bshd", "sbhd"):
+            order = LAYOUTS[layout]
+            out = ringattn.attention(*(t.permute(order) for t in (out, k, v)), sharder, layout=layout)
+            out = out.permute([order.index(dim) for dim in range(4)])
+        row = ringattn.attention(*(t[0].transpose(0, 1) for t in (out, k, v)), sharder, layout="thd")
+        return sharder.unshard(out + row.transpose(0, 1), 2, sum_grad=True)
 
     sharder = ringattn.Sharder.from_ranges(mesh, [[(0, 12)], []])
     # Probing the CPU's vector instructions and precompiling headers would take most of the time.

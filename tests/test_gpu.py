@@ -125,7 +125,7 @@ def test_error_is_within_twice_one_devices(ranks, kernel):
     case = BF16.but(kernel=kernel)
     small = case.but(queries=Side(256), heads=(2, 2), sizes=(16, 16), layout="bshd", strategy="ring")
     cases = [
-        case.but(strategy=strategy, options=CAUSAL, schedule={"head_groups": 2, "overlap": 7})
+        case.but(strategy=strategy, options=CAUSAL, schedule={"head_groups": 2, "overlap": True})
         for strategy in STRATEGIES
     ]
     cases += [case.but(queries=Side(1003), strategy="ring", options=CAUSAL)]

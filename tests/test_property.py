@@ -14,7 +14,7 @@ from tests.cases import LAYOUTS, ON_GPU, STRATEGIES, TOLERANCE, Case, Side, chec
 SHARDERS = ("equipartition", "zigzag", "per_document", "balanced", "scattered")
 # A GPU compiles for each head size, and has larger tiles to cross.
 SIZES = [(32, 32), (32, 32), (32, 32), (20, 24)] if ON_GPU else [(8, 8), (8, 8), (5, 5), (8, 3), (4, 16)]
-SCHEDULES = {"head_groups": [1, 2, 3], "ranks_a_step": [1, 2, 8], "overlap": [0, 3, 7]}
+SCHEDULES = {"head_groups": [1, 2, 3], "ranks_a_step": [1, 2, 8], "overlap": [False, True]}
 LONGEST = 300 if ON_GPU else 40
 
 

@@ -168,7 +168,7 @@ def test_a_repeated_call_plays_both_passes(mesh, strategy):
         Side(32),
         strategy=strategy,
         options={"is_causal": True},
-        schedule={"head_groups": 2, "overlap": 7},
+        schedule={"head_groups": 2, "overlap": True},
         replayed=True,
     )
     options = {"dropout_p": 0.25, "softcap": 2.0, "window_size": (9, 2)}

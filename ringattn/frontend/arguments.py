@@ -18,7 +18,7 @@ LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")
 
 
 class Tensors(NamedTuple):
-    """In the layout `bhsd`."""
+    """In the layout that `Settings` names, until `in_bhsd`."""
 
     query: Tensor
     key: Tensor
@@ -27,6 +27,10 @@ class Tensors(NamedTuple):
     sinks: Tensor | None
     alibi_slopes: Tensor | None
     seed: Tensor | None
+
+    def in_bhsd(self, layout: str) -> "Tensors":
+        q, k, v = (to_bhsd(tensor, layout) for tensor in self[:3])
+        return self._replace(query=q, key=k, value=v)
 
 
 class Settings(NamedTuple):

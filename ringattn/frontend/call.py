@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringattn.comm import Group
 from ringattn.frontend import shapes
-from ringattn.frontend.arguments import Objects, Settings, Tensors
+from ringattn.frontend.arguments import Objects, Settings, Tensors, from_bhsd, to_bhsd
 from ringattn.kernels import registry
 from ringattn.kernels.contract import Problem
 from ringattn.kernels.modifiers import Modifiers
@@ -31,6 +31,7 @@ class Call:
     def __init__(
         self, tensors: Tensors, queries: Sharding, keys: Sharding, settings: Settings, objects: Objects
     ) -> None:
+        tensors = tensors.in_bhsd(settings.layout)
         shapes.check_shapes(tensors, queries, keys, settings)
         q, k, v, mask = tensors[:4]
         self.settings, self.group, self.key_shape, self.dtype = settings, queries.group, k.shape, q.dtype
@@ -75,7 +76,14 @@ class Call:
         self._forwards, self._backwards = (Replayed(q.device, repeats) for _ in range(2))
 
     def forward(self, tensors: Tensors, objects: Objects) -> tuple[Tensor, Tensor, list[Tensor]]:
-        return self._forwards(lambda *own: self._forward(Tensors(*own), objects), *tensors)
+        layout = self.settings.layout
+
+        def run(*inputs: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
+            own = Tensors(*inputs).in_bhsd(layout)
+            out, lse, kept = self.strategy.forward(*self._inputs(own), self._modifiers(own, objects))
+            return from_bhsd(out, layout), lse, [] if self.shifts_rows else kept
+
+        return self._forwards(run, *tensors)
 
     def to_save(
         self, tensors: Sequence[Any], out: Tensor, lse: Tensor, kept: list[Tensor]
@@ -96,15 +104,20 @@ class Call:
 
         `saved` is the fields of `Tensors`, the output, the log-sum-exp, and then what `forward` kept.
         """
+        layout = self.settings.layout
 
         def run(grad_out: Tensor, grad_lse: Tensor | None, *saved: Any) -> list[Tensor | None]:
-            return self._backward(grad_out, grad_lse, Tensors(*saved[:7]), objects, saved[7:9], saved[9:])
+            shards: list[Any] = [
+                t if t is None else to_bhsd(t, layout) for t in (grad_out, saved[7], *saved[:3])
+            ]
+            grad_out, out, q, k, v = shards
+            tensors = Tensors(q, k, v, *saved[3:7])
+            grads: list[Any] = self._backward(
+                grad_out, grad_lse, tensors, objects, (out, saved[8]), saved[9:]
+            )
+            return [*(from_bhsd(grad, layout) for grad in grads[:3]), *grads[3:]]
 
         return self._backwards(run, grad_out, grad_lse, *saved)
-
-    def _forward(self, tensors: Tensors, objects: Objects) -> tuple[Tensor, Tensor, list[Tensor]]:
-        out, lse, kept = self.strategy.forward(*self._inputs(tensors), self._modifiers(tensors, objects))
-        return out, lse, [] if self.shifts_rows else kept
 
     def _backward(
         self,
@@ -237,13 +250,16 @@ def resolve(
 ) -> Call:
     """The call, checked. On a sharder's first call, every rank raises if any would."""
     if queries is None:
-        queries, keys = _alone("query", tensors.query), _alone("key", tensors.key)
+        queries, keys = (
+            _alone("query", tensors.query, settings.layout),
+            _alone("key", tensors.key, settings.layout),
+        )
     keys = keys or queries
     objects = objects._replace(kernel=registry.requested(objects.kernel or settings.kernel))
     if not (compare and must_compare(queries, keys)):
         return _cached(tensors, queries, keys, settings, objects)
     error = None
-    fields = shapes.fields(tensors, queries, keys, settings, objects)
+    fields = shapes.fields(tensors.in_bhsd(settings.layout), queries, keys, settings, objects)
     try:
         call = _cached(tensors, queries, keys, settings, objects)
     except Exception as caught:  # Of any kind: the other ranks are waiting to hear.
@@ -279,8 +295,8 @@ def _cached(
     return call
 
 
-def _alone(name: str, tensor: Tensor) -> Sharding:
-    if not (tokens := tensor.shape[2]):
+def _alone(name: str, tensor: Tensor, layout: str) -> Sharding:
+    if not (tokens := tensor.shape[max(layout.find("s"), 0)]):
         raise ValueError(f"{name} has no tokens; expected at least one, since there is no sharder.")
     return _whole(tokens)
 

@@ -149,7 +149,6 @@ def attention(  # type: ignore[misc]
         out, lse = torch.compiler.disable(_run)(prepared, sharder, kv_sharder)
     else:
         out, lse = _run(prepared, sharder, kv_sharder)
-    out = check.from_bhsd(out, layout)
     if prepared.distributed is not None:
         out, lse = prepared.distributed.wrap(out), prepared.distributed.wrap_lse(lse) if return_lse else lse
     return (out, lse) if return_lse else out
@@ -186,7 +185,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         mask = mask if is_dtensor(mask) else distributed.per_head(mask, -3)
     check.check_local(query=query, key=key, value=value, attn_mask=mask, sinks=sinks, alibi_slopes=alibi)
 
-    inputs = [check.to_bhsd(_autocast(tensor), layout) for tensor in (query, key, value)]
+    inputs = [_autocast(tensor) for tensor in (query, key, value)]
     gradients = 0
     if torch.is_grad_enabled():
         for i, tensor in enumerate((*inputs, mask, sinks, alibi)):

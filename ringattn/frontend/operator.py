@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ringattn import handles
-from ringattn.frontend.arguments import Objects, Settings, Tensors
+from ringattn.frontend.arguments import Objects, Settings, Tensors, from_bhsd, to_bhsd
 from ringattn.frontend.call import Call, must_compare, resolve
 from ringattn.merge import wide
 from ringattn.rows import copy_into, empty_output
@@ -36,7 +36,7 @@ _library.define(
 )
 _library.define(
     f"attention_backward({_TENSORS}, Tensor out, Tensor lse, Tensor call, Tensor grad_out, Tensor? grad_lse, "
-    "int gradients) -> Tensor[]",
+    "int gradients, str layout) -> Tensor[]",
     tags=_TAGS,
 )
 _library.define(
@@ -64,16 +64,23 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
     out, lse, kept, call = _run(tensors, queries, keys, objects, settings)
     if settings.compiled:
         # A compiled graph fixes its outputs' shapes and strides, and what is kept depends on the sharder.
-        out, lse, kept = _canonical(out), lse.clone(memory_format=torch.contiguous_format), []
+        out, lse, kept = (
+            _canonical(out, settings.layout),
+            lse.clone(memory_format=torch.contiguous_format),
+            [],
+        )
     return out, lse, handles.hold((call, objects)), kept
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
-    handle, grad_out, grad_lse, _ = arguments[9:]
+    handle, grad_out, grad_lse, _, layout = arguments[9:]
     call, objects = handles.held(handle)
     with _no_autocast(grad_out):
-        grads = call.backward(grad_out, grad_lse, arguments[:9], objects)
-    return [*map(_canonical, grads[:3]), *(grad.contiguous() for grad in grads[3:] if grad is not None)]
+        grads: list[Any] = call.backward(grad_out, grad_lse, arguments[:9], objects)
+    return [
+        *(_canonical(grad, layout) for grad in grads[:3]),
+        *(grad.contiguous() for grad in grads[3:] if grad is not None),
+    ]
 
 
 def _refuse(
@@ -91,17 +98,16 @@ def refuse(sharder: Tensor | None, kv_sharder: Tensor | None, error: Exception) 
     raise error
 
 
-def _fake_forward(
-    query: Tensor, key: Tensor, value: Tensor, *_: Any
-) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-    out = empty_output(query, (*query.shape[:3], value.shape[3]))
-    lse = query.new_empty(query.shape[:3], dtype=wide(query.dtype))
-    return out, lse, torch.empty((), dtype=torch.int64, device="cpu"), []
+def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    query, value, layout = arguments[0], arguments[2], Settings(*arguments[10:]).layout
+    lse = query.new_empty(to_bhsd(query, layout).shape[:3], dtype=wide(query.dtype))
+    return _empty(query, value.shape[-1], layout), lse, torch.empty((), dtype=torch.int64, device="cpu"), []
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    options = [t.new_empty(t.shape) for i, t in enumerate(arguments[3:5], 3) if arguments[-1] >> i & 1]
-    return [*(empty_output(tensor, tensor.shape) for tensor in arguments[:3]), *options]
+    gradients, layout = arguments[-2:]
+    options = [t.new_empty(t.shape) for i, t in enumerate(arguments[3:5], 3) if gradients >> i & 1]
+    return [*(_empty(tensor, tensor.shape[-1], layout) for tensor in arguments[:3]), *options]
 
 
 _library.impl("attention", _forward, "CompositeExplicitAutograd")
@@ -112,8 +118,13 @@ torch.library.register_fake("ringattn::attention", _fake_forward, lib=_library)
 torch.library.register_fake("ringattn::attention_backward", _fake_backward, lib=_library)
 
 
-def _canonical(tensor: Tensor) -> Tensor:
-    result = empty_output(tensor, tensor.shape)
+def _empty(like: Tensor, size: int, layout: str) -> Tensor:
+    """With the strides that a compiled graph expects."""
+    return from_bhsd(empty_output(like, (*to_bhsd(like, layout).shape[:3], size)), layout)
+
+
+def _canonical(tensor: Tensor, layout: str) -> Tensor:
+    result = _empty(tensor, tensor.shape[-1], layout)
     if tensor.stride() == result.stride() and not tensor.storage_offset():
         return tensor
     copy_into(result, tensor)
@@ -154,7 +165,7 @@ class Attention(torch.autograd.Function):
         grads: Sequence[Tensor | None]
         if settings.compiled:
             dq, dk, dv, *options = torch.ops.ringattn.attention_backward(
-                *saved, grad_out, grad_lse, settings.gradients
+                *saved, grad_out, grad_lse, settings.gradients, settings.layout
             )
             grads = (
                 dq,

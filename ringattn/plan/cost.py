@@ -48,7 +48,7 @@ class Schedule(NamedTuple):
 
     head_groups: int = 1
     ranks_a_step: int = 1  # That a ring fetches from.
-    overlap: int = 0  # Whether successive steps' kernels run side by side.
+    overlap: bool = False  # Whether successive steps' kernels run side by side.
 
 
 class Estimate(NamedTuple):

@@ -23,7 +23,7 @@ T = TypeVar("T")
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 # The same operators, at half the price of a call.
-_METHODS = {
+_METHODS: dict[Any, Any] = {
     _aten.clone.default: Tensor.clone,
     _aten.copy_.default: Tensor.copy_,
     _aten.index_select.default: Tensor.index_select,

@@ -3,7 +3,7 @@
 Tensors inside ringattn are indexed `[batch, heads, tokens, size]`, whatever their strides.
 """
 
-from ringattn.rows.choice import Rows, expand
+from ringattn.rows.choice import Rows, are_disjoint, expand
 from ringattn.rows.layout import (
     copy_into,
     empty_output,
@@ -16,6 +16,7 @@ from ringattn.rows.packing import pack, unpack
 
 __all__ = [
     "Rows",
+    "are_disjoint",
     "copy_into",
     "empty_output",
     "expand",

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringattn.plan.ranges import Range, coalesce, length
+from ringattn.plan.ranges import Range, coalesce, length, union
 from ringattn.rows.layout import tokens_first, tokens_third, upload
 
 
@@ -76,3 +76,7 @@ class Rows:
             placed.append((start, offset, offset + stop - start))
             offset += stop - start
         return Rows((start, stop) for _, start, stop in sorted(placed))
+
+
+def are_disjoint(choices: Sequence[Rows]) -> bool:
+    return length(union(r for rows in choices for r in rows.ranges)) == sum(rows.count for rows in choices)

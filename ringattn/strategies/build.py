@@ -82,7 +82,7 @@ def build(
 
     inner, outer = group.along(-1), group.along(0) if choice.name == "hybrid" else Group()
     if inner.size == 1:
-        return Ring(outer, plan, kernel)
+        return Ring(outer, plan, kernel, cost.Schedule())
     own = slice(outer.rank * inner.size, (outer.rank + 1) * inner.size)
     q_shuffle, k_shuffle = (
         Shuffle.of_sequence(inner, s.placement[own], s.sequence.replicated) for s in (queries, keys)
@@ -91,7 +91,7 @@ def build(
     if one_mask_row:
         mask_shuffle = Shuffle.of_one_row_each(inner)
         mask_rows = np.repeat(np.arange(inner.size), q_shuffle.counts)[q_shuffle.inward.positions]
-    ring = Ring(outer, plan.pooled(inner.size), kernel, mask_rows=mask_rows)
+    ring = Ring(outer, plan.pooled(inner.size), kernel, cost.Schedule(), mask_rows=mask_rows)
     rounds = ulysses_rounds(
         heads.heads, heads.key_heads, inner.size, choice.schedule.head_groups, share_keys=outer.size == 1
     )

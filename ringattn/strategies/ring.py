@@ -5,9 +5,8 @@ Either way the next step's keys travel while this step's are computed.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property, partial
-from itertools import product
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,34 +20,14 @@ from ringattn.kernels.modifiers import Modifiers
 from ringattn.merge import Accumulator, Part, merge_stacked, wide
 from ringattn.plan.cost import Schedule
 from ringattn.plan.heads import HeadGroup, head_groups
-from ringattn.plan.ranges import Range, length, union
+from ringattn.plan.ranges import Range
 from ringattn.plan.ring import RingPlan, Stage
-from ringattn.rows import Rows, empty_output, heads_of, pack, tokens_third, unpack
+from ringattn.rows import Rows, are_disjoint, empty_output, heads_of, unpack
 from ringattn.strategies.lanes import Lanes
+from ringattn.strategies.remote import KeyGradients, Step, already_fetched, fetch
 from ringattn.strategies.tokens import token_table
 
-
 Gradients = tuple[Launch, Sequence[Tensor]]
-
-
-class Step:
-    """A remote stage of the plan, ready to run."""
-
-    def __init__(self, stage: Stage, calls: list[Launch]) -> None:
-        self.launches = calls
-        self.send = Rows(stage.send)
-        self.send_counts, self.receive_counts = stage.send_counts, stage.receive_counts
-        self.reorder = Rows(stage.reorder or [(0, sum(stage.receive_counts))])
-        self.restore = self.reorder.inverse()
-        # When each fetched key is in one call, gradients can go into the return buffer as they are.
-        self.keys_used_once = all(call.keys.is_slice for call in calls) and _disjoint([c.keys for c in calls])
-
-
-class Fetched(NamedTuple):
-    group: int
-    step: Step
-    k: Tensor
-    v: Tensor
 
 
 class Ring:
@@ -57,12 +36,12 @@ class Ring:
         group: Group,
         plan: RingPlan,
         kernel: Kernel,
-        schedule: Schedule = Schedule(),
+        schedule: Schedule,
         *,
         keeps: bool = False,
         mask_rows: np.ndarray | None = None,
     ) -> None:
-        """With `keeps`, backward is given the fetched keys. `mask_rows` is each query's row of `attn_mask`."""
+        """`keeps` the fetched keys for backward. `mask_rows` gives each query's row of `attn_mask`."""
         self.group, self.schedule, self.keeps, self.flatten = group, schedule, keeps, plan.mask.rows > 1
         own = plan.queries[group.rank]
         queries = [(piece.start, piece.stop) for piece in own]
@@ -83,7 +62,7 @@ class Ring:
     @property
     def merges(self) -> bool:
         """Whether any query is in two calls on this rank."""
-        return not _disjoint([call.queries for call in self.local])
+        return not are_disjoint([call.queries for call in self.local])
 
     def lanes(self, overlap: bool, modifiers: Modifiers) -> Lanes:
         # Calls side by side would sum into the options' gradients at once.
@@ -98,20 +77,20 @@ class Ring:
         q, k, v = self._flat(q, k, v)
         shape = (*q.shape[:3], v.shape[3])
         groups = self._head_groups(q, k)
-        fetched = self._fetch(k, v, groups)
+        fetched = fetch(self.group, self.steps, groups, k, v)
         totals = [self._total(q, _of_heads(shape, g.queries), softmax=self.has_lse) for g in groups]
 
         def add(first: int, last: int, parts: Iterable[Part]) -> None:
-            for rows, *results in parts:
+            for rows, out, lse in parts:
                 for i in range(first, last):
                     own = _less(groups[i].queries, groups[first].queries[0])
-                    totals[i].add(rows, *(None if t is None else heads_of(t, own) for t in results))
+                    totals[i].add(rows, heads_of(out, own), None if lse is None else heads_of(lse, own))
 
         if modifiers.sinks is not None:  # A sink is one more part, with no value.
             zeros = q.new_zeros((*shape[:2], self.counted.count, shape[3]))
             sinks = modifiers.sinks.unsqueeze(2).repeat(len(q), 1, zeros.shape[2])
             add(0, len(groups), [Part(self.counted, zeros, sinks)])
-        lanes, kept = self.lanes(bool(self.schedule.overlap & 1), modifiers), []
+        lanes, kept = self.lanes(self.schedule.overlap, modifiers), []
         lanes.run(partial(add, 0, len(groups)), _attend, self.local, q, k, v, modifiers)
         for i, step, keys, values in fetched:
             heads = groups[i].queries
@@ -149,11 +128,13 @@ class Ring:
             grads = self.local[0].backward(grad_out, grad_lse, q, k, v, out, lse, modifiers)
             return [self._unflat(batch, grad.to(q.dtype)) for grad in grads]
         groups = self._head_groups(q, k)
-        fetched = self._kept(kept, groups) if kept else self._fetch(k, v, groups)
+        fetched = (
+            already_fetched(self.steps, groups, kept) if kept else fetch(self.group, self.steps, groups, k, v)
+        )
         dq = [self._total(q, _of_heads(q.shape, g.queries)) for g in groups]
         dk, dv = ([self._total(t, _of_heads(t.shape, g.keys)) for g in groups] for t in (k, v))
 
-        lanes = self.lanes(bool(self.schedule.overlap & 2), modifiers)
+        lanes = self.lanes(self.schedule.overlap, modifiers)
         returning: list[tuple[int, Step, Transfer]] = []
 
         def run(
@@ -177,13 +158,11 @@ class Ring:
 
             run(add, self.local, heads, heads_of(k, key_heads), heads_of(v, key_heads))
 
-        def send_back(i: int, step: Step, outgoing: _KeyGradients, results: Iterable[Gradients]) -> None:
+        def send_back(i: int, step: Step, outgoing: KeyGradients, results: Iterable[Gradients]) -> None:
             for call, grads in results:
                 dq[i].add(call.queries, grads[0])
                 outgoing.add(call.keys, grads[1:])
-            returning.append(
-                (i, step, self.group.exchange(outgoing.packed(), step.receive_counts, step.send_counts))
-            )
+            returning.append((i, step, outgoing.send(self.group)))
 
         def receive(leave: int) -> None:
             while len(returning) > leave:
@@ -198,15 +177,14 @@ class Ring:
         if early:
             run_local(0, early)
         for i, step, keys, values in fetched:
-            use = partial(send_back, i, step, _KeyGradients(step, keys, values))
+            use = partial(send_back, i, step, KeyGradients(step, keys, values))
             run(use, step.launches, groups[i].queries, keys, values)
             del use
             receive(leave=1)
             if len(self.steps) > 1:  # The ring keeps nothing of a step but its totals.
                 for totals in (dq, dk, dv):
                     totals[i].settle()
-        if not self.schedule.overlap & 4:
-            lanes.finish()
+        lanes.finish()  # Or the last return would queue behind the blocks that are to hide it.
         run_local(early, len(groups))
         lanes.finish()
         grad_q, _ = _results(dq, [g.queries for g in groups], q, q.shape)
@@ -226,36 +204,6 @@ class Ring:
 
     def _head_groups(self, q: Tensor, k: Tensor) -> list[HeadGroup]:
         return _head_groups(q.shape[1], k.shape[1], self.schedule.head_groups if self.steps else 1)
-
-    def _kept(self, kept: Sequence[Tensor], groups: list[HeadGroup]) -> Iterator[Fetched]:
-        places = product(range(len(groups)), self.steps)
-        return (Fetched(*place, k, v) for place, k, v in zip(places, kept[::2], kept[1::2], strict=True))
-
-    def _fetch(self, k: Tensor, v: Tensor, groups: list[HeadGroup]) -> Iterator[Fetched]:
-        """Starts the first fetch at once, and each later one as the one before it is asked for."""
-        if not self.steps:
-            return iter(())
-        sizes = k.shape[3], v.shape[3]
-
-        def start_each() -> Iterator[tuple[int, Step, Transfer]]:
-            for i, group in enumerate(groups):
-                own = [heads_of(k, group.keys), heads_of(v, group.keys)]
-                if len(self.steps) > 1:  # Packed once, since most steps send a slice.
-                    own = [tokens_third(pack(own))]
-                for step in self.steps:
-                    yield (
-                        i,
-                        step,
-                        self.group.exchange(pack(own, step.send), step.send_counts, step.receive_counts),
-                    )
-
-        def one_behind(arriving: tuple[int, Step, Transfer] | None) -> Iterator[Fetched]:
-            while arriving:
-                (i, step, transfer), arriving = arriving, next(starts, None)
-                yield Fetched(i, step, *unpack(step.reorder.select(transfer.wait()), sizes))
-
-        starts = start_each()
-        return one_behind(next(starts, None))
 
     def _merge_replicated(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """Each rank has met the replicated queries with its own keys. Only outputs and LSEs travel."""
@@ -284,33 +232,6 @@ class Ring:
         if not self.flatten:
             return tensor
         return tensor[0].unflatten(1, (batch, tensor.shape[2] // batch)).transpose(0, 1)
-
-
-class _KeyGradients:
-    """The gradients of one step's fetched keys and values, in the buffer that takes them home."""
-
-    def __init__(self, step: Step, k: Tensor, v: Tensor) -> None:
-        self.sizes = k.shape[3], v.shape[3]
-        self._step, self._like = step, k
-        self._totals = [] if step.keys_used_once else [Accumulator(t, t.shape) for t in (k, v)]
-
-    @cached_property
-    def _buffer(self) -> Tensor:
-        """Made late, when the kernel's workspace is free again."""
-        batch, heads, tokens, _ = self._like.shape
-        return self._like.new_empty((tokens, batch, heads, sum(self.sizes)))
-
-    def add(self, rows: Rows, grads: Sequence[Tensor]) -> None:
-        for total, grad in zip(self._totals, grads, strict=False):
-            total.add(rows, grad)
-        if not self._totals:
-            pack(grads, into=rows.select(self._buffer))
-
-    def packed(self) -> Tensor:
-        if self._totals:
-            for target, total in zip(unpack(self._buffer, self.sizes), self._totals, strict=True):
-                total.result(into=target)
-        return self._step.restore.select(self._buffer)
 
 
 def _attend(calls: list[Launch], *arguments: Any) -> Iterator[Part]:
@@ -342,7 +263,3 @@ def _of_heads(shape: Sequence[int], heads: Range) -> tuple[int, ...]:
 
 def _less(heads: Range, first: int) -> Range:
     return heads[0] - first, heads[1] - first
-
-
-def _disjoint(rows: list[Rows]) -> bool:
-    return length(union(r for own in rows for r in own.ranges)) == sum(own.count for own in rows)

@@ -45,7 +45,7 @@ class Ulysses:
         keys: Shuffle,
         mask: Shuffle,
         with_lse: bool,
-        overlap: int,
+        overlap: bool,
     ) -> None:
         self.ring, self.queries, self.keys, self.mask, self.with_lse = ring, queries, keys, mask, with_lse
         self.group, self.overlap = queries.group, overlap
@@ -80,7 +80,7 @@ class Ulysses:
                 )
             _finish(finishing, earlier)
 
-        lanes = self.ring.lanes(bool(self.overlap & 1), modifiers)
+        lanes = self.ring.lanes(self.overlap, modifiers)
         for r, qkv in zip(self.rounds, self._spread_inputs([q], k, v), strict=True):
             lanes.run(partial(send_back, r), attend, r, *qkv, modifiers)
         lanes.finish()
@@ -141,7 +141,7 @@ class Ulysses:
                 finishing.append(self.keys.collect(done, r.keys_out, dkv, add=self.keys_shared))
             _finish(finishing, earlier)
 
-        lanes = self.ring.lanes(bool(self.overlap & 2), own)
+        lanes = self.ring.lanes(self.overlap, own)
         for i, (r, waits) in enumerate(zip(self.rounds, arriving, strict=True)):
             lanes.run(
                 partial(send_back, r),
