@@ -73,7 +73,9 @@ def changes_an_argument(operator: Any) -> bool:
 
 def is_watched(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether a mode, a tracer or a tensor subclass expects to see the operators on these tensors."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    # A mode that has switched modes off would also blind ours.
+    blind = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    if blind or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
     return not _PLAIN_TYPES.issuperset(map(type, tensors))
 

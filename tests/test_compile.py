@@ -13,6 +13,7 @@ from tests.cases import (
     DEVICE,
     LAYOUTS,
     assert_equal,
+    assert_shards_equal,
     checkerboard,
     every_strategy,
     leaves,
@@ -103,8 +104,9 @@ def test_dynamic_shapes_compile_once(mesh):
     assert len(counts) == 1
 
 
+@pytest.mark.parametrize("first_ranks_tokens", [7, 12], ids=["uneven", "a rank has none"])
 @on_ranks(2)
-def test_inductor_in_every_layout_with_a_rank_that_holds_no_tokens(mesh):
+def test_inductor_in_every_layout(mesh, first_ranks_tokens):
     def both(q, k, v, sharder):
         out = ringattn.attention(q, k, v, sharder, is_causal=True, strategy="ring")
         out = ringattn.attention(out, k, v, sharder, strategy="ulysses")
@@ -115,10 +117,36 @@ def test_inductor_in_every_layout_with_a_rank_that_holds_no_tokens(mesh):
         row = ringattn.attention(*(t[0].transpose(0, 1) for t in (out, k, v)), sharder, layout="thd")
         return sharder.unshard(out + row.transpose(0, 1), 2, sum_grad=True)
 
-    sharder = ringattn.Sharder.from_ranges(mesh, [[(0, 12)], []])
+    sharder = ringattn.Sharder.from_ranges(mesh, [[(0, first_ranks_tokens)], [(first_ranks_tokens, 12)]])
     # Probing the CPU's vector instructions and precompiling headers would take most of the time.
     with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
-        assert_same_as_eager(compiled(both, "inductor")[0], both, leaves(random_qkv(12), sharder), sharder)
+        assert_same_as_eager(
+            compiled(both, "inductor", fullgraph=first_ranks_tokens < 12)[0],
+            both,
+            leaves(random_qkv(12), sharder),
+            sharder,
+        )
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+@pytest.mark.parametrize("first_compiled", [False, True])
+@on_ranks(2)
+def test_one_rank_may_later_differ_in_being_compiled(mesh, strategy, first_compiled):
+    """As when it alone reaches the limit on recompiles."""
+
+    def windowed(q, k, v, sharder):
+        return ringattn.attention(q, k, v, sharder, window_size=(2, 2), strategy=strategy)
+
+    fast, sharder, whole = (
+        compiled(windowed)[0],
+        ringattn.EquipartitionSharder(mesh, 16),
+        leaves(random_qkv(16)),
+    )
+    truth = with_gradients(windowed(*whole, None), whole)
+    for is_compiled in (first_compiled, mesh.get_rank() == 0):
+        shards = leaves(whole, sharder)
+        out = (fast if is_compiled else windowed)(*shards, sharder)
+        assert_shards_equal(sharder, with_gradients(out, shards), truth)
 
 
 @on_ranks(2)

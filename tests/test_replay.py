@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils._mode_utils import no_dispatch
 from torch.utils.flop_counter import FlopCounterMode
 
 import ringattn
@@ -119,8 +120,22 @@ def test_a_step_may_change_the_layout_of_its_result():
         assert function.runs == 2
 
 
+def test_a_broadcast_result_may_later_be_whole():
+    step = opaque(lambda x: x * 2 if x.any() else x.new_zeros(()).expand_as(x))
+    function = Counted(lambda x: step(x)[1:] + 1)
+    for x in (torch.zeros(3), torch.randn(3)):
+        function.check(x)
+
+
+def test_nothing_is_recorded_where_modes_are_switched_off():
+    function = Counted(lambda x: opaque(torch.neg)(x * 2))
+    with no_dispatch():
+        function(torch.ones(2))
+    function.check(torch.randn(2))
+
+
 def test_a_launch_is_given_addresses():
-    def body(x):
+    def body(empty, x):
         out = torch.empty(2, 3)
         for target, source in ((out[0], x[2]), (out[1], x[0])):
             ctypes.memmove(target.data_ptr(), source.data_ptr(), 12)
@@ -129,7 +144,8 @@ def test_a_launch_is_given_addresses():
 
     function = Counted(body)
     for _ in range(2):
-        function.check(torch.randn(4, 3)[1:])
+        whole = torch.randn(4, 3)
+        function.check(whole[:0], whole[1:])
     assert function.runs == 1
 
 

@@ -31,6 +31,27 @@ def test_autograd_and_vmap_work_again_inside_an_operator():
     assert slope(torch.arange(3.0)).tolist() == [0, 2, 4]
 
 
+def test_views_are_not_tracked_as_inside_an_operator():
+    x = torch.ones(2, requires_grad=True)
+    with torch_private.as_inside_operator():
+        assert x[:1]._base is None
+
+
+def test_a_watcher_sees_operators_and_is_seen():
+    class Watcher(torch_private.OperatorWatcher):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            changes.append(torch_private.changes_an_argument(operator))
+            return operator(*args)
+
+    x, changes = torch.ones(1), []
+    with Watcher():
+        assert torch_private.is_watched([x])
+        x.neg().neg_()
+    assert changes == [False, True]
+    assert not torch_private.is_watched([x, None, torch.nn.Parameter(x)])
+    assert torch_private.is_watched([x.as_subclass(type("Subclass", (torch.Tensor,), {}))])
+
+
 def test_the_limit_on_compiles_is_lifted_for_a_while():
     before = torch._dynamo.config.recompile_limit
     with torch_private.many_compiles():

@@ -16,6 +16,7 @@ from tests.cases import (
     on_ranks,
     random_qkv,
     recorded_traffic,
+    scheduled,
     summed,
 )
 
@@ -56,16 +57,18 @@ def traffic(sharder, kv_sharder=None, **options):
     return forward, backward
 
 
-@pytest.mark.parametrize("strategy", ["ring", "allgather"])
+@pytest.mark.parametrize(("strategy", "ranks_a_step"), [("ring", 1), ("ring", 2), ("allgather", None)])
 @on_ranks(2, 4, 8)
-def test_dense_zigzag_makes_few_calls_and_sends_only_keys_that_are_seen(mesh, strategy):
+def test_dense_zigzag_makes_few_calls_and_sends_only_keys_that_are_seen(mesh, strategy, ranks_a_step):
     ranks, kernel = mesh.size(), Counting()
     sharder = ringattn.ZigzagSharder(mesh, TOKENS)
-    forward, backward = traffic(sharder, is_causal=True, strategy=strategy, kernel=kernel)
-    if strategy == "ring":
+    with scheduled(**{"ranks_a_step": ranks_a_step} if ranks_a_step else {}):
+        forward, backward = traffic(sharder, is_causal=True, strategy=strategy, kernel=kernel)
+    if ranks_a_step == 1:
         assert kernel.calls == {"forward": ranks, "backward": ranks}
-    else:
-        assert kernel.calls["forward"] == kernel.calls["backward"] <= 3
+    else:  # The local block, and one a step; but two in the step that has both earlier and later ranks.
+        assert kernel.calls["forward"] == kernel.calls["backward"] <= 2 + len(forward)
+    assert len(forward) == (ranks - 2) // (ranks_a_step or ranks) + 1
     assert kernel.pairs * ranks == TOKENS * (TOKENS + 1) // 2
 
     # A rank needs all of each later rank's keys, and the first half of each earlier rank's.
@@ -85,8 +88,8 @@ def test_ulysses_sends_each_head_once_each_way(mesh):
 @on_ranks(4)
 def test_what_the_mask_hides_is_neither_sent_nor_computed(mesh, strategy):
     rank, kernel = mesh.get_rank(), Counting()
-    forward, _ = traffic(ringattn.EquipartitionSharder(mesh, TOKENS), window_size=(2, 0), strategy=strategy)
-    assert forward == [2 * KEY_BYTES * (rank < 3)]
+    halo = traffic(ringattn.EquipartitionSharder(mesh, TOKENS), window_size=(2, 0), strategy=strategy)
+    assert halo == ([2 * KEY_BYTES * (rank < 3)], [2 * KEY_BYTES * (rank > 0)])  # It is fetched only once.
 
     packed = ringattn.BalancedSharder(mesh, TOKENS, cu_seqlens=range(0, TOKENS + 1, 16))
     assert traffic(packed, strategy=strategy, kernel=kernel) == ([], [])

@@ -29,8 +29,15 @@ _CALLS_KEPT = 64
 
 class Call:
     def __init__(
-        self, tensors: Tensors, queries: Sharding, keys: Sharding, settings: Settings, objects: Objects
+        self,
+        tensors: Tensors,
+        queries: Sharding,
+        keys: Sharding,
+        settings: Settings,
+        objects: Objects,
+        compiled: bool,
     ) -> None:
+        """`compiled` is what the ranks agreed on, and `settings.compiled` what this one does."""
         tensors = tensors.in_bhsd(settings.layout)
         shapes.check_shapes(tensors, queries, keys, settings)
         q, k, v, mask = tensors[:4]
@@ -48,7 +55,8 @@ class Call:
         # A bias that is the same for every key. Its gradient is worked out here, from the results.
         learned = mask if settings.needs_gradient("attn_mask") and objects.score_mod is None else None
         self.shifts_rows = learned is not None and learned.shape[-1:] in ((), (1,))
-        with_lse = settings.return_lse or settings.compiled or self.shifts_rows
+        # A graph saves this rank's shards and results in any case, and so does that gradient need them.
+        self.from_shards = compiled or self.shifts_rows
         self.strategy = build.build(
             self.choice,
             queries,
@@ -56,9 +64,9 @@ class Call:
             plan,
             heads,
             self.kernel,
-            with_lse=with_lse,
+            with_lse=settings.return_lse or self.from_shards,
             one_mask_row=self.one_mask_row,
-            keep=settings.gradients > 0 and not settings.compiled,
+            keep=settings.gradients > 0 and not self.from_shards,
         )
         if not self.kernel.supports.lse:
             self._check_nothing_merges(tensors, plan.mask)
@@ -81,7 +89,7 @@ class Call:
         def run(*inputs: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
             own = Tensors(*inputs).in_bhsd(layout)
             out, lse, kept = self.strategy.forward(*self._inputs(own), self._modifiers(own, objects))
-            return from_bhsd(out, layout), lse, [] if self.shifts_rows else kept
+            return from_bhsd(out, layout), lse, [] if self.from_shards else kept
 
         return self._forwards(run, *tensors)
 
@@ -257,15 +265,16 @@ def resolve(
     keys = keys or queries
     objects = objects._replace(kernel=registry.requested(objects.kernel or settings.kernel))
     if not (compare and must_compare(queries, keys)):
-        return _cached(tensors, queries, keys, settings, objects)
+        return _cached(tensors, queries, keys, settings, objects, queries.compiled)
     error = None
     fields = shapes.fields(tensors.in_bhsd(settings.layout), queries, keys, settings, objects)
     try:
-        call = _cached(tensors, queries, keys, settings, objects)
+        call = _cached(tensors, queries, keys, settings, objects, settings.compiled)
     except Exception as caught:  # Of any kind: the other ranks are waiting to hear.
         error = caught
     queries.compare("attention", fields, error)
     keys.mark_agreed("attention")
+    queries.compiled = settings.compiled
     return call
 
 
@@ -274,7 +283,7 @@ def must_compare(queries: Sharding, keys: Sharding) -> bool:
 
 
 def _cached(
-    tensors: Tensors, queries: Sharding, keys: Sharding, settings: Settings, objects: Objects
+    tensors: Tensors, queries: Sharding, keys: Sharding, settings: Settings, objects: Objects, compiled: bool
 ) -> Call:
     kernel, mask_mod, score_mod, _ = objects
     if mask_mod or score_mod:
@@ -283,6 +292,7 @@ def _cached(
         *(None if t is None else (t.shape, t.dtype, t.device) for t in tensors),
         None if keys is queries else keys,
         settings,
+        compiled,
         kernel if isinstance(kernel, str) else (id(kernel), getattr(kernel, "training", None)),
         mask_mod is None,
         score_mod is None,
@@ -291,7 +301,7 @@ def _cached(
     if (call := queries.cache.get(signature)) is None:
         if len(queries.cache) > _CALLS_KEPT:
             queries.cache.clear()
-        call = queries.cache[signature] = Call(tensors, queries, keys, settings, objects)
+        call = queries.cache[signature] = Call(tensors, queries, keys, settings, objects, compiled)
     return call
 
 

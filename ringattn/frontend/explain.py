@@ -66,7 +66,7 @@ def explain(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None =
     lines = [f"strategy: {call.choice.name}, because {call.choice.reason}"]
     lines += [
         f"  {e.strategy}: predicted {e.seconds * 1e3:.2f} ms, {e.sent / 2**20:.1f} MiB sent, "
-        f"{e.schedule.head_groups} head group(s)"
+        f"{e.schedule.head_groups} head group(s)" + ", overlapped" * e.schedule.overlap
         for e in call.choice.estimates
     ]
     lines.append(f"kernel: {call.kernel.name}")

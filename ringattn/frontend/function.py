@@ -144,9 +144,8 @@ def attention(  # type: ignore[misc]
             query.detach(), *sharders, isinstance(error, TypeError), error.args[0]
         )
         return (out, out[..., 0]) if return_lse else out
-    if prepared.objects is not None and prepared.settings.compiled:
-        # A graph cannot hold Python callables, so this is a graph break.
-        out, lse = torch.compiler.disable(_run)(prepared, sharder, kv_sharder)
+    if prepared.settings.compiled and _breaks_graph(prepared, sharder, kv_sharder):
+        out, lse = torch.compiler.disable(_run_eagerly)(prepared, sharder, kv_sharder)
     else:
         out, lse = _run(prepared, sharder, kv_sharder)
     if prepared.distributed is not None:
@@ -215,9 +214,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
 def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None) -> tuple[Tensor, Tensor]:
     (q, k, v, mask, sinks, alibi, _), settings, objects, _ = prepared
     seed = torch.randint(1 << 32, (2,), device=q.device) if settings.dropout_p else None
-    if objects is not None:
-        settings = settings._replace(compiled=False)
-    elif settings.compiled:  # Dynamo refuses one tensor passed twice.
+    if settings.compiled:  # Dynamo refuses one tensor passed twice.
         k, v = k.view_as(k), v.view_as(v)
     return Attention.apply(
         q,
@@ -232,6 +229,15 @@ def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None
         None if objects is None else handles.hold(objects),
         settings,
     )
+
+
+def _run_eagerly(prepared: Prepared, *sharders: Sharder | None) -> tuple[Tensor, Tensor]:
+    return _run(prepared._replace(settings=prepared.settings._replace(compiled=False)), *sharders)
+
+
+def _breaks_graph(prepared: Prepared, *sharders: Sharder | None) -> bool:
+    holds_callables = prepared.objects is not None
+    return holds_callables or any(sharder is not None and sharder._breaks_graph for sharder in sharders)
 
 
 def _autocast(tensor: Tensor) -> Tensor:

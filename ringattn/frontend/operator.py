@@ -62,21 +62,18 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
     tensors, settings = Tensors(*arguments[:7]), Settings(*arguments[10:])
     queries, keys, objects = _held(arguments[7:10])
     out, lse, kept, call = _run(tensors, queries, keys, objects, settings)
-    if settings.compiled:
-        # A compiled graph fixes its outputs' shapes and strides, and what is kept depends on the sharder.
-        out, lse, kept = (
-            _canonical(out, settings.layout),
-            lse.clone(memory_format=torch.contiguous_format),
-            [],
-        )
-    return out, lse, handles.hold((call, objects)), kept
+    if not settings.compiled:
+        return out, lse, handles.hold((call, objects)), kept
+    # A compiled graph fixes its outputs' shapes and strides, and what is kept depends on the sharder.
+    out, lse = _canonical(out, settings.layout), lse.clone(memory_format=torch.contiguous_format)
+    return out, lse, handles.hold((call, objects, *kept)), []
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
     handle, grad_out, grad_lse, _, layout = arguments[9:]
-    call, objects = handles.held(handle)
+    call, objects, *kept = handles.held(handle)
     with _no_autocast(grad_out):
-        grads: list[Any] = call.backward(grad_out, grad_lse, arguments[:9], objects)
+        grads: list[Any] = call.backward(grad_out, grad_lse, (*arguments[:9], *kept), objects)
     return [
         *(_canonical(grad, layout) for grad in grads[:3]),
         *(grad.contiguous() for grad in grads[3:] if grad is not None),

@@ -4,6 +4,7 @@ It uses nothing that could differ between ranks, not even which kernels they hav
 are fitted to the benchmark on an H100; only their ratios matter for the choice.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,16 +13,25 @@ from ringattn.plan.heads import ulysses_rounds
 from ringattn.plan.ranges import length
 from ringattn.plan.ring import Piece, RingPlan
 
-FLOPS = 570e12
+FLOPS = 560e12
 MEMORY = 2.4e12  # Bytes a second that copies and merges read or write.
 LATENCY = 10e-6  # Of one transfer.
-CALL = 60e-6  # What the GPU loses to one more kernel call, forward and backward.
-ROUND = 9e-9  # What it loses for each token to one more round of heads, whose last tiles run alone.
-# Python's time for the whole call, for a step of the ring, and for a round of Ulysses.
-HOST_CALL, HOST_STEP, HOST_ROUND = 800e-6, 700e-6, 1100e-6
-RAGGED = 2.2  # How much dearer calls and copies are with documents or a window.
+WAIT = 75e-6  # Until a ring step's transfer, which starts beside a kernel, gets its multiprocessors.
+CALL = 120e-6  # What the GPU loses to one more kernel call, forward and backward.
+# A call's last tiles run alone, unless calls overlap. That loses this much a call, and this much for
+# each token of one more round of heads.
+TAIL, ROUND = 65e-6, 6e-9
+# Passes over memory: of fetched keys, of a rank's output at each ring step, and of what Ulysses moves.
+KEY_PASSES, STEP_PASSES, SHUFFLE_PASSES = 14, 8, 6
+# Python's time for the whole call, for a step, and for a group of heads.
+HOST_CALL, HOST_STEP, HOST_GROUP = 800e-6, 550e-6, 600e-6
+HOST_OVERLAP = 1.1  # How much dearer changing streams makes it.
+RAGGED = 1.9  # How much dearer steps and calls are with documents or a window.
 FORWARD = 2 / 7  # The forward pass's share of the arithmetic.
 ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to the ring's fixed memory.
+# Bytes. Only such queries run on side streams, which keep memory of their own, and a ring step may
+# fetch this much even if it is more than a shard.
+SMALL = 32 << 20
 HEAD_GROUPS = (1, 2, 4, 8)
 
 
@@ -60,60 +70,84 @@ class Estimate(NamedTuple):
 
 
 def ring(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
-    ranks, steps = np.arange(plan.size), len(plan.distances)
-    key_bytes = heads.key_heads * heads.head_bytes
-    largest = [int(plan.traffic[ranks, ranks - distance].max()) * key_bytes for distance in plan.distances]
-    link = sum(largest) / speed + steps * LATENCY
-    # Ranks wait for each other at every step, so each step lasts as long as its busiest rank's.
-    each_step = (2 * CALL + 16 * _query_pass(plan, heads)) * _raggedness(plan)
-    work = _work(plan, heads) * _step_imbalance(plan) + steps * each_step
-    forward = max(FORWARD * work, link + FORWARD * work / (steps + 1))
-    backward = max((1 - FORWARD) * work + 2 * link / max(steps, 1), 2 * link)
-    seconds = max(forward + backward, HOST_CALL + steps * HOST_STEP * _raggedness(plan))
-    return Estimate("ring", seconds, Schedule(), _sent(plan, key_bytes), 2 * max(largest, default=0))
+    """Fetching from two ranks a step halves the merges. It takes half the heads, unless shards are small."""
+    cuts = [(1, 1)]
+    if len(plan.distances) >= 4:
+        shard = int(plan.traffic.max()) * heads.key_heads * heads.head_bytes
+        cuts += [(1, 2)] if 2 * shard <= SMALL else [(2, 2)] * (heads.key_heads % 2 == 0)
+    small = _query_bytes(plan, heads) <= SMALL
+    schedules = [Schedule(*cut, overlap) for cut in cuts for overlap in _overlaps(small)]
+    return _best_fetching("ring", plan, heads, speed, schedules)
 
 
 def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
-    key_bytes = heads.key_heads * heads.head_bytes
-    largest = int(max(plan.traffic.sum(0).max(), plan.traffic.sum(1).max())) * key_bytes
-    if not largest:
-        return ring(plan, heads, speed)._replace(strategy="allgather")
+    queries = _query_bytes(plan, heads)
+    schedules = [
+        Schedule(groups, plan.size, overlap)
+        for groups in HEAD_GROUPS[:-1]
+        if groups <= heads.key_heads
+        for overlap in _overlaps(groups > 1 and queries <= groups * SMALL)
+    ]
+    return _best_fetching("allgather", plan, heads, speed, schedules)
 
-    def estimate(groups: int) -> Estimate:
-        link = largest / speed + groups * LATENCY
-        calls = groups * (2 * CALL + ROUND * largest / key_bytes / 2)
-        copies = 8 * _query_pass(plan, heads) + 10 * largest / MEMORY
-        work = _work(plan, heads) + (calls + copies) * _raggedness(plan)
-        local = work * _local_share(plan)
-        remote = work - local
-        forward = max(
-            max(FORWARD * local, link / groups) + FORWARD * remote, link + FORWARD * remote / groups
-        )
+
+def _best_fetching(
+    strategy: str, plan: RingPlan, heads: Heads, speed: float, schedules: list[Schedule]
+) -> Estimate:
+    arithmetic = max(plan.pairs) * heads.flops_per_pair / FLOPS
+    if not plan.distances:
+        return Estimate(strategy, max(arithmetic, HOST_CALL))
+    key_bytes, ragged, local_share = heads.key_heads * heads.head_bytes, _raggedness(plan), _local_share(plan)
+    total = int(plan.by_distance.sum(1).max())
+    fetches = 1 if plan.fetches_a_halo else 2
+    sent = int(plan.sent.max()) * key_bytes
+    query_bytes = _query_bytes(plan, heads)
+
+    @cache
+    def loads(ranks_a_step: int) -> list[int]:
+        """Each step lasts as long as its busiest rank's."""
+        starts = range(0, len(plan.distances), ranks_a_step)
+        return np.add.reduceat(plan.by_distance, starts, axis=1).max((0, 2)).tolist()
+
+    def estimate(schedule: Schedule) -> Estimate:
+        groups, ranks_a_step, overlap = schedule
+        keys = loads(ranks_a_step)
+        count = groups * len(keys)
+        link = sum(keys) * key_bytes / speed + count * LATENCY
+        link += count * WAIT * (len(keys) > 1)
+        first, last = (keys[i] * key_bytes / groups / speed + LATENCY for i in (0, -1))
+        losses = _losses(count, groups * total / 2, overlap) * ragged
+        copies = (KEY_PASSES * total * key_bytes + STEP_PASSES * len(keys) * query_bytes) / MEMORY
+        # With documents, the ranks that move more in a step also compute more, and the others wait.
+        imbalance = (sum(keys) / total) ** 0.5 if _is_packed(plan) else 1
+        work = arithmetic * imbalance + losses + copies
+        local, remote = work * local_share, work * (1 - local_share)
+        forward = max(max(FORWARD * local, first) + FORWARD * remote, link + FORWARD * remote / count)
         # Local blocks run beside the last return, and with several groups beside the first fetch too.
-        ends = 2 * link / groups if groups > 1 else link + max(link, (1 - FORWARD) * local)
-        backward = max(
-            (1 - FORWARD) * remote + max(ends, (1 - FORWARD) * local),
-            2 * link + (1 - FORWARD) * remote / groups,
-        )
-        seconds = max(
-            forward + backward, HOST_CALL + HOST_ROUND + 2 * (groups - 1) * HOST_STEP * _raggedness(plan)
-        )
+        local, remote, waited = (1 - FORWARD) * local, (1 - FORWARD) * remote, first * (fetches - 1)
+        last *= 1 + overlap * 2 / count  # With overlap, a return may wait for the next call's last tiles.
+        ends = max(waited + last, local) if groups > 1 else waited + max(last, local)
+        backward = max(remote + ends, fetches * link + remote / count / (2 if len(keys) == 1 < groups else 1))
+        host = (count * HOST_STEP + groups * HOST_GROUP) * ragged * (HOST_OVERLAP if overlap else 1)
+        held = total if len(keys) == 1 else 2 * max(keys) // groups
         return Estimate(
-            "allgather",
-            seconds,
-            Schedule(groups, plan.size),
-            _sent(plan, key_bytes),
-            min(largest, 2 * largest // groups),
+            strategy, _slower(forward + backward, HOST_CALL + host), schedule, sent, held * key_bytes
         )
 
-    return min((estimate(n) for n in HEAD_GROUPS if n <= heads.key_heads), key=_seconds)
+    return min(map(estimate, schedules), key=_seconds)
 
 
 def ulysses(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
     own = _own_heads(heads, plan.size)
     work = sum(block.pairs for block in plan.mask.blocks) * own.flops_per_pair / FLOPS
-    options = (_exchange(plan, own, speed, plan.size, n, work) for n in HEAD_GROUPS if n <= own.heads)
-    return min(options, key=_seconds)
+    queries = _query_bytes(plan, own) * plan.size
+    schedules = [
+        Schedule(groups, overlap=overlap)
+        for groups in HEAD_GROUPS
+        if groups <= own.heads
+        for overlap in _overlaps(groups > 1 and queries <= groups * SMALL)
+    ]
+    return min((_exchange(plan, own, speed, plan.size, s, work) for s in schedules), key=_seconds)
 
 
 def hybrid(plan: RingPlan, heads: Heads, ring_speed: float, speed: float, ranks: int) -> Estimate:
@@ -122,8 +156,8 @@ def hybrid(plan: RingPlan, heads: Heads, ring_speed: float, speed: float, ranks:
 
     def estimate(groups: int) -> Estimate:
         part = own._replace(heads=-(-own.heads // groups), key_heads=-(-own.key_heads // groups))
-        inner = ring(pooled, part, ring_speed)
-        outer = _exchange(plan, own, speed, ranks, groups, groups * inner.seconds)
+        inner = _best_fetching("ring", pooled, part, ring_speed, [Schedule()])
+        outer = _exchange(plan, own, speed, ranks, Schedule(groups), groups * inner.seconds)
         return outer._replace(strategy="hybrid", sent=outer.sent + groups * inner.sent, fetched=inner.fetched)
 
     return min((estimate(n) for n in HEAD_GROUPS if n <= own.key_heads), key=_seconds)
@@ -136,19 +170,26 @@ def _own_heads(heads: Heads, ranks: int) -> Heads:
     return heads._replace(heads=-(-heads.heads // ranks), key_heads=key_heads)
 
 
-def _exchange(plan: RingPlan, own: Heads, speed: float, ranks: int, groups: int, work: float) -> Estimate:
-    """Ulysses' transfers and copies, in `groups` rounds around `work` seconds of attention."""
+def _exchange(
+    plan: RingPlan, own: Heads, speed: float, ranks: int, schedule: Schedule, work: float
+) -> Estimate:
+    """Ulysses' transfers and copies, in rounds around `work` seconds of attention."""
+    groups, _, overlap = schedule
     tokens, key_tokens = (ranks * max(map(_tokens, side)) for side in (plan.queries, plan.keys))
     queries, keys = tokens * own.heads * own.head_bytes, key_tokens * own.key_heads * own.head_bytes
     away = (ranks - 1) / ranks
     uneven = _is_packed(plan) or any(block.cut_right for block in plan.mask.blocks)
-    busy = work + groups * CALL + (groups - 1) * tokens * ROUND * uneven + 13 * (queries + keys) / MEMORY
+    losses = _losses(groups, (groups - 1) * tokens * uneven, overlap)
+    busy = work + losses + SHUFFLE_PASSES * (queries + keys) / MEMORY
     link = away * (queries + keys) / speed + 3 * groups * LATENCY
-    # In each pass the first round's arrival and the last round's return are not hidden.
-    exposed = away * (queries / groups + keys / min(groups, own.key_heads)) / speed + 3 * LATENCY
-    seconds = sum(max(share * busy + exposed, link) for share in (FORWARD, 1 - FORWARD))
-    seconds = max(seconds, HOST_CALL + groups * HOST_ROUND)
-    return Estimate("ulysses", seconds, Schedule(groups), round(2 * away * (queries + keys)))
+    # In each pass the first round's arrival and the last round's return are not hidden, nor with
+    # overlap all of the one before.
+    ends = queries / groups * (1 + overlap / groups / 2) + keys / min(groups, own.key_heads)
+    seconds = sum(
+        max(share * busy + away * ends / speed + 3 * LATENCY, link) for share in (FORWARD, 1 - FORWARD)
+    )
+    host = HOST_CALL + groups * (HOST_STEP + HOST_GROUP) * (HOST_OVERLAP if overlap else 1)
+    return Estimate("ulysses", _slower(seconds, host), schedule, round(2 * away * (queries + keys)))
 
 
 def estimates(plan: RingPlan, heads: Heads, speed: float) -> list[Estimate]:
@@ -170,17 +211,23 @@ def _tokens(pieces: list[Piece]) -> int:
     return sum(piece.stop - piece.start for piece in pieces)
 
 
-def _work(plan: RingPlan, heads: Heads) -> float:
-    return max(plan.pairs) * heads.flops_per_pair / FLOPS
+def _losses(calls: int, tokens: float, overlap: bool) -> float:
+    """To cutting the work up: into calls, and into rounds of heads over so many tokens in all."""
+    return calls * CALL + (calls * TAIL + tokens * ROUND) * (not overlap)
 
 
-def _query_pass(plan: RingPlan, heads: Heads) -> float:
-    """Reading or writing one rank's output once."""
-    return max(map(_tokens, plan.queries)) * heads.heads * heads.head_bytes / 2 / MEMORY
+def _slower(gpu: float, host: float) -> float:
+    """A little above the larger where they are close, since hosts differ."""
+    return (gpu**10 + host**10) ** 0.1
 
 
-def _sent(plan: RingPlan, key_bytes: int) -> int:
-    return int(plan.sent.max()) * key_bytes
+def _overlaps(allowed: bool) -> tuple[bool, ...]:
+    return (False, True) if allowed else (False,)
+
+
+def _query_bytes(plan: RingPlan, heads: Heads) -> int:
+    """Of the largest shard's queries, or its output."""
+    return max(map(_tokens, plan.queries)) * heads.heads * heads.head_bytes // 2
 
 
 def _local_share(plan: RingPlan) -> float:
@@ -195,12 +242,3 @@ def _is_packed(plan: RingPlan) -> bool:
 
 def _raggedness(plan: RingPlan) -> float:
     return RAGGED if _is_packed(plan) or any(block.cut_left for block in plan.mask.blocks) else 1.0
-
-
-def _step_imbalance(plan: RingPlan) -> float:
-    """Roughly, how unevenly the ranks' work falls on the ring's steps. Zigzag on one document gives 1."""
-    if not _is_packed(plan) or not plan.distances:
-        return 1.0
-    ranks = np.arange(plan.size)
-    by_step = np.stack([plan.traffic[ranks, ranks - distance] for distance in plan.distances])
-    return float((by_step.max(1).sum() / by_step.sum(0).max()) ** 0.5)

@@ -100,14 +100,22 @@ class RingPlan:
 
     @property
     def sent(self) -> np.ndarray:
-        """Keys that each rank sends: its own in both passes, and the gradients of those it fetched."""
-        return 2 * self.traffic.sum(0) + self.traffic.sum(1)
+        """Keys that each rank sends: its own, again for backward, and the gradients of those it fetched."""
+        return (1 if self.fetches_a_halo else 2) * self.traffic.sum(0) + self.traffic.sum(1)
 
     @cached_property
     def distances(self) -> list[int]:
         """The ring steps in which any rank fetches anything."""
         readers, owners = self.traffic.nonzero()
         return np.flatnonzero(np.bincount((readers - owners) % self.size)).tolist()
+
+    @cached_property
+    def by_distance(self) -> np.ndarray:
+        """`[2, distances, ranks]`: the keys that each rank receives, and sends, over each distance."""
+        ranks, distances = np.arange(self.size), np.array(self.distances, dtype=np.int64)[:, None]
+        return np.stack(
+            [self.traffic[ranks, ranks - distances], self.traffic[(ranks + distances) % self.size, ranks]]
+        )
 
     def pooled(self, ranks: int) -> "RingPlan":
         """The plan once every `ranks` successive ranks have pooled their tokens, as Ulysses has them do."""
@@ -125,12 +133,9 @@ class RingPlan:
         blocks = self._blocks(self.queries[rank], self.keys[rank], replicated_pairs=rank == 0)
         return Stage(blocks, [(piece.start, piece.stop) for piece in self.keys[rank]])
 
-    def steps(self, ranks: int) -> list[list[int]]:
-        """The distances that each step fetches from, `ranks` at a time."""
-        return [self.distances[i : i + ranks] for i in range(0, len(self.distances), ranks)]
-
     def remote_stages(self, rank: int, ranks_a_step: int) -> list[Stage]:
-        return [self._remote_stage(rank, distances) for distances in self.steps(ranks_a_step)]
+        starts = range(0, len(self.distances), ranks_a_step)
+        return [self._remote_stage(rank, self.distances[i : i + ranks_a_step]) for i in starts]
 
     def _remote_stage(self, rank: int, distances: list[int]) -> Stage:
         send: list[Range] = []

@@ -30,7 +30,7 @@ _METHODS: dict[Any, Any] = {
     _aten.view.dtype: Tensor.view,
 }
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
-_PLAIN = (int, float, bool, str, type(None))
+_PLAIN = {int, float, bool, str, type(None), torch.Size}
 
 
 class _Current(threading.local):
@@ -162,17 +162,17 @@ class Recorder(OperatorWatcher):
         checked: bool = False,
         addresses: bool = False,
     ) -> None:
-        if self._getter(kwargs):
+        if kwargs and self._getter(kwargs):
             function, args = _call, (function, args, kwargs)
         elif kwargs:
             function = partial(function, **kwargs)
-        getters = [self._getter(value, addresses) for value in args]
+        getters = self._getters(args, addresses)
         results = []
         for place, value in enumerate(result) if isinstance(result, (tuple, list)) else [(None, result)]:
             if value is None:
                 continue
-            # A number would steer Python, and a view of an argument need not be one next time.
-            if isinstance(value, _PLAIN) or self._slot(value) is not None:
+            # A number would steer Python. A view of an argument, or a broadcast, need not be one next time.
+            if type(value) in _PLAIN or self._slot(value) is not None or (checked and _is_broadcast(value)):
                 self._repeatable = False
                 continue
             slot = self._new_slot(value)
@@ -196,10 +196,11 @@ class Recorder(OperatorWatcher):
         slot, reference = self._known.get(key, (None, None))
         return slot if reference is not None and reference() is owner else None
 
+    def _getters(self, values: Sequence[Any], address: bool) -> list[Getter | None]:
+        return [None if type(value) in _PLAIN else self._getter(value, address) for value in values]
+
     def _getter(self, value: Any, address: bool = False) -> Getter | None:
         """What gives this value's counterpart in a later call; None if it is a constant."""
-        if type(value) in _PLAIN:
-            return None
         if isinstance(value, (tuple, list, dict)):
             return self._container_getter(value, address)
         if (slot := self._slot(value)) is None:
@@ -209,8 +210,8 @@ class Recorder(OperatorWatcher):
             return itemgetter(slot)
         _, shape, strides, offset = own = layout(value)
         if address:
-            shift = (offset - whole[3]) * value.element_size()
-            return lambda slots: slots[slot].data_ptr() + shift
+            shift = offset * value.element_size()
+            return lambda slots: slots[slot].untyped_storage().data_ptr() + shift
         if own == whole:
             return itemgetter(slot)
         return lambda slots: slots[slot].as_strided(shape, strides, offset)
@@ -218,7 +219,7 @@ class Recorder(OperatorWatcher):
     def _container_getter(self, container: Any, address: bool) -> Getter | None:
         keys = list(container) if isinstance(container, dict) else None
         values = list(container.values() if isinstance(container, dict) else container)
-        getters = [self._getter(value, address) for value in values]
+        getters = self._getters(values, address)
         if not any(getters):
             return None
         every = [get or partial(_same, value) for get, value in zip(getters, values, strict=True)]
@@ -234,6 +235,12 @@ def _identity(value: Any) -> tuple[Any, Any]:
         storage = value.untyped_storage()
         return (id(storage), value.dtype), storage
     return id(value), value
+
+
+def _is_broadcast(value: Any) -> bool:
+    if not isinstance(value, Tensor) or not value.numel():
+        return False
+    return any(size > 1 and not stride for size, stride in zip(value.shape, value.stride(), strict=True))
 
 
 def _call(function: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:

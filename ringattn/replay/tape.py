@@ -55,7 +55,4 @@ def _laid_out(tensor: Tensor, expected: Layout) -> Tensor:
     """A copy that later steps can read. It is too late to start again: transfers are under way."""
     dtype, shape, strides, offset = expected
     end = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    result = tensor.new_empty(end, dtype=dtype).as_strided(shape, strides, offset)
-    once = tuple(slice(None if stride else 1) for stride in strides)
-    result[once] = tensor[once]
-    return result
+    return tensor.new_empty(end, dtype=dtype).as_strided(shape, strides, offset).copy_(tensor)

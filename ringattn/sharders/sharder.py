@@ -60,6 +60,7 @@ class Sharder:
     _group_names: tuple[str, ...]
     _members: tuple[int, ...]
     _is_even: bool
+    _breaks_graph: bool  # A compiled graph may drop a call on no tokens, which other ranks would wait for.
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("Use EquipartitionSharder, ZigzagSharder, BalancedSharder or Sharder.from_ranges.")
@@ -111,7 +112,10 @@ class Sharder:
         if dims is not None:
             return dtensor.unshard(self, tensor, dim, sum_grad, dims)
         grad = tensor.requires_grad and torch.is_grad_enabled()
-        return torch.ops.ringattn.unshard(tensor, self._handle, dim, self.seq_len, sum_grad, grad)
+        gather = unshard.gather
+        if self._breaks_graph and torch.compiler.is_compiling():
+            gather = torch.compiler.disable(gather)
+        return gather(tensor, self._handle, dim, self.seq_len, sum_grad, grad)
 
     def __setattr__(self, name: str, value: object = None) -> None:
         raise AttributeError(f"A sharder is immutable; build a new one instead of changing {name}.")
@@ -182,6 +186,7 @@ class Sharder:
                 position_ids=upload(sharding.positions, group.device_type),
                 _sharding=sharding,
                 _handle=handles.hold(sharding),
+                _breaks_graph=0 in sharding.counts,
                 _index=index,
                 _host_index=upload(sharding.indices, "cpu"),
                 _group_names=tuple(axis.group.group_name for axis in group.axes),

@@ -67,6 +67,10 @@ def refuse(sharding: Sharding, error: Exception) -> None:
     raise error
 
 
+def gather(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: bool, grad: bool) -> Tensor:
+    return torch.ops.ringattn.unshard(shard, sharder, dim, seq_len, sum_grad, grad)
+
+
 def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: bool, grad: bool) -> Tensor:
     sharding: Sharding = handles.held(sharder)
     if shard.shape[dim] != sharding.local_len:

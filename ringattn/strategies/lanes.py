@@ -5,6 +5,7 @@ Only a tape changes streams. A first call stays on the caller's, since it upload
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class _Fork:
 
     def __init__(self, lane: int) -> None:
         self._main = torch.accelerator.current_stream()
-        self._side = _side_stream(self._main, lane)
+        self._side = _side_stream(self._main, get_ident(), lane)
         self._side.wait_stream(self._main)
         torch.accelerator.set_stream(self._side)
 
@@ -63,5 +64,5 @@ class _Fork:
 
 
 @lru_cache(maxsize=64)
-def _side_stream(main: torch.Stream, lane: int) -> torch.Stream:
+def _side_stream(main: torch.Stream, thread: int, lane: int) -> torch.Stream:
     return torch.Stream(main.device)

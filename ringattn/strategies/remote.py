@@ -14,8 +14,6 @@ from ringattn.plan.heads import HeadGroup
 from ringattn.plan.ring import Stage
 from ringattn.rows import Rows, are_disjoint, heads_of, pack, tokens_third, unpack
 
-AHEAD = 1
-
 
 class Step:
     """A remote stage of the plan, ready to run."""
@@ -60,7 +58,7 @@ def fetch(
             yield Fetched(i, step, *unpack(step.reorder.select(transfer.wait()), sizes))
 
     starts = start_each()
-    under_way = list(islice(starts, AHEAD if len(steps) > 1 else None))
+    under_way = list(islice(starts, 1 if len(steps) > 1 else None))
     return arrivals()
 
 

@@ -180,8 +180,8 @@ class Ring:
             use = partial(send_back, i, step, KeyGradients(step, keys, values))
             run(use, step.launches, groups[i].queries, keys, values)
             del use
-            receive(leave=1)
             if len(self.steps) > 1:  # The ring keeps nothing of a step but its totals.
+                receive(leave=1)
                 for totals in (dq, dk, dv):
                     totals[i].settle()
         lanes.finish()  # Or the last return would queue behind the blocks that are to hide it.
