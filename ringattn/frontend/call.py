@@ -55,7 +55,7 @@ class Call:
         # A bias that is the same for every key. Its gradient is worked out here, from the results.
         learned = mask if settings.needs_gradient("attn_mask") and objects.score_mod is None else None
         self.shifts_rows = learned is not None and learned.shape[-1:] in ((), (1,))
-        # A graph saves this rank's shards and results in any case, and so does that gradient need them.
+        # Backward then starts from this rank's shards and results, and forward keeps nothing else.
         self.from_shards = compiled or self.shifts_rows
         self.strategy = build.build(
             self.choice,
@@ -108,21 +108,14 @@ class Call:
         saved: Sequence[Any],
         objects: Objects,
     ) -> list[Tensor | None]:
-        """Gradients of query, key, value, attn_mask and sinks.
-
-        `saved` is the fields of `Tensors`, the output, the log-sum-exp, and then what `forward` kept.
-        """
+        """Gradients of query, key, value, attn_mask and sinks, from what `to_save` gave."""
         layout = self.settings.layout
 
         def run(grad_out: Tensor, grad_lse: Tensor | None, *saved: Any) -> list[Tensor | None]:
-            shards: list[Any] = [
-                t if t is None else to_bhsd(t, layout) for t in (grad_out, saved[7], *saved[:3])
-            ]
-            grad_out, out, q, k, v = shards
-            tensors = Tensors(q, k, v, *saved[3:7])
-            grads: list[Any] = self._backward(
-                grad_out, grad_lse, tensors, objects, (out, saved[8]), saved[9:]
-            )
+            tensors, (out, lse, *kept) = Tensors(*saved[:7]), saved[7:]
+            if out is not None:
+                tensors, out = tensors.in_bhsd(layout), to_bhsd(out, layout)
+            grads = self._backward(to_bhsd(grad_out, layout), grad_lse, tensors, objects, (out, lse), kept)
             return [*(from_bhsd(grad, layout) for grad in grads[:3]), *grads[3:]]
 
         return self._backwards(run, grad_out, grad_lse, *saved)
@@ -135,7 +128,7 @@ class Call:
         objects: Objects,
         results: tuple[Tensor, Tensor],
         kept: Sequence[Tensor],
-    ) -> list[Tensor | None]:
+    ) -> list[Any]:
         modifiers = self._with_gradients(self._modifiers(tensors, objects))
         grad_out, mask_grad = _for_kernels(grad_out, self.padded[0]), modifiers.mask_grad
         if self.shifts_rows:

@@ -23,10 +23,10 @@ CALL = 120e-6  # What the GPU loses to one more kernel call, forward and backwar
 TAIL, ROUND = 65e-6, 6e-9
 # Passes over memory: of fetched keys, of a rank's output at each ring step, and of what Ulysses moves.
 KEY_PASSES, STEP_PASSES, SHUFFLE_PASSES = 14, 8, 6
-# Python's time for the whole call, for a step, and for a group of heads.
-HOST_CALL, HOST_STEP, HOST_GROUP = 800e-6, 550e-6, 600e-6
+# Python's time for a call of one step, for each further step, and for each further group of heads.
+HOST_CALL, HOST_STEP, HOST_GROUP = 1600e-6, 550e-6, 600e-6
 HOST_OVERLAP = 1.1  # How much dearer changing streams makes it.
-RAGGED = 1.9  # How much dearer steps and calls are with documents or a window.
+RAGGED = 1.9  # How much dearer steps, calls and copies are with documents or a window.
 FORWARD = 2 / 7  # The forward pass's share of the arithmetic.
 ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to the ring's fixed memory.
 # Bytes. Only such queries run on side streams, which keep memory of their own, and a ring step may
@@ -84,8 +84,8 @@ def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
     queries = _query_bytes(plan, heads)
     schedules = [
         Schedule(groups, plan.size, overlap)
-        for groups in HEAD_GROUPS[:-1]
-        if groups <= heads.key_heads
+        for groups in HEAD_GROUPS
+        if groups <= min(heads.key_heads, 4)  # More were never faster.
         for overlap in _overlaps(groups > 1 and queries <= groups * SMALL)
     ]
     return _best_fetching("allgather", plan, heads, speed, schedules)
@@ -113,11 +113,10 @@ def _best_fetching(
         groups, ranks_a_step, overlap = schedule
         keys = loads(ranks_a_step)
         count = groups * len(keys)
-        link = sum(keys) * key_bytes / speed + count * LATENCY
-        link += count * WAIT * (len(keys) > 1)
+        link = sum(keys) * key_bytes / speed + count * (LATENCY + WAIT * (len(keys) > 1))
         first, last = (keys[i] * key_bytes / groups / speed + LATENCY for i in (0, -1))
         losses = _losses(count, groups * total / 2, overlap) * ragged
-        copies = (KEY_PASSES * total * key_bytes + STEP_PASSES * len(keys) * query_bytes) / MEMORY
+        copies = (KEY_PASSES * total * key_bytes * ragged + STEP_PASSES * len(keys) * query_bytes) / MEMORY
         # With documents, the ranks that move more in a step also compute more, and the others wait.
         imbalance = (sum(keys) / total) ** 0.5 if _is_packed(plan) else 1
         work = arithmetic * imbalance + losses + copies
@@ -128,11 +127,9 @@ def _best_fetching(
         last *= 1 + overlap * 2 / count  # With overlap, a return may wait for the next call's last tiles.
         ends = max(waited + last, local) if groups > 1 else waited + max(last, local)
         backward = max(remote + ends, fetches * link + remote / count / (2 if len(keys) == 1 < groups else 1))
-        host = (count * HOST_STEP + groups * HOST_GROUP) * ragged * (HOST_OVERLAP if overlap else 1)
+        host = _host(count, groups, overlap, ragged)
         held = total if len(keys) == 1 else 2 * max(keys) // groups
-        return Estimate(
-            strategy, _slower(forward + backward, HOST_CALL + host), schedule, sent, held * key_bytes
-        )
+        return Estimate(strategy, _slower(forward + backward, host), schedule, sent, held * key_bytes)
 
     return min(map(estimate, schedules), key=_seconds)
 
@@ -188,7 +185,7 @@ def _exchange(
     seconds = sum(
         max(share * busy + away * ends / speed + 3 * LATENCY, link) for share in (FORWARD, 1 - FORWARD)
     )
-    host = HOST_CALL + groups * (HOST_STEP + HOST_GROUP) * (HOST_OVERLAP if overlap else 1)
+    host = _host(groups, groups, overlap, 1)
     return Estimate("ulysses", _slower(seconds, host), schedule, round(2 * away * (queries + keys)))
 
 
@@ -214,6 +211,11 @@ def _tokens(pieces: list[Piece]) -> int:
 def _losses(calls: int, tokens: float, overlap: bool) -> float:
     """To cutting the work up: into calls, and into rounds of heads over so many tokens in all."""
     return calls * CALL + (calls * TAIL + tokens * ROUND) * (not overlap)
+
+
+def _host(steps: int, groups: int, overlap: bool, ragged: float) -> float:
+    more = ((steps - 1) * HOST_STEP + (groups - 1) * HOST_GROUP) * ragged
+    return (HOST_CALL + more) * (HOST_OVERLAP if overlap else 1)
 
 
 def _slower(gpu: float, host: float) -> float:

@@ -122,7 +122,7 @@ class Ring:
         """The gradients of replicated queries' outputs must already be summed over ranks."""
         batch = len(q)
         grad_out, q, k, v, out, lse = self._flat(grad_out, q, k, v, out, lse)
-        # It doubles the kernel calls, so it is worth a wait to learn that it is zero.
+        # It doubles the kernel calls, so it is worth a wait to learn that it is zero, and having no tape.
         grad_lse = self._flat(grad_lse)[0] if grad_lse is not None and grad_lse.any() else None
         if self._is_one_call(q, k) and modifiers.sinks is None:
             grads = self.local[0].backward(grad_out, grad_lse, q, k, v, out, lse, modifiers)
