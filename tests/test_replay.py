@@ -16,10 +16,13 @@ from ringattn.testing import reference
 from tests.cases import (
     Case,
     Side,
+    actual,
     assert_equal,
+    assert_matches,
     assert_shards_equal,
     check_on_rank,
     every_strategy,
+    expected,
     leaves,
     mesh_for,
     on_ranks,
@@ -194,8 +197,9 @@ def test_a_repeated_call_plays_both_passes(mesh, strategy):
         plain.but(queries=packed, options=options, mask=("learned", (True,) * 4), alibi=1),
     ):
         with patch.object(Tape, "play", autospec=True, side_effect=Tape.play) as play:
-            check_on_rank(mesh, case)
+            results = actual(mesh, case)
         assert play.call_count == 2, case
+        assert_matches(case, results, expected(case))
 
 
 @every_strategy

@@ -47,9 +47,14 @@ class Call:
         heads = cost.Heads(
             len(q) // plan.mask.rows, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.element_size()
         )
-        self.problem = _problem(tensors, queries, keys, settings, objects, plan.mask, heads)
+        # The strategy comes first, since small stages want a kernel that is cheap to call.
+        self.choice = build.choose(settings.strategy, queries, plan, heads, True)
+        self.problem = _problem(
+            tensors, queries, keys, settings, objects, plan.mask, heads, self.choice.stages
+        )
         self.kernel = registry.choose(objects.kernel or "auto", self.problem)
-        self.choice = build.choose(settings.strategy, queries, plan, heads, self.kernel.supports.lse)
+        if not self.kernel.supports.lse:
+            self.choice = build.choose(settings.strategy, queries, plan, heads, False)
         self.one_mask_row = shapes.has_one_row(mask, queries)
         self.mask_rows = 1 if self.one_mask_row else q.shape[2]
         # A bias that is the same for every key. Its gradient is worked out here, from the results.
@@ -317,6 +322,7 @@ def _problem(
     objects: Objects,
     mask: Mask,
     heads: cost.Heads,
+    stages: int,
 ) -> Problem:
     asked = {
         "softcap": settings.softcap,
@@ -343,7 +349,7 @@ def _problem(
         keywords=tuple(name for name, needed in keywords.items() if needed),
         backward=settings.gradients > 0,
         deterministic=torch.are_deterministic_algorithms_enabled(),
-        flops=sum(block.pairs for block in mask.blocks) * heads.flops_per_pair / ranks / min(ranks, 3),
+        flops=sum(block.pairs for block in mask.blocks) * heads.flops_per_pair / ranks / stages,
         tiles=max(1, tiles // ranks),
         ragged=tiles > 1 or queries.real is not None or keys.real is not None,
     )

@@ -83,7 +83,7 @@ class Problem:
     keywords: tuple[str, ...] = ()  # Which of "is_causal" and "scale" will differ from their defaults.
     backward: bool = True
     deterministic: bool = False
-    flops: float = 1e13  # Of one rank, forward and backward.
+    flops: float = 1e13  # Of one stage on one rank, forward and backward.
     tiles: int = 1  # About how many rectangles and triangles a rank's mask is made of.
     ragged: bool = False  # Documents, padding or a window: shapes that seldom repeat.
 

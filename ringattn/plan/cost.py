@@ -26,7 +26,7 @@ KEY_PASSES, STEP_PASSES, SHUFFLE_PASSES = 14, 8, 6
 # Python's time for a call of one step, for each further step, and for each further group of heads.
 HOST_CALL, HOST_STEP, HOST_GROUP = 1600e-6, 550e-6, 600e-6
 HOST_OVERLAP = 1.1  # How much dearer changing streams makes it.
-RAGGED = 1.9  # How much dearer steps, calls and copies are with documents or a window.
+RAGGED = 1.9  # How much dearer calls and copies are with documents or a window.
 FORWARD = 2 / 7  # The forward pass's share of the arithmetic.
 ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to the ring's fixed memory.
 # Bytes. Only such queries run on side streams, which keep memory of their own, and a ring step may
@@ -67,6 +67,7 @@ class Estimate(NamedTuple):
     schedule: Schedule = Schedule()
     sent: int = 0  # Bytes, by the rank that sends most.
     fetched: int = 0  # Bytes of remote keys that one rank holds at once.
+    stages: int = 1  # That a rank's arithmetic is cut into.
 
 
 def ring(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
@@ -127,9 +128,11 @@ def _best_fetching(
         last *= 1 + overlap * 2 / count  # With overlap, a return may wait for the next call's last tiles.
         ends = max(waited + last, local) if groups > 1 else waited + max(last, local)
         backward = max(remote + ends, fetches * link + remote / count / (2 if len(keys) == 1 < groups else 1))
-        host = _host(count, groups, overlap, ragged)
+        host = _host(count, groups, overlap)
         held = total if len(keys) == 1 else 2 * max(keys) // groups
-        return Estimate(strategy, _slower(forward + backward, host), schedule, sent, held * key_bytes)
+        return Estimate(
+            strategy, _slower(forward + backward, host), schedule, sent, held * key_bytes, count + 1
+        )
 
     return min(map(estimate, schedules), key=_seconds)
 
@@ -155,7 +158,8 @@ def hybrid(plan: RingPlan, heads: Heads, ring_speed: float, speed: float, ranks:
         part = own._replace(heads=-(-own.heads // groups), key_heads=-(-own.key_heads // groups))
         inner = _best_fetching("ring", pooled, part, ring_speed, [Schedule()])
         outer = _exchange(plan, own, speed, ranks, Schedule(groups), groups * inner.seconds)
-        return outer._replace(strategy="hybrid", sent=outer.sent + groups * inner.sent, fetched=inner.fetched)
+        sent = outer.sent + groups * inner.sent
+        return Estimate("hybrid", outer.seconds, outer.schedule, sent, inner.fetched, groups * inner.stages)
 
     return min((estimate(n) for n in HEAD_GROUPS if n <= own.key_heads), key=_seconds)
 
@@ -185,8 +189,10 @@ def _exchange(
     seconds = sum(
         max(share * busy + away * ends / speed + 3 * LATENCY, link) for share in (FORWARD, 1 - FORWARD)
     )
-    host = _host(groups, groups, overlap, 1)
-    return Estimate("ulysses", _slower(seconds, host), schedule, round(2 * away * (queries + keys)))
+    host = _host(groups, groups, overlap)
+    return Estimate(
+        "ulysses", _slower(seconds, host), schedule, round(2 * away * (queries + keys)), stages=groups
+    )
 
 
 def estimates(plan: RingPlan, heads: Heads, speed: float) -> list[Estimate]:
@@ -213,8 +219,8 @@ def _losses(calls: int, tokens: float, overlap: bool) -> float:
     return calls * CALL + (calls * TAIL + tokens * ROUND) * (not overlap)
 
 
-def _host(steps: int, groups: int, overlap: bool, ragged: float) -> float:
-    more = ((steps - 1) * HOST_STEP + (groups - 1) * HOST_GROUP) * ragged
+def _host(steps: int, groups: int, overlap: bool) -> float:
+    more = (steps - 1) * HOST_STEP + (groups - 1) * HOST_GROUP
     return (HOST_CALL + more) * (HOST_OVERLAP if overlap else 1)
 
 

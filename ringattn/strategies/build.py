@@ -24,6 +24,10 @@ class Choice(NamedTuple):
     reason: str
     estimates: list[cost.Estimate]
 
+    @property
+    def stages(self) -> int:
+        return next((e.stages for e in self.estimates if e.strategy == self.name), 1)
+
 
 def plan_of(queries: Sharding, keys: Sharding, window: tuple[int, int], bottom_right: bool) -> RingPlan:
     key = "plan", window, bottom_right, None if keys is queries else keys

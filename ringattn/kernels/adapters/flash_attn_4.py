@@ -27,7 +27,7 @@ class FlashAttn4(VarlenKernel):
         masks="varlen",
         options=("softcap",),
         tflops=630,
-        call_seconds=4e-4,
+        call_seconds=5.5e-4,
     )
 
     def __init__(
