@@ -13,7 +13,7 @@ from ringattn.plan.heads import ulysses_rounds
 from ringattn.plan.ranges import length
 from ringattn.plan.ring import Piece, RingPlan
 
-FLOPS = 560e12
+FLOPS, RAGGED_FLOPS = 560e12, 470e12  # Of cuDNN, and with documents or a window of ringattn's own kernel.
 MEMORY = 2.4e12  # Bytes a second that copies and merges read or write.
 LATENCY = 10e-6  # Of one transfer.
 WAIT = 75e-6  # Until a ring step's transfer, which starts beside a kernel, gets its multiprocessors.
@@ -95,10 +95,11 @@ def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
 def _best_fetching(
     strategy: str, plan: RingPlan, heads: Heads, speed: float, schedules: list[Schedule]
 ) -> Estimate:
-    arithmetic = max(plan.pairs) * heads.flops_per_pair / FLOPS
+    arithmetic = max(plan.pairs) * heads.flops_per_pair / _flops(plan)
     if not plan.distances:
         return Estimate(strategy, max(arithmetic, HOST_CALL))
-    key_bytes, ragged, local_share = heads.key_heads * heads.head_bytes, _raggedness(plan), _local_share(plan)
+    key_bytes, local_share = heads.key_heads * heads.head_bytes, _local_share(plan)
+    ragged = RAGGED if _is_ragged(plan) else 1
     total = int(plan.by_distance.sum(1).max())
     fetches = 1 if plan.fetches_a_halo else 2
     sent = int(plan.sent.max()) * key_bytes
@@ -139,7 +140,7 @@ def _best_fetching(
 
 def ulysses(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
     own = _own_heads(heads, plan.size)
-    work = sum(block.pairs for block in plan.mask.blocks) * own.flops_per_pair / FLOPS
+    work = sum(block.pairs for block in plan.mask.blocks) * own.flops_per_pair / _flops(plan)
     queries = _query_bytes(plan, own) * plan.size
     schedules = [
         Schedule(groups, overlap=overlap)
@@ -248,5 +249,9 @@ def _is_packed(plan: RingPlan) -> bool:
     return len(plan.mask.blocks) > plan.mask.rows
 
 
-def _raggedness(plan: RingPlan) -> float:
-    return RAGGED if _is_packed(plan) or any(block.cut_left for block in plan.mask.blocks) else 1.0
+def _is_ragged(plan: RingPlan) -> bool:
+    return _is_packed(plan) or any(block.cut_left for block in plan.mask.blocks)
+
+
+def _flops(plan: RingPlan) -> float:
+    return RAGGED_FLOPS if _is_ragged(plan) else FLOPS
