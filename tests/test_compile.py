@@ -149,6 +149,22 @@ def test_one_rank_may_later_differ_in_being_compiled(mesh, strategy, first_compi
         assert_shards_equal(sharder, with_gradients(out, shards), truth)
 
 
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+@on_ranks(2)
+def test_a_compiled_cross_attention_leaves_an_earlier_checkpoint_as_it_was(mesh, strategy):
+    def windowed(q, k, v, *sharders):
+        options = {"kv_sharder": sharders[-1], "window_size": (2, 2), "strategy": strategy}
+        return ringattn.attention(q, k, v, sharders[0], **options)
+
+    sharders, whole = [ringattn.EquipartitionSharder(mesh, 16) for _ in range(2)], leaves(random_qkv(16))
+    q, k, v = shards = leaves(whole, sharders[0])
+    out = compiled(windowed)[0](
+        checkpoint(windowed, q, k, v, sharders[0], use_reentrant=False), k, v, *sharders
+    )
+    truth = windowed(windowed(*whole, None), *whole[1:], None)
+    assert_shards_equal(sharders[0], with_gradients(out, shards), with_gradients(truth, whole))
+
+
 @on_ranks(2)
 def test_selective_checkpointing_inside_a_graph_sends_nothing_again(mesh):
     def layer(q, k, v):

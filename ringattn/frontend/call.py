@@ -263,16 +263,18 @@ def resolve(
     keys = keys or queries
     objects = objects._replace(kernel=registry.requested(objects.kernel or settings.kernel))
     if not (compare and must_compare(queries, keys)):
-        return _cached(tensors, queries, keys, settings, objects, queries.compiled)
-    error = None
+        return _cached(tensors, queries, keys, settings, objects, bool(queries.compiled))
+    error, compiled = None, settings.compiled if queries.compiled is None else queries.compiled
     fields = shapes.fields(tensors.in_bhsd(settings.layout), queries, keys, settings, objects)
     try:
-        call = _cached(tensors, queries, keys, settings, objects, settings.compiled)
+        call = _cached(tensors, queries, keys, settings, objects, compiled)
     except Exception as caught:  # Of any kind: the other ranks are waiting to hear.
         error = caught
     queries.compare("attention", fields, error)
     keys.mark_agreed("attention")
-    queries.compiled = settings.compiled
+    for sharding in (queries, keys):
+        if sharding.compiled is None:
+            sharding.compiled = settings.compiled
     return call
 
 

@@ -38,9 +38,9 @@ class Sharding:
         self.counts = [length(ranges) + sum(self.sequence.replicated) for ranges in placement]
         self.local_len = self.counts[group.rank]
         self.cache: dict[Any, Any] = {}  # What has been derived from it, for every layer to reuse.
-        # Whether attention was compiled when the ranks last compared. It decides what they exchange, so
-        # that nothing changes if one of them later falls back to eager mode.
-        self.compiled = False
+        # Whether attention was compiled when the ranks first compared. It decides what they exchange and
+        # save, which must not change if one of them falls back to eager mode, or before a recomputation.
+        self.compiled: bool | None = None
         self._agreed: set[str] = set()
 
     def held_by(self, rank: int) -> list[Range]:
