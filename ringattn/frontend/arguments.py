@@ -68,6 +68,10 @@ class Objects(NamedTuple):
     grad_mode: bool = False
 
 
+def token_dim(layout: str) -> int:
+    return layout.index("t" if layout == "thd" else "s")
+
+
 def to_bhsd(tensor: Tensor, layout: str) -> Tensor:
     if layout == "bhsd":
         return tensor

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringattn.comm import Group
 from ringattn.frontend import shapes
-from ringattn.frontend.arguments import Objects, Settings, Tensors, from_bhsd, to_bhsd
+from ringattn.frontend.arguments import Objects, Settings, Tensors, from_bhsd, to_bhsd, token_dim
 from ringattn.kernels import registry
 from ringattn.kernels.contract import Problem
 from ringattn.kernels.modifiers import Modifiers
@@ -306,7 +306,7 @@ def _cached(
 
 
 def _alone(name: str, tensor: Tensor, layout: str) -> Sharding:
-    if not (tokens := tensor.shape[max(layout.find("s"), 0)]):
+    if not (tokens := tensor.shape[token_dim(layout)]):
         raise ValueError(f"{name} has no tokens; expected at least one, since there is no sharder.")
     return _whole(tokens)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ringattn.frontend.arguments import token_dim
 from ringattn.plan.ranges import Range
 from ringattn.sharders import Sharder
 from ringattn.sharders.dtensor import context_dims, from_local, is_dtensor
@@ -14,7 +15,7 @@ class Distributed:
 
     def __init__(self, query: Any, layout: str) -> None:
         self.mesh, self.placements, self.shape = query.device_mesh, query.placements, query.shape
-        self.head_dim, self.token_dim = layout.index("h"), layout.index("t" if layout == "thd" else "s")
+        self.head_dim, self.token_dim = layout.index("h"), token_dim(layout)
         self._spans, own = self._heads_by_rank(query.shape[self.head_dim])
         self.heads = self._spans[own]
         if any(start == stop for start, stop in self._spans):

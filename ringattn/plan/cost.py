@@ -82,13 +82,8 @@ def ring(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
 
 
 def allgather(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
-    queries = _query_bytes(plan, heads)
-    schedules = [
-        Schedule(groups, plan.size, overlap)
-        for groups in HEAD_GROUPS
-        if groups <= min(heads.key_heads, 4)  # More were never faster.
-        for overlap in _overlaps(groups > 1 and queries <= groups * SMALL)
-    ]
+    most = min(heads.key_heads, 4)  # More were never faster.
+    schedules = _by_head_groups(most, _query_bytes(plan, heads), ranks_a_step=plan.size)
     return _best_fetching("allgather", plan, heads, speed, schedules)
 
 
@@ -141,13 +136,7 @@ def _best_fetching(
 def ulysses(plan: RingPlan, heads: Heads, speed: float) -> Estimate:
     own = _own_heads(heads, plan.size)
     work = sum(block.pairs for block in plan.mask.blocks) * own.flops_per_pair / _flops(plan)
-    queries = _query_bytes(plan, own) * plan.size
-    schedules = [
-        Schedule(groups, overlap=overlap)
-        for groups in HEAD_GROUPS
-        if groups <= own.heads
-        for overlap in _overlaps(groups > 1 and queries <= groups * SMALL)
-    ]
+    schedules = _by_head_groups(own.heads, _query_bytes(plan, own) * plan.size)
     return min((_exchange(plan, own, speed, plan.size, s, work) for s in schedules), key=_seconds)
 
 
@@ -228,6 +217,15 @@ def _host(steps: int, groups: int, overlap: bool) -> float:
 def _slower(gpu: float, host: float) -> float:
     """A little above the larger where they are close, since hosts differ."""
     return (gpu**10 + host**10) ** 0.1
+
+
+def _by_head_groups(most: int, query_bytes: int, ranks_a_step: int = 1) -> list[Schedule]:
+    return [
+        Schedule(groups, ranks_a_step, overlap)
+        for groups in HEAD_GROUPS
+        if groups <= most
+        for overlap in _overlaps(groups > 1 and query_bytes <= groups * SMALL)
+    ]
 
 
 def _overlaps(allowed: bool) -> tuple[bool, ...]:

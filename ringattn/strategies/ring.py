@@ -1,7 +1,7 @@
 """Queries stay; the keys they need come to them, and the keys' gradients go straight back.
 
-Ring fetches from a rank or two a step. Allgather fetches from all at once, a group of heads a step.
-Either way the next step's keys travel while this step's are computed.
+Ring fetches from a rank or two a step. Allgather fetches from all at once, in groups of heads.
+Either way later keys travel while earlier ones are computed.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
