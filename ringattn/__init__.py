@@ -1,7 +1,7 @@
 """Exact context-parallel attention for PyTorch."""
 
-from ringattn.frontend.explain import explain, list_kernels
-from ringattn.frontend.function import attention
+from ringattn.api.attention import attention
+from ringattn.api.explain import explain, list_kernels
 from ringattn.integrations.module import ContextParallelAttention
 from ringattn.integrations.parallelize import parallelize
 from ringattn.integrations.sdpa import context_parallel

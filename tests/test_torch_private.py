@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ringattn import torch_private
-from ringattn.scopes import Scope
+from ringattn._torch import private as torch_private
+from ringattn._torch.scope import Scope
 
 
 def test_a_node_runs_under_the_number_it_was_made_with():

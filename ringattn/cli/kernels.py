@@ -2,8 +2,8 @@
 
 import argparse
 
+from ringattn.api.explain import list_kernels
 from ringattn.cli import common
-from ringattn.frontend.explain import list_kernels
 from ringattn.kernels.contract import OPTIONS, usable_device
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ringattn.frontend.function import Options, attention
+from ringattn.api.attention import Options, attention
 from ringattn.kernels.registry import KernelLike, check_kernel_argument
 from ringattn.sharders import Sharder
 

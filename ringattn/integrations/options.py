@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ringattn.api import arguments
 from ringattn.comm import Group
-from ringattn.frontend import arguments
 from ringattn.kernels.registry import check_kernel_argument
 from ringattn.strategies.build import check_mesh
 

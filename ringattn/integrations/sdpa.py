@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ringattn.frontend.function import attention
+from ringattn._torch.private import never_compiled, traces_a_body
+from ringattn._torch.recomputation import recompute_inside, running_checkpoints
+from ringattn.api.attention import attention
 from ringattn.integrations.multihead import multi_head_attention
 from ringattn.integrations.options import check_options
-from ringattn.integrations.recomputation import recompute_inside, running_checkpoints
 from ringattn.sharders import Sharder
-from ringattn.torch_private import never_compiled, traces_a_body
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention
 _SDPA = (F.scaled_dot_product_attention, _OPERATOR, _OPERATOR.default)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringattn._torch.private import outside_operator
 from ringattn.kernels.contract import Kernel, Problem, Support
 from ringattn.kernels.isolated import isolated
 from ringattn.kernels.probe import probe
 from ringattn.merge import wide
-from ringattn.torch_private import outside_operator
 
 
 def backward_by_autograd(

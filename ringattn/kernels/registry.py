@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from ringattn._torch.scope import Scope
 from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.function import Function
 from ringattn.kernels.probe import OWN_PARAMETERS
-from ringattn.scopes import Scope
 
 KernelLike: TypeAlias = str | Kernel | Callable[..., Any]
 

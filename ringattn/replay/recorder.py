@@ -14,8 +14,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from ringattn._torch.private import OperatorWatcher, changes_an_argument
 from ringattn.replay.tape import Getter, Layout, Result, Step, Tape, layout
-from ringattn.torch_private import OperatorWatcher, changes_an_argument
 
 P = ParamSpec("P")
 T = TypeVar("T")

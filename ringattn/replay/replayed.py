@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ringattn._torch.private import is_watched
 from ringattn.replay.recorder import Recorder
 from ringattn.replay.tape import Tape, layout
-from ringattn.torch_private import is_watched
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypedDict, Unpack
 import torch
 from torch import Tensor
 
-from ringattn import handles
+from ringattn._torch import handles
 from ringattn.comm import Group, Mesh
 from ringattn.plan.ranges import Range
 from ringattn.plan.ring import Placement

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn import handles
+from ringattn._torch import handles
 from ringattn.plan.ranges import length
 from ringattn.rows import Rows
 from ringattn.sharders.sharding import Sharding

@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ringattn
+from ringattn._torch.private import open_checkpoints
 from ringattn.testing import run_on_ranks
-from ringattn.torch_private import open_checkpoints
 
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 

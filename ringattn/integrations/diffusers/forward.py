@@ -8,14 +8,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from ringattn._torch.private import never_compiled
+from ringattn._torch.scope import Scope
 from ringattn.comm import Group, Mesh
 from ringattn.integrations.diffusers.plans import Plan
 from ringattn.integrations.handle import is_wrapped, wrap_forward
 from ringattn.integrations.same_inputs import require_same_inputs
 from ringattn.integrations.sdpa import Reroute, sharded_sdpa
-from ringattn.scopes import Scope
 from ringattn.sharders import Sharder
-from ringattn.torch_private import never_compiled
 
 
 class Cutter:

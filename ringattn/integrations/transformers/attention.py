@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ringattn.frontend.function import attention
+from ringattn.api.attention import attention
 from ringattn.integrations.transformers.batch import KEY, Shard
 
 NAME = "ringattn"

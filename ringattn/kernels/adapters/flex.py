@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringattn._torch.private import many_compiles, outside_operator
 from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
 from ringattn.kernels.function import backward_by_autograd
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import BATCH_ROW, INDEX, MASK_ROW, POSITION, Modifiers
 from ringattn.plan.blocks import Block
 from ringattn.rows import upload
-from ringattn.torch_private import many_compiles, outside_operator
 
 _TILE = 128
 

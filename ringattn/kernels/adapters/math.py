@@ -6,12 +6,12 @@ import torch
 from einops import einsum
 from torch import Tensor
 
+from ringattn._torch.private import outside_operator
 from ringattn.kernels.contract import OPTIONS, Kernel, Support
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import BATCH_ROW, INDEX, MASK_ROW, POSITION, Modifiers, pick
 from ringattn.merge import merge_stacked, wide
 from ringattn.plan.blocks import Block
-from ringattn.torch_private import outside_operator
 
 
 class Math(Kernel):

@@ -9,9 +9,9 @@ import torch
 from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend
 
+from ringattn._torch.private import sdpa_priority
 from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.registry import built_in
-from ringattn.torch_private import sdpa_priority
 
 _BACKENDS = {
     SDPBackend.CUDNN_ATTENTION.value: ("cudnn", backends.cudnn_sdp_enabled),

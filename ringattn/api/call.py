@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringattn.api import shapes
+from ringattn.api.arguments import Objects, Settings, Tensors, from_bhsd, to_bhsd, token_dim
 from ringattn.comm import Group
-from ringattn.frontend import shapes
-from ringattn.frontend.arguments import Objects, Settings, Tensors, from_bhsd, to_bhsd, token_dim
 from ringattn.kernels import registry
 from ringattn.kernels.contract import Problem
 from ringattn.kernels.modifiers import Modifiers

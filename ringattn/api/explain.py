@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn.frontend.arguments import Objects
-from ringattn.frontend.call import resolve
-from ringattn.frontend.function import attention, prepare
+from ringattn.api.arguments import Objects
+from ringattn.api.attention import attention, prepare
+from ringattn.api.call import resolve
 from ringattn.kernels import registry
 from ringattn.kernels.contract import OPTIONS, Problem, usable_device
 from ringattn.sharders import Sharder

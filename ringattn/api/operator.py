@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ringattn import handles
-from ringattn.frontend.arguments import Objects, Settings, Tensors, from_bhsd, to_bhsd
-from ringattn.frontend.call import Call, must_compare, resolve
+from ringattn._torch import handles
+from ringattn._torch.private import as_inside_operator, is_watched
+from ringattn.api.arguments import Objects, Settings, Tensors, from_bhsd, to_bhsd
+from ringattn.api.call import Call, must_compare, resolve
 from ringattn.merge import wide
 from ringattn.rows import copy_into, empty_output
 from ringattn.sharders.sharding import Sharding
-from ringattn.torch_private import as_inside_operator, is_watched
 
 _TENSORS = (
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? sinks, Tensor? alibi_slopes, "

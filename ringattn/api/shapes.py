@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn.frontend.arguments import Objects, Settings, Tensors
+from ringattn._torch.private import outside_operator
+from ringattn.api.arguments import Objects, Settings, Tensors
 from ringattn.kernels.contract import FLOATS
 from ringattn.sharders.sharding import Sharding, digest
-from ringattn.torch_private import outside_operator
 
 
 def check_shapes(tensors: Tensors, queries: Sharding, keys: Sharding, settings: Settings) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ringattn.frontend.arguments import token_dim
+from ringattn.api.arguments import token_dim
 from ringattn.plan.ranges import Range
 from ringattn.sharders import Sharder
 from ringattn.sharders.dtensor import context_dims, from_local, is_dtensor

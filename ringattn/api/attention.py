@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from ringattn import handles
-from ringattn.frontend import arguments as check
-from ringattn.frontend.arguments import Objects, Settings, Tensors
-from ringattn.frontend.dtensor import Distributed
-from ringattn.frontend.operator import Attention, refuse
+from ringattn._torch import handles
+from ringattn.api import arguments as check
+from ringattn.api.arguments import Objects, Settings, Tensors
+from ringattn.api.dtensor import Distributed
+from ringattn.api.operator import Attention, refuse
 from ringattn.kernels.registry import KernelLike, check_kernel_argument, check_trainable
 from ringattn.sharders import Sharder
 from ringattn.sharders.describe import flag

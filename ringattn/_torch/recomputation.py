@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.autograd.function import Function, FunctionCtx
 
-from ringattn.torch_private import open_checkpoints
+from ringattn._torch.private import open_checkpoints
 
 
 def running_checkpoints() -> list[Any]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
-from ringattn.torch_private import next_autograd_number, open_checkpoints, running_autograd_number
+from ringattn._torch.private import next_autograd_number, open_checkpoints, running_autograd_number
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""What reaches into torch's internals. Nothing here knows about attention."""
