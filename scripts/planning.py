@@ -2,7 +2,7 @@
 
     python -m scripts.planning
 
-Times are process times. They include building the sharder, the cost model, and one rank's stages.
+Times are process times. They include building the sharder, the cost model, and one rank's schedules.
 """
 
 import math
@@ -12,16 +12,20 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ringattn
-from ringattn.plan import cost
-from ringattn.strategies.build import choose, plan_of
+from ringattn.plan.sequence import Mask
+from ringattn.plan.steps import Plan
+from ringattn.strategies.choice import Links, choose
+from ringattn.strategies.job import Job
+from ringattn.strategies.passes import Heads, Passes
 
 MIXED, SHORT = (256, 32_768), (128, 4_096)
-HEADS = cost.Heads(batch=1, heads=32, key_heads=8, head_size=128, value_size=128, itemsize=2)
+HEADS = Heads(batch=1, heads=32, key_heads=8, head_size=128, value_size=128, dtype=torch.bfloat16)
 CAUSAL = (-1, 0)
 SHARDERS = {
     "balanced": ringattn.BalancedSharder,
@@ -51,13 +55,13 @@ def pack_of(documents: int, tokens: int, seed: int) -> list[int]:
     return [round(tokens * total / sums[-1]) for total in sums]
 
 
-def milliseconds(mesh: DeviceMesh, kind: str, boundaries: list[int], at_once: bool) -> float:
+def milliseconds(mesh: DeviceMesh, kind: str, boundaries: list[int]) -> float:
     start = time.process_time()
     sharding = SHARDERS[kind](mesh, boundaries[-1], cu_seqlens=boundaries)._sharding
-    plan = plan_of(sharding, sharding, CAUSAL, False)
-    choose("auto", sharding, plan, HEADS, True)
-    plan.local_stage(sharding.group.rank)
-    plan.remote_stages(sharding.group.rank, plan.size if at_once else 1)
+    plan = Plan(Mask(sharding.sequence, sharding.sequence, CAUSAL), sharding.placement, sharding.placement)
+    links = Links((plan.size,), (300e9,))
+    strategy, tuning, _ = choose("auto", plan, HEADS, links)
+    Passes(strategy, Job(plan, sharding.group.rank, *links, tuning), HEADS).schedules()
     return (time.process_time() - start) * 1e3
 
 
@@ -66,16 +70,13 @@ def report(ranks: int, workloads: dict[str, list[list[int]]], kinds: list[str]) 
     mesh = DeviceMesh("cpu", list(range(ranks)))
     for name, packs in workloads.items():
         for kind in kinds:
-            ring, allgather = (
-                statistics.median(milliseconds(mesh, kind, boundaries, at_once) for boundaries in packs)
-                for at_once in (False, True)
-            )
-            print(f"| {ranks} | {name} | {kind} | {ring:.1f} | {allgather:.1f} |", flush=True)
+            median = statistics.median(milliseconds(mesh, kind, boundaries) for boundaries in packs)
+            print(f"| {ranks} | {name} | {kind} | {median:.1f} |", flush=True)
     dist.destroy_process_group()
 
 
 def main() -> None:
-    print("| Ranks | Workload | Sharder | Ring, ms | Allgather, ms |\n|---|---|---|---|---|")
+    print("| Ranks | Workload | Sharder | ms |\n|---|---|---|---|")
     packs = {
         f"64K tokens, {name}": [pack(1 << 16, bounds, seed) for seed in range(15)]
         for name, bounds in (("mixed", MIXED), ("short", SHORT))

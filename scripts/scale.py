@@ -8,20 +8,23 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from ringattn.plan import cost
-from ringattn.plan.ring import RingPlan
-from ringattn.plan.sequence import Mask, Sequence
-from ringattn.sharders.placements import split_ring_shards, zigzag
+import torch
 
-HEADS = cost.Heads(batch=1, heads=32, key_heads=8, head_size=128, value_size=128, itemsize=2)
+from ringattn.plan.sequence import Mask, Sequence
+from ringattn.plan.steps import Plan
+from ringattn.sharders.placements import split_ring_shards, zigzag
+from ringattn.strategies import choice, cost
+from ringattn.strategies.passes import Heads
+
+HEADS = Heads(batch=1, heads=32, key_heads=8, head_size=128, value_size=128, dtype=torch.bfloat16)
 NODE, WITHIN, BETWEEN = 8, 300e9, 40e9
 M = 2**20
 
 
-def causal_plan(tokens: int, ranks: int, ulysses_ranks: int = 1) -> RingPlan:
+def causal_plan(tokens: int, ranks: int, ulysses_ranks: int = 1) -> Plan:
     sequence = Sequence.plain(tokens)
     placement = split_ring_shards(zigzag(sequence, ranks // ulysses_ranks), ulysses_ranks)
-    return RingPlan(Mask(sequence, sequence, (-1, 0)), placement, placement)
+    return Plan(Mask(sequence, sequence, (-1, 0)), placement, placement)
 
 
 def predictions() -> None:
@@ -30,8 +33,10 @@ def predictions() -> None:
         for tokens in (M, 4 * M, 16 * M):
             plan = causal_plan(tokens, ranks)
             ideal = fmean(plan.pairs) * HEADS.flops_per_pair / cost.FLOPS
-            hybrid = cost.hybrid(causal_plan(tokens, ranks, NODE), HEADS, BETWEEN, WITHIN, NODE)
-            shares = [f"{ideal / e.seconds:.0%}" for e in (*cost.estimates(plan, HEADS, BETWEEN), hybrid)]
+            grid = choice.Links((ranks // NODE, NODE), (BETWEEN, WITHIN))
+            hybrid = choice.estimate("hybrid", causal_plan(tokens, ranks, NODE), HEADS, grid)
+            flat = choice.estimates(plan, HEADS, choice.Links((ranks,), (BETWEEN,)))
+            shares = [f"{ideal / e.price.seconds:.0%}" for e in (*flat, hybrid)]
             print(f"| {ranks} | {tokens // M}M | {ideal:.3g} | {' | '.join(shares)} |")
 
 
@@ -41,9 +46,11 @@ def errors(paths: list[str]) -> None:
     found = []
     for row in (row for suite in suites if "dense" in suite for row in suite["dense"]["rows"]):
         plan = causal_plan(row["seq_len"], row["world"])
-        for estimate in cost.estimates(plan, HEADS, float(row["link"]) * 1e9):
+        for estimate in choice.estimates(
+            plan, HEADS, choice.Links((row["world"],), (float(row["link"]) * 1e9,))
+        ):
             if row["contender"] == f"ringattn: {estimate.strategy}" and "ms" in row:
-                found.append(estimate.seconds * 1e3 / row["ms"] - 1)
+                found.append(estimate.price.seconds * 1e3 / row["ms"] - 1)
     spread = f"{min(found):+.0%} to {max(found):+.0%}"
     print(f"\nError over {len(found)} cells: {fmean(map(abs, found)):.0%} on average, from {spread}")
 

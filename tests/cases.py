@@ -1,7 +1,8 @@
 """One description of an attention problem, run through ringattn and through the reference."""
 
 import inspect
-from contextlib import contextmanager, nullcontext
+from collections import OrderedDict
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, wraps
 from unittest.mock import patch
@@ -12,8 +13,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import ringattn
-from ringattn.replay import replayed
-from ringattn.strategies import build
+from ringattn.api import cache as call_cache
+from ringattn.strategies import choice
 from ringattn.testing import reference, run_on_ranks
 
 ON_GPU = torch.cuda.is_available()
@@ -52,9 +53,10 @@ class Case:
     alibi: int = 0  # The number of its dimensions.
     sinks: bool = False
     lse: bool = False
-    schedule: dict = field(default_factory=dict)  # What to change in the cost model's.
+    tuning: dict = field(default_factory=dict)  # What to change in the cost model's.
+    link_speed: float | None = None  # On a slow link, sparse steps are point-to-point.
     seed: int = 0
-    replayed: bool = False  # Whether a call on other values comes first, so that this one plays its tape.
+    repeated: bool = False  # Whether a call on other values comes first, so that this one is prepared.
 
     but = replace
 
@@ -91,9 +93,10 @@ def scattered_ranges(side, ranks, seed):
     return ranges
 
 
-def make_sharder(mesh, side, seed=0):
+def make_sharder(mesh, side, seed=0, link_speed=None):
     padding = None if side.padding is None else torch.tensor(side.padding)
     options = {"cu_seqlens": side.cu_seqlens, "padding_mask": padding, "replicated": side.replicated}
+    options["link_speed"] = link_speed
     if side.sharder == "scattered":
         ranks = 1 if mesh is None else mesh.size()
         return ringattn.Sharder.from_ranges(mesh, scattered_ranges(side, ranks, seed), **options)
@@ -186,8 +189,8 @@ def expected(case, device=DEVICE):
 def actual(mesh, case, device=DEVICE):
     """Whole results on every rank: outputs unsharded, and the ranks' shares of each gradient summed."""
     own_mesh = mesh_for(mesh, case.strategy, case.ring_ranks)
-    sharder = make_sharder(own_mesh, case.queries, case.seed)
-    kv_sharder = case.keys and make_sharder(own_mesh, case.keys, case.seed + 1)
+    sharder = make_sharder(own_mesh, case.queries, case.seed, case.link_speed)
+    kv_sharder = case.keys and make_sharder(own_mesh, case.keys, case.seed + 1, case.link_speed)
     order = LAYOUTS[case.layout]
 
     def local(tensor, sharder):
@@ -199,7 +202,7 @@ def actual(mesh, case, device=DEVICE):
             tensors["attn_mask"] = sharder.shard(tensors["attn_mask"], 2)
         qkv = local(query, sharder), local(key, kv_sharder or sharder), local(value, kv_sharder or sharder)
         before = [tensor.detach().clone() for tensor in qkv]
-        with scheduled(**case.schedule), replaying() if case.replayed else nullcontext():
+        with tuned(**case.tuning):
             result = ringattn.attention(
                 *qkv,
                 sharder,
@@ -222,7 +225,7 @@ def actual(mesh, case, device=DEVICE):
         shape = *shard.shape[:dim], case.queries.length, *shard.shape[dim + 1 :]
         return shard.new_zeros(shape).index_copy(dim, sharder.indices.to(device), shard)
 
-    if case.replayed:
+    if case.repeated:
         other = case.but(seed=case.seed + 1)
         differentiate(other, *make_inputs(other, device), partial(attend, unshard=in_place))
     results = differentiate(case, *make_inputs(case, device), attend)
@@ -233,20 +236,21 @@ def actual(mesh, case, device=DEVICE):
     return results
 
 
-def scheduled(**changes):
+_calls_by_tuning = {}
+
+
+@contextmanager
+def tuned(**changes):
     """Small problems are never cut as large ones are, so overrule the cost model."""
-    choose = build.choose
+    choose = choice.choose
 
     def overruled(*arguments):
-        choice = choose(*arguments)
-        return choice._replace(schedule=choice.schedule._replace(**changes))
+        chosen = choose(*arguments)
+        return chosen._replace(tuning=chosen.tuning._replace(**changes))
 
-    return patch.object(build, "choose", overruled)
-
-
-def replaying():
-    """Calls that are first made in this context keep tapes on the CPU too."""
-    return patch.object(replayed, "DEVICES", ("cpu", "cuda"))
+    calls = _calls_by_tuning.setdefault(tuple(sorted(changes.items())), OrderedDict())
+    with patch.object(choice, "choose", overruled), patch.object(call_cache, "_calls", calls):
+        yield
 
 
 def assert_matches(case, results, truth):

@@ -7,8 +7,8 @@ import pytest
 
 from ringattn import BalancedSharder, Sharder
 from ringattn.plan.ranges import length, union
-from ringattn.plan.ring import RingPlan
 from ringattn.plan.sequence import Mask
+from ringattn.plan.steps import Plan
 from ringattn.sharders import placements
 from ringattn.sharders.balanced import balanced
 from ringattn.sharders.describe import describe
@@ -22,7 +22,7 @@ CAUSAL, FULL = (-1, 0), (-1, -1)
 def plan(rule, boundaries, window=CAUSAL, ranks=RANKS):
     sequence = describe(boundaries[-1], boundaries, None, (0, 0)).sequence
     placement = rule(sequence, ranks)
-    return RingPlan(Mask(sequence, sequence, window), placement, placement)
+    return Plan(Mask(sequence, sequence, window), placement, placement)
 
 
 def packs(bounds):
@@ -90,7 +90,7 @@ def test_on_one_document_it_is_as_good_as_zigzag(tokens, ranks):
     uneven = tokens % (2 * ranks) > 0  # Then the two may round differently, by a token a rank.
     assert max(ours.pairs) <= max(zigzag.pairs) + uneven * tokens
     assert ours.traffic.sum() <= zigzag.traffic.sum() + uneven * ranks**2
-    assert all(len(stage.blocks) == 1 for stage in ours.remote_stages(ranks // 2, 1))
+    assert all(len(stage.blocks) == 1 for stage in ours.remote_steps(ranks // 2, 1))
 
 
 @on_ranks(3)

@@ -6,9 +6,9 @@ import pytest
 
 import ringattn
 from ringattn.kernels import registry
-from ringattn.plan import cost
 from ringattn.sharders import placements
 from ringattn.sharders.balanced import balanced
+from ringattn.strategies import choice
 from scripts.planning import HEADS, SHORT
 from tests.cases import leaves, on_ranks, random_qkv
 from tests.kernels.samples import declared
@@ -17,32 +17,39 @@ from tests.test_balanced import TOKENS, packs, plan
 either_link = pytest.mark.parametrize("speed", [300e9, 40e9])
 
 
+def links(speed, ranks=8):
+    return choice.Links((ranks,), (speed,))
+
+
 @either_link
 def test_short_packs_and_windows_move_only_their_halo(speed):
     plans = [plan(balanced, boundaries) for boundaries in packs(SHORT)]
     for own in (*plans, plan(placements.equipartition, [0, TOKENS], (4095, 0))):
-        assert cost.fastest(cost.estimates(own, HEADS, speed)).strategy != "ulysses"
+        assert choice.fastest(own, HEADS, links(speed)).strategy != "ulysses"
 
 
 @either_link
 @pytest.mark.parametrize("ranks", [4, 8, 64])
 @pytest.mark.parametrize("shard", [8192, 65536])
 def test_a_ring_of_large_shards_holds_two_shards_of_keys_and_one_stream(shard, ranks, speed):
-    estimate = cost.ring(plan(placements.zigzag, [0, shard * ranks], ranks=ranks), HEADS, speed)
+    estimate = choice.estimate(
+        "ring", plan(placements.zigzag, [0, shard * ranks], ranks=ranks), HEADS, links(speed, ranks)
+    )
     assert estimate.fetched == 2 * shard * HEADS.key_heads * HEADS.head_bytes
-    assert not estimate.schedule.overlap
+    assert not estimate.tuning.overlap
 
 
 @either_link
 def test_auto_passes_over_an_allgather_that_would_hold_too_much(speed):
-    estimates = cost.estimates(plan(placements.zigzag, [0, 1 << 20]), HEADS, speed)
+    problem = plan(placements.zigzag, [0, 1 << 20]), HEADS, links(speed)
+    estimates = choice.estimates(*problem)
     assert estimates[1].fetched == 7 * (1 << 17) * HEADS.key_heads * HEADS.head_bytes
-    assert cost.fastest(estimates).strategy != "allgather"
+    assert choice.fastest(*problem).strategy != "allgather"
 
 
 @on_ranks(4)
-def test_small_stages_take_the_kernel_that_is_cheap_to_call(mesh):
-    """A rank's arithmetic takes `light` 7 ms, in one stage under Ulysses and in four under ring."""
+def test_small_steps_take_the_kernel_that_is_cheap_to_call(mesh):
+    """A rank's arithmetic takes `light` 7 ms, in one step under Ulysses and in four under ring."""
     kernels = declared("light", tflops=1e-3, call_seconds=0), declared("heavy", tflops=1, call_seconds=4e-3)
     sharder = ringattn.ZigzagSharder(mesh, 256)
     shards = leaves(random_qkv(256, batch=1), sharder)

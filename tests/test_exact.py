@@ -26,7 +26,7 @@ def test_every_sharder_and_causal_setting(ranks, strategy):
 def test_any_head_count_in_any_number_of_groups(ranks, strategy):
     case = Case(Side(19), strategy=strategy, options={"is_causal": True})
     heads = (9, 3), (1, 1), (8, 1), (16, 8)
-    check(ranks, *(case.but(heads=h, schedule={"head_groups": groups}) for h in heads for groups in (1, 4)))
+    check(ranks, *(case.but(heads=h, tuning={"head_chunks": groups}) for h in heads for groups in (1, 4)))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -5,7 +5,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ringattn
-from ringattn.rows import Rows, pack
+from ringattn.tensors import TokenIndex
+from ringattn.tensors.message import Field, Message
 from ringattn.testing import reference, run_on_ranks
 from tests.cases import (
     ON_GPU,
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
 TORCH_KERNELS = ("cudnn", "torch_flash", "efficient")
 CAUSAL = {"is_causal": True}
-BF16 = Case(Side(512), dtype=torch.bfloat16, heads=(8, 2), sizes=(128, 128), replayed=True)
+BF16 = Case(Side(512), dtype=torch.bfloat16, heads=(8, 2), sizes=(128, 128), repeated=True)
 
 
 def require(kernel):
@@ -103,13 +104,14 @@ def test_cudnn_is_right_whatever_strides_came_before():
 
 
 def test_a_repeated_triton_launch_notices_another_alignment_or_dtype():
-    rows = Rows([(40, 70), (3, 9)])
+    tokens, message = TokenIndex([(40, 70), (3, 9)]), Message((Field(32, ((0, 4),)),) * 2)
     for dtype in (torch.bfloat16, torch.float32):
         for offset in (0, 0, 1, 1, 0):
             k, v = (
                 torch.randn(offset + 2 * 4 * 70 * 32, device="cuda").to(dtype)[offset:].view(2, 1, 4, 70, 32)
             )
-            assert torch.equal(pack([k, v], rows), rows.take(torch.cat([k, v], 3)).permute(2, 0, 1, 3))
+            expected = tokens.take(torch.cat([k, v], 1)).permute(2, 0, 1, 3)
+            assert torch.equal(message.pack([k, v], tokens), expected.flatten())
 
 
 def test_the_unfused_kernel_warns_once_with_the_reason(recwarn):
@@ -125,7 +127,7 @@ def test_error_is_within_twice_one_devices(ranks, kernel):
     case = BF16.but(kernel=kernel)
     small = case.but(queries=Side(256), heads=(2, 2), sizes=(16, 16), layout="bshd", strategy="ring")
     cases = [
-        case.but(strategy=strategy, options=CAUSAL, schedule={"head_groups": 2, "overlap": True})
+        case.but(strategy=strategy, options=CAUSAL, tuning={"head_chunks": 2, "overlap": True})
         for strategy in STRATEGIES
     ]
     cases += [case.but(queries=Side(1003), strategy="ring", options=CAUSAL)]

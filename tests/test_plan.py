@@ -5,9 +5,9 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from ringattn.plan.blocks import rectangles_and_triangles, tight
-from ringattn.plan.ring import RingPlan
+from ringattn.plan.ranges import expand
 from ringattn.plan.sequence import Mask
-from ringattn.rows import expand
+from ringattn.plan.steps import Plan
 from ringattn.sharders import placements
 from ringattn.sharders.balanced import balanced
 from ringattn.sharders.describe import describe
@@ -47,12 +47,12 @@ def draw_side(random, ranks, batch, documents):
 
 
 def visible_pairs(mask, q_facts, k_facts):
-    q_document, i, q_size, q_real = q_facts[:, : mask.rows, :, None]
-    k_document, j, k_size, k_real = k_facts[:, : mask.rows, None, :]
+    q_document, i, q_size, q_real = q_facts[:, : mask.samples, :, None]
+    k_document, j, k_size, k_real = k_facts[:, : mask.samples, None, :]
     i = i + (k_size - q_size) * mask.bottom_right
     left, right = (side if side >= 0 else np.inf for side in mask.window)
     by_row = (q_document == k_document) & (q_real * k_real > 0) & (i - left <= j) & (j <= i + right)
-    return np.einsum("ab,aij->aibj", np.eye(mask.rows, dtype=int), by_row).reshape(by_row[..., 0].size, -1)
+    return np.einsum("ab,aij->aibj", np.eye(mask.samples, dtype=int), by_row).reshape(by_row[..., 0].size, -1)
 
 
 def held(sequence, ranges, rows):
@@ -74,11 +74,11 @@ def test_blocks_cover_each_visible_pair_once_with_the_keys_that_were_sent(random
     keys, k_placement, k_facts = draw_side(random, *shape) if random.random() < 0.3 else side
     window = tuple(random.choice([-1, -1, 0, random.randint(0, 40)]) for _ in "lr")
     mask = Mask(queries, keys, window, random.random() < 0.5)
-    plan, ranks_a_step = RingPlan(mask, q_placement, k_placement), random.choice([1, 2, ranks])
+    plan, ranks_per_step = Plan(mask, q_placement, k_placement), random.choice([1, 2, ranks])
     visible = visible_pairs(mask, q_facts, k_facts)
 
-    own_keys = [held(keys, ranges, mask.rows) for ranges in k_placement]
-    stages = [plan.remote_stages(rank, ranks_a_step) for rank in range(ranks)]
+    own_keys = [held(keys, ranges, mask.samples) for ranges in k_placement]
+    stages = [plan.remote_steps(rank, ranks_per_step) for rank in range(ranks)]
     assert len({len(own) for own in stages}) == 1
     sent = [
         [np.split(own_keys[r][expand(s.send)], np.cumsum(s.send_counts)) for s in stages[r]]
@@ -87,13 +87,13 @@ def test_blocks_cover_each_visible_pair_once_with_the_keys_that_were_sent(random
     covered = np.zeros_like(visible)
     for rank in range(ranks):
         own_queries, work = (
-            held(queries, q_placement[rank], mask.rows),
-            [(plan.local_stage(rank), own_keys[rank])],
+            held(queries, q_placement[rank], mask.samples),
+            [(plan.local_step(rank), own_keys[rank])],
         )
         for step, stage in enumerate(stages[rank]):
             parts = [sent[owner][step][rank] for owner in range(ranks)]
             assert [len(part) for part in parts] == stage.receive_counts
-            assert np.count_nonzero(stage.receive_counts) <= ranks_a_step
+            assert np.count_nonzero(stage.receive_counts) <= ranks_per_step
             received = np.concatenate(parts)
             work.append((stage, received if stage.reorder is None else received[expand(stage.reorder)]))
         fetched = [token for _, tokens in work[1:] for token in tokens]

@@ -14,7 +14,7 @@ from tests.cases import LAYOUTS, ON_GPU, STRATEGIES, TOLERANCE, Case, Side, chec
 SHARDERS = ("equipartition", "zigzag", "per_document", "balanced", "scattered")
 # A GPU compiles for each head size, and has larger tiles to cross.
 SIZES = [(32, 32), (32, 32), (32, 32), (20, 24)] if ON_GPU else [(8, 8), (8, 8), (5, 5), (8, 3), (4, 16)]
-SCHEDULES = {"head_groups": [1, 2, 3], "ranks_a_step": [1, 2, 8], "overlap": [False, True]}
+TUNINGS = {"head_chunks": [1, 2, 3], "ranks_per_step": [1, 2, 8], "overlap": [False, True]}
 LONGEST = 300 if ON_GPU else 40
 
 
@@ -79,9 +79,10 @@ def draw_case(random):
         alibi=random.randint(1, 2) if modified and sometimes(0.3) else 0,
         sinks=sometimes(),
         lse=sometimes(),
-        schedule={name: random.choice(values) for name, values in SCHEDULES.items() if sometimes(0.7)},
+        tuning={name: random.choice(values) for name, values in TUNINGS.items() if sometimes(0.7)},
         seed=random.randint(0, 1000),
-        replayed=sometimes(0.5),
+        repeated=sometimes(0.5),
+        link_speed=random.choice([None, 10.0]),
     )
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from ringattn._torch import private as torch_private
 from ringattn._torch.scope import Scope
@@ -37,19 +38,18 @@ def test_views_are_not_tracked_as_inside_an_operator():
         assert x[:1]._base is None
 
 
-def test_a_watcher_sees_operators_and_is_seen():
-    class Watcher(torch_private.OperatorWatcher):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            changes.append(torch_private.changes_an_argument(operator))
-            return operator(*args)
-
-    x, changes = torch.ones(1), []
-    with Watcher():
+def test_a_mode_or_a_subclass_watches():
+    x = torch.ones(1)
+    with FlopCounterMode(display=False):
         assert torch_private.is_watched([x])
-        x.neg().neg_()
-    assert changes == [False, True]
     assert not torch_private.is_watched([x, None, torch.nn.Parameter(x)])
     assert torch_private.is_watched([x.as_subclass(type("Subclass", (torch.Tensor,), {}))])
+
+
+def test_a_profiler_is_noticed():
+    with torch.profiler.profile():
+        assert torch_private.is_profiling()
+    assert not torch_private.is_profiling()
 
 
 def test_the_limit_on_compiles_is_lifted_for_a_while():

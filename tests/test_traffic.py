@@ -16,8 +16,8 @@ from tests.cases import (
     on_ranks,
     random_qkv,
     recorded_traffic,
-    scheduled,
     summed,
+    tuned,
 )
 
 TOKENS, HEADS, SIZE = 128, (32, 8), 8
@@ -57,18 +57,18 @@ def traffic(sharder, kv_sharder=None, **options):
     return forward, backward
 
 
-@pytest.mark.parametrize(("strategy", "ranks_a_step"), [("ring", 1), ("ring", 2), ("allgather", None)])
+@pytest.mark.parametrize(("strategy", "ranks_per_step"), [("ring", 1), ("ring", 2), ("allgather", None)])
 @on_ranks(2, 4, 8)
-def test_dense_zigzag_makes_few_calls_and_sends_only_keys_that_are_seen(mesh, strategy, ranks_a_step):
+def test_dense_zigzag_makes_few_calls_and_sends_only_keys_that_are_seen(mesh, strategy, ranks_per_step):
     ranks, kernel = mesh.size(), Counting()
     sharder = ringattn.ZigzagSharder(mesh, TOKENS)
-    with scheduled(**{"ranks_a_step": ranks_a_step} if ranks_a_step else {}):
+    with tuned(**{"ranks_per_step": ranks_per_step} if ranks_per_step else {}):
         forward, backward = traffic(sharder, is_causal=True, strategy=strategy, kernel=kernel)
-    if ranks_a_step == 1:
+    if ranks_per_step == 1:
         assert kernel.calls == {"forward": ranks, "backward": ranks}
     else:  # The local block, and one a step; but two in the step that has both earlier and later ranks.
         assert kernel.calls["forward"] == kernel.calls["backward"] <= 2 + len(forward)
-    assert len(forward) == (ranks - 2) // (ranks_a_step or ranks) + 1
+    assert len(forward) == (ranks - 2) // (ranks_per_step or ranks) + 1
     assert kernel.pairs * ranks == TOKENS * (TOKENS + 1) // 2
 
     # A rank needs all of each later rank's keys, and the first half of each earlier rank's.

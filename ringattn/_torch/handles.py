@@ -1,7 +1,6 @@
-"""Tensors that stand for Python objects.
+"""Ways for an operator, which takes only tensors and plain values, to reach Python objects.
 
-An operator takes only tensors and plain values. A handle lets it reach a sharder or a plan, and
-since `torch.compile` sees just another input, a new sharder causes no recompile.
+To `torch.compile` each is just another input, so a new sharder causes no recompile.
 """
 
 import itertools
@@ -10,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
 
-_numbers = itertools.count()
+_numbers = itertools.count(2)  # The compiler treats 0 and 1 as constants.
 _held: dict[int, Any] = {}
 
 
 def hold(value: object) -> Tensor:
-    """A handle that keeps `value` alive for as long as it, or any view of it, lives."""
+    """A handle: a CPU tensor with a number that stands for `value`, for as long as the tensor lives."""
     number = next(_numbers)
     handle = torch.full((), number, dtype=torch.int64, device="cpu")
     _held[number] = value
@@ -24,5 +24,27 @@ def hold(value: object) -> Tensor:
     return handle
 
 
-def held(handle: Tensor) -> Any:
+def number(handle: Tensor) -> int:
+    """A handle's number, for an operator in a CUDA graph, which takes no CPU tensor.
+
+    `torch.compile` records one graph for each value of an integer input, so no graph is replayed
+    for another object than its own.
+    """
+    return DynamicInt(int(handle))
+
+
+def held(handle: Tensor | int) -> Any:
+    if int(handle) not in _held:
+        raise RuntimeError("The sharder of this call no longer exists. Keep it until backward has run.")
     return _held[int(handle)]
+
+
+def anchor(value: object, device: torch.device) -> Tensor:
+    """A tensor on any device that keeps `value` alive. A copy of it holds nothing."""
+    tensor = torch.empty((), dtype=torch.int64, device=device)
+    vars(tensor.untyped_storage())["ringattn"] = value
+    return tensor
+
+
+def anchored(tensor: Tensor) -> Any:
+    return vars(tensor.untyped_storage()).get("ringattn")

@@ -11,7 +11,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import _CheckpointFrame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,23 +58,14 @@ def as_inside_operator() -> AbstractContextManager[None]:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
-class OperatorWatcher(TorchDispatchMode):
-    """While it is entered, each of this thread's operators goes to its `__torch_dispatch__`."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it, which takes seconds.
-
-
-def changes_an_argument(operator: Any) -> bool:
-    return operator._schema.is_mutable
+def is_profiling() -> bool:
+    """Whether a profiler or `emit_nvtx` is recording. Ranges cost microseconds even when none is."""
+    return torch.autograd._profiler_enabled()
 
 
 def is_watched(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether a mode, a tracer or a tensor subclass expects to see the operators on these tensors."""
-    # A mode that has switched modes off would also blind ours.
-    blind = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
-    if blind or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
     return not _PLAIN_TYPES.issuperset(map(type, tensors))
 

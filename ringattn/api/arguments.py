@@ -12,13 +12,13 @@ from ringattn.kernels.registry import KernelLike
 from ringattn.sharders import Sharder
 from ringattn.sharders.describe import integer
 from ringattn.sharders.dtensor import is_dtensor
-from ringattn.strategies.build import STRATEGIES
+from ringattn.strategies.choice import STRATEGIES
 
 LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")
 
 
-class Tensors(NamedTuple):
-    """In the layout that `Settings` names, until `in_bhsd`."""
+class Inputs(NamedTuple):
+    """In the layout that `Config` names, until `in_bhsd`."""
 
     query: Tensor
     key: Tensor
@@ -28,12 +28,12 @@ class Tensors(NamedTuple):
     alibi_slopes: Tensor | None
     seed: Tensor | None
 
-    def in_bhsd(self, layout: str) -> "Tensors":
+    def in_bhsd(self, layout: str) -> "Inputs":
         q, k, v = (to_bhsd(tensor, layout) for tensor in self[:3])
         return self._replace(query=q, key=k, value=v)
 
 
-class Settings(NamedTuple):
+class Config(NamedTuple):
     """Plain values, in the order of the operator's schema."""
 
     is_causal: bool
@@ -48,7 +48,7 @@ class Settings(NamedTuple):
     layout: str
     return_lse: bool
     first_head: int  # Where tensor parallelism has left this rank only some heads.
-    gradients: int  # A bit for each of `Tensors` that needs one.
+    gradients: int  # A bit for each of `Inputs` that needs one.
     compiled: bool
 
     @property
@@ -56,10 +56,10 @@ class Settings(NamedTuple):
         return self.left, 0 if self.is_causal else self.right
 
     def needs_gradient(self, name: str) -> bool:
-        return bool(self.gradients >> Tensors._fields.index(name) & 1)
+        return bool(self.gradients >> Inputs._fields.index(name) & 1)
 
 
-class Objects(NamedTuple):
+class Callbacks(NamedTuple):
     """What only a handle can carry into the operator."""
 
     kernel: KernelLike | None = None

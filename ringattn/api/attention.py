@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ringattn._torch import handles
 from ringattn.api import arguments as check
-from ringattn.api.arguments import Objects, Settings, Tensors
+from ringattn.api.arguments import Callbacks, Config, Inputs
 from ringattn.api.dtensor import Distributed
-from ringattn.api.operator import Attention, refuse
+from ringattn.api.operator import CompiledAttention, EagerAttention, References, refuse
 from ringattn.kernels.registry import KernelLike, check_kernel_argument, check_trainable
 from ringattn.sharders import Sharder
 from ringattn.sharders.describe import flag
@@ -138,13 +138,13 @@ def attention(  # type: ignore[misc]
     except (TypeError, ValueError) as error:
         sharders = [s._handle if isinstance(s, Sharder) else None for s in (sharder, kv_sharder)]
         if not (torch.compiler.is_compiling() and isinstance(query, Tensor) and not is_dtensor(query)):
-            refuse(sharders[0], sharders[1], error)
+            refuse(query, sharders[0], sharders[1], error)
         # Raised when the graph runs: raised now, it would leave this rank alone uncompiled.
         out = torch.ops.ringattn.refuse(
             query.detach(), *sharders, isinstance(error, TypeError), error.args[0]
         )
         return (out, out[..., 0]) if return_lse else out
-    if prepared.settings.compiled and _breaks_graph(prepared, sharder, kv_sharder):
+    if prepared.config.compiled and _breaks_graph(prepared, sharder, kv_sharder):
         out, lse = torch.compiler.disable(_run_eagerly)(prepared, sharder, kv_sharder)
     else:
         out, lse = _run(prepared, sharder, kv_sharder)
@@ -154,9 +154,9 @@ def attention(  # type: ignore[misc]
 
 
 class Prepared(NamedTuple):
-    tensors: Tensors
-    settings: Settings
-    objects: Objects | None
+    inputs: Inputs
+    config: Config
+    callbacks: Callbacks | None
     distributed: Distributed | None
 
 
@@ -167,12 +167,12 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
     check.check_sharders(sharder, kv_sharder)
     check.check_inputs(query, key, value, layout)
     check.check_optional(Tensor, "a tensor", attn_mask=mask, sinks=sinks, alibi_slopes=alibi)
-    objects = None
+    callbacks = None
     if not isinstance(kernel, str) or given["mask_mod"] is not None or given["score_mod"] is not None:
         check.check_optional(Callable, "a function", mask_mod=given["mask_mod"], score_mod=given["score_mod"])
         check_kernel_argument(kernel)
         check_trainable(kernel)
-        objects = Objects(kernel, given["mask_mod"], given["score_mod"], torch.is_grad_enabled())
+        callbacks = Callbacks(kernel, given["mask_mod"], given["score_mod"], torch.is_grad_enabled())
 
     distributed = None
     if is_dtensor(query):
@@ -190,7 +190,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         for i, tensor in enumerate((*inputs, mask, sinks, alibi)):
             gradients += 1 << i if tensor is not None and tensor.requires_grad else 0
     left, right = check.window(given["window_size"])
-    settings = Settings(
+    config = Config(
         flag(given["is_causal"], "is_causal"),
         None if given["scale"] is None else check.number(given["scale"], "scale"),
         check.number(given["dropout_p"], "dropout_p", 0, 1),
@@ -207,36 +207,40 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         torch.compiler.is_compiling(),
     )
     return Prepared(
-        Tensors(inputs[0], inputs[1], inputs[2], mask, sinks, alibi, None), settings, objects, distributed
+        Inputs(inputs[0], inputs[1], inputs[2], mask, sinks, alibi, None), config, callbacks, distributed
     )
 
 
 def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None) -> tuple[Tensor, Tensor]:
-    (q, k, v, mask, sinks, alibi, _), settings, objects, _ = prepared
-    seed = torch.randint(1 << 32, (2,), device=q.device) if settings.dropout_p else None
-    if settings.compiled:  # Dynamo refuses one tensor passed twice.
-        k, v = k.view_as(k), v.view_as(v)
-    return Attention.apply(
-        q,
-        k,
-        v,
-        mask,
-        sinks,
-        alibi,
-        seed,
-        None if sharder is None else sharder._handle,
-        None if kv_sharder is None or kv_sharder is sharder else kv_sharder._handle,
-        None if objects is None else handles.hold(objects),
-        settings,
+    (q, k, v, mask, sinks, alibi, _), config, callbacks, _ = prepared
+    seed = torch.randint(1 << 32, (2,), device=q.device) if config.dropout_p else None
+    kv_sharder = None if kv_sharder is sharder else kv_sharder
+    references = References(
+        None if sharder is None else sharder._number,
+        None if kv_sharder is None else kv_sharder._number,
+        None if sharder is None else sharder._anchor,
+        None if kv_sharder is None else kv_sharder._anchor,
+        None if callbacks is None else handles.hold(callbacks),
     )
+    if not config.compiled:
+        return EagerAttention.apply(references, config, q, k, v, mask, sinks, alibi, seed)
+    capturable = all(_is_capturable(s, q.device) for s in (sharder, kv_sharder) if s is not None)
+    k, v = k.view_as(k), v.view_as(v)  # Dynamo refuses one tensor passed twice.
+    return CompiledAttention.apply(capturable, references, config, q, k, v, mask, sinks, alibi, seed)
+
+
+def _is_capturable(sharder: Sharder, device: torch.device) -> bool:
+    """A replay cannot compare the ranks, nor save what an eager first call made the ranks agree to save."""
+    sharding = sharder._sharding
+    return not (sharding.check_every_call or sharding.saves_received) and sharder._anchor.device == device
 
 
 def _run_eagerly(prepared: Prepared, *sharders: Sharder | None) -> tuple[Tensor, Tensor]:
-    return _run(prepared._replace(settings=prepared.settings._replace(compiled=False)), *sharders)
+    return _run(prepared._replace(config=prepared.config._replace(compiled=False)), *sharders)
 
 
 def _breaks_graph(prepared: Prepared, *sharders: Sharder | None) -> bool:
-    holds_callables = prepared.objects is not None
+    holds_callables = prepared.callbacks is not None
     return holds_callables or any(sharder is not None and sharder._breaks_graph for sharder in sharders)
 
 

@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Iterable
+from textwrap import indent
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ringattn.api.arguments import Objects
+from ringattn.api.arguments import Callbacks
 from ringattn.api.attention import attention, prepare
-from ringattn.api.call import resolve
+from ringattn.api.cache import resolve
 from ringattn.kernels import registry
 from ringattn.kernels.contract import OPTIONS, Problem, usable_device
 from ringattn.sharders import Sharder
+from ringattn.strategies.choice import estimates
 
 
 class KernelFit(NamedTuple):
@@ -56,21 +58,34 @@ def list_kernels(
     )
 
 
-def explain(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None = None, **options: Any) -> str:
+def explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sharder: Sharder | None = None,
+    *,
+    schedule: bool = False,
+    **options: Any,
+) -> str:
     """The strategy and kernel that `attention` takes for these arguments, and why. It never communicates."""
     bound = inspect.signature(attention).bind(query, key, value, sharder, **options)
     bound.apply_defaults()
-    tensors, settings, objects, _ = prepare(*bound.args, **bound.kwargs)
+    inputs, config, callbacks, _ = prepare(*bound.args, **bound.kwargs)
     queries, keys = (None if s is None else s._sharding for s in (sharder, options.get("kv_sharder")))
-    call = resolve(tensors, queries, keys, settings, objects or Objects(), compare=False)
-    lines = [f"strategy: {call.choice.name}, because {call.choice.reason}"]
+    call, _ = resolve(inputs, queries, keys, config, callbacks or Callbacks(), compare=False)
+    lines = [f"strategy: {call.choice.strategy}, because {call.choice.reason}"]
     lines += [
-        f"  {e.strategy}: predicted {e.seconds * 1e3:.2f} ms, {e.sent / 2**20:.1f} MiB sent, "
-        f"{e.schedule.head_groups} head group(s)" + ", overlapped" * e.schedule.overlap
-        for e in call.choice.estimates
+        f"  {e.strategy}: predicted {e.price.seconds * 1e3:.2f} ms, "
+        f"{e.price.sent_bytes / 2**20:.1f} MiB sent, {e.tuning.head_chunks} head chunk(s)"
+        + ", overlapped"
+        * e.tuning.overlap
+        for e in (estimates(call.plan, call.heads, call.links) if call.plan.size > 1 else [])
     ]
     lines.append(f"kernel: {call.kernel.name}")
     lines += [f"  {fit.name}: {fit.reason or 'fits'}" for fit in _fits(call.problem)]
+    if schedule:
+        for name, own in zip(("forward", "backward"), call.schedules, strict=True):
+            lines += [f"{name} schedule:", indent(str(own), "  ")]
     return "\n".join(lines)
 
 

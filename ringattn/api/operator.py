@@ -6,76 +6,105 @@ as on later ones. With no one watching, the call goes round the dispatcher, whic
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from ringattn._torch import handles
 from ringattn._torch.private import as_inside_operator, is_watched
-from ringattn.api.arguments import Objects, Settings, Tensors, from_bhsd, to_bhsd
-from ringattn.api.call import Call, must_compare, resolve
-from ringattn.merge import wide
-from ringattn.rows import copy_into, empty_output
+from ringattn.api.arguments import Callbacks, Config, Inputs, from_bhsd, to_bhsd
+from ringattn.api.cache import must_compare, resolve
+from ringattn.api.call import Call
+from ringattn.comm import Group
 from ringattn.sharders.sharding import Sharding
+from ringattn.tensors import accum_dtype, copy_into, empty_output, is_capturing
 
-_TENSORS = (
+
+class References(NamedTuple):
+    """How the operator reaches a call's Python objects. See `handles`."""
+
+    sharder: int | None
+    kv_sharder: int | None
+    sharder_anchor: Tensor | None  # A compiled backward that recomputes the call saves these.
+    kv_sharder_anchor: Tensor | None
+    callbacks: Tensor | None
+
+    def shardings(self) -> list[Sharding | None]:
+        return [
+            None if number is None else handles.held(number) for number in (self.sharder, self.kv_sharder)
+        ]
+
+
+class _Forward(NamedTuple):
+    """What backward must know of its forward."""
+
+    call: Call
+    group: Group
+    callbacks: Callbacks
+    received: Sequence[Tensor] = ()  # What a compiled forward saved, which its graph knows nothing of.
+
+
+_ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? sinks, Tensor? alibi_slopes, "
-    "Tensor? seed"
-)
-_SETTINGS = (
+    "Tensor? seed, SymInt? sharder, SymInt? kv_sharder, "
+    "Tensor? sharder_anchor, Tensor? kv_sharder_anchor, Tensor? callbacks, "
     "bool is_causal, float? scale, float dropout_p, SymInt left, SymInt right, float? softcap, str align, "
     "str strategy, str kernel, str layout, bool return_lse, int first_head, int gradients, bool compiled"
 )
-_TAGS = (torch.Tag.cudagraph_unsafe,)
-_library = torch.library.Library("ringattn", "FRAGMENT")
-_library.define(
-    f"attention({_TENSORS}, Tensor? sharder, Tensor? kv_sharder, Tensor? objects, {_SETTINGS})"
-    " -> (Tensor out, Tensor lse, Tensor call, Tensor[] kept)",
-    tags=_TAGS,
-)
-_library.define(
-    f"attention_backward({_TENSORS}, Tensor out, Tensor lse, Tensor call, Tensor grad_out, Tensor? grad_lse, "
-    "int gradients, str layout) -> Tensor[]",
-    tags=_TAGS,
-)
-_library.define(
-    "refuse(Tensor query, Tensor? sharder, Tensor? kv_sharder, bool is_type_error, str message) -> Tensor",
-    tags=_TAGS,
-)
+_REFERENCES_START = len(Inputs._fields)
+_CONFIG_START = _REFERENCES_START + len(References._fields)
+_captured: set[Sharding | None] = set()  # A CUDA graph may run their backward at any later time.
 
 
-def _held(given: Sequence[Tensor | None]) -> tuple[Sharding | None, Sharding | None, Objects]:
-    queries, keys, objects = [None if handle is None else handles.held(handle) for handle in given]
-    return queries, keys, objects or Objects()
+def _parse(arguments: Sequence[Any]) -> tuple[Inputs, References, Config]:
+    return (
+        Inputs(*arguments[:_REFERENCES_START]),
+        References(*arguments[_REFERENCES_START:_CONFIG_START]),
+        Config(*arguments[_CONFIG_START:]),
+    )
 
 
 def _run(
-    tensors: Tensors, queries: Sharding | None, keys: Sharding | None, objects: Objects, settings: Settings
-) -> tuple[Tensor, Tensor, list[Tensor], Call]:
-    with _no_autocast(tensors.query):
-        call = resolve(tensors, queries, keys, settings, objects)
-        return *call.forward(tensors, objects), call
+    inputs: Inputs, references: References, config: Config
+) -> tuple[Tensor, Tensor, list[Tensor], _Forward]:
+    queries, keys = references.shardings()
+    callbacks = Callbacks() if references.callbacks is None else handles.held(references.callbacks)
+    with _no_autocast(inputs.query):
+        call, group = resolve(inputs, queries, keys, config, callbacks)
+        return *call.forward(inputs, callbacks, group), _Forward(call, group, callbacks)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-    tensors, settings = Tensors(*arguments[:7]), Settings(*arguments[10:])
-    queries, keys, objects = _held(arguments[7:10])
-    out, lse, kept, call = _run(tensors, queries, keys, objects, settings)
-    if not settings.compiled:
-        return out, lse, handles.hold((call, objects)), kept
-    # A compiled graph fixes its outputs' shapes and strides, and what is kept depends on the sharder.
-    out, lse = _canonical(out, settings.layout), lse.clone(memory_format=torch.contiguous_format)
-    return out, lse, handles.hold((call, objects, *kept)), []
+    inputs, references, config = _parse(arguments)
+    out, lse, received, forward = _run(inputs, references, config)
+    if not config.compiled:
+        return out, lse, handles.anchor(forward, out.device), received
+    if is_capturing(out.device):
+        _captured.update(references.shardings())
+    # A compiled graph fixes its outputs' shapes and strides, and what was received depends on the sharder.
+    out, lse = _canonical(out, config.layout), lse.clone(memory_format=torch.contiguous_format)
+    return out, lse, handles.anchor(forward._replace(received=received), out.device), []
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    handle, grad_out, grad_lse, _, layout = arguments[9:]
-    call, objects, *kept = handles.held(handle)
+def _backward(
+    out: Tensor, lse: Tensor, anchor: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *arguments: Any
+) -> list[Tensor]:
+    inputs, references, config = _parse(arguments)
+    forward = handles.anchored(anchor)
+    if forward is None:  # The forward was a CUDA graph's replay, or its saved tensors were copied.
+        queries, keys = references.shardings()
+        forward = _Forward(*resolve(inputs, queries, keys, config, Callbacks(), compare=False), Callbacks())
+        if forward.call.saved_names:
+            raise RuntimeError(
+                "What the compiled forward saved is lost, because its saved tensors were copied. That works "
+                "if the sharder's first call is compiled too."
+            )
+    saved = *inputs, out, lse, *forward.received
     with _no_autocast(grad_out):
-        grads: list[Any] = call.backward(grad_out, grad_lse, (*arguments[:9], *kept), objects)
+        grads: list[Any] = forward.call.backward(grad_out, grad_lse, saved, forward.callbacks, forward.group)
     return [
-        *(_canonical(grad, layout) for grad in grads[:3]),
+        *(_canonical(grad, config.layout) for grad in grads[:3]),
         *(grad.contiguous() for grad in grads[3:] if grad is not None),
     ]
 
@@ -83,36 +112,67 @@ def _backward(*arguments: Any) -> list[Tensor]:
 def _refuse(
     query: Tensor, sharder: Tensor | None, kv_sharder: Tensor | None, is_type_error: bool, message: str
 ) -> NoReturn:
-    refuse(sharder, kv_sharder, (TypeError if is_type_error else ValueError)(message))
+    refuse(query, sharder, kv_sharder, (TypeError if is_type_error else ValueError)(message))
 
 
-def refuse(sharder: Tensor | None, kv_sharder: Tensor | None, error: Exception) -> NoReturn:
+def refuse(query: object, sharder: Tensor | None, kv_sharder: Tensor | None, error: Exception) -> NoReturn:
     """Raise `error`. The other ranks may be inside the operator, waiting to compare arguments."""
     if sharder is not None:
         queries = handles.held(sharder)
         if must_compare(queries, queries if kv_sharder is None else handles.held(kv_sharder)):
-            queries.compare("attention", {}, error)
+            queries.compare("attention", {}, error, query.device if isinstance(query, Tensor) else None)
     raise error
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-    query, value, layout = arguments[0], arguments[2], Settings(*arguments[10:]).layout
-    lse = query.new_empty(to_bhsd(query, layout).shape[:3], dtype=wide(query.dtype))
-    return _empty(query, value.shape[-1], layout), lse, torch.empty((), dtype=torch.int64, device="cpu"), []
+    inputs, _, config = _parse(arguments)
+    query, layout = inputs.query, config.layout
+    lse = query.new_empty(to_bhsd(query, layout).shape[:3], dtype=accum_dtype(query.dtype))
+    return _empty(query, inputs.value.shape[-1], layout), lse, query.new_empty((), dtype=torch.int64), []
 
 
-def _fake_backward(*arguments: Any) -> list[Tensor]:
-    gradients, layout = arguments[-2:]
-    options = [t.new_empty(t.shape) for i, t in enumerate(arguments[3:5], 3) if gradients >> i & 1]
-    return [*(_empty(tensor, tensor.shape[-1], layout) for tensor in arguments[:3]), *options]
+def _fake_backward(
+    out: Tensor, lse: Tensor, anchor: Tensor, grad_out: Tensor, grad_lse: Any, *arguments: Any
+) -> list[Tensor]:
+    inputs, _, config = _parse(arguments)
+    learned = [getattr(inputs, name) for name in ("attn_mask", "sinks") if config.needs_gradient(name)]
+    qkv = [_empty(tensor, tensor.shape[-1], config.layout) for tensor in inputs[:3]]
+    return [*qkv, *(tensor.new_empty(tensor.shape) for tensor in learned)]
 
 
-_library.impl("attention", _forward, "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-_library.impl("refuse", _refuse, "CompositeExplicitAutograd")
-torch.library.register_fake("ringattn::refuse", lambda query, *_: torch.empty_like(query), lib=_library)
-torch.library.register_fake("ringattn::attention", _fake_forward, lib=_library)
-torch.library.register_fake("ringattn::attention_backward", _fake_backward, lib=_library)
+_library = torch.library.Library("ringattn", "FRAGMENT")
+
+
+def _define(name: str, signature: str, function: Any, fake: Any, *, capturable: bool) -> None:
+    _library.define(name + signature, tags=() if capturable else (torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ringattn::{name}", fake, lib=_library)
+
+
+# `torch.compile` leaves the overload `uncaptured` out of CUDA graphs.
+for _overload in ("", ".uncaptured"):
+    _define(
+        f"attention{_overload}",
+        f"({_ARGUMENTS}) -> (Tensor out, Tensor lse, Tensor forward, Tensor[] received)",
+        _forward,
+        _fake_forward,
+        capturable=not _overload,
+    )
+    _define(
+        f"attention_backward{_overload}",
+        f"(Tensor out, Tensor lse, Tensor forward, Tensor grad_out, Tensor? grad_lse, {_ARGUMENTS})"
+        " -> Tensor[]",
+        _backward,
+        _fake_backward,
+        capturable=not _overload,
+    )
+_define(
+    "refuse",
+    "(Tensor query, Tensor? sharder, Tensor? kv_sharder, bool is_type_error, str message) -> Tensor",
+    _refuse,
+    lambda query, *_: torch.empty_like(query),
+    capturable=False,
+)
 
 
 def _empty(like: Tensor, size: int, layout: str) -> Tensor:
@@ -133,51 +193,63 @@ def _no_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
-class Attention(torch.autograd.Function):
-    """Takes the fields of `Tensors`, three handles, and `Settings`."""
+class EagerAttention(torch.autograd.Function):
+    """Takes `References` and `Config`, and then the fields of `Inputs`."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        tensors, settings = arguments[:7], arguments[10]
-        ctx.settings = settings
-        if settings.compiled or is_watched(tensors) or torch.overrides.has_torch_function(tensors):
-            out, lse, handle, kept = torch.ops.ringattn.attention.default(*arguments[:10], *settings)
-            if settings.compiled:
-                ctx.save_for_backward(*tensors, out, lse, handle)
-                return out, lse
-            ctx.call, ctx.objects = handles.held(handle)
+    def forward(ctx: Any, references: References, config: Config, *tensors: Any) -> tuple[Tensor, Tensor]:
+        if is_watched(tensors) or torch.overrides.has_torch_function(tensors):
+            out, lse, anchor, received = torch.ops.ringattn.attention.default(*tensors, *references, *config)
+            ctx.record = handles.anchored(anchor)
         else:
-            queries, keys, objects = _held(arguments[7:10])
             with as_inside_operator():
-                out, lse, kept, ctx.call = _run(Tensors(*tensors), queries, keys, objects, settings)
-            ctx.objects = objects
+                out, lse, received, ctx.record = _run(Inputs(*tensors), references, config)
         ctx.set_materialize_grads(False)
         ctx.out_shape = out.shape
-        ctx.save_for_backward(*ctx.call.to_save(tensors, out, lse, kept))
+        ctx.save_for_backward(*ctx.record.call.to_save(tensors, out, lse, received))
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        settings, saved = ctx.settings, ctx.saved_tensors
-        grads: Sequence[Tensor | None]
-        if settings.compiled:
-            dq, dk, dv, *options = torch.ops.ringattn.attention_backward(
-                *saved, grad_out, grad_lse, settings.gradients, settings.layout
-            )
-            grads = (
-                dq,
-                dk,
-                dv,
-                options[0] if settings.gradients & 8 else None,
-                options[-1] if settings.gradients & 16 else None,
-            )
-        elif torch.is_grad_enabled():
+        call, group, callbacks, _ = ctx.record
+        saved = ctx.saved_tensors
+        if torch.is_grad_enabled():
             raise RuntimeError(
                 "ringattn.attention has no double backward. Call backward without create_graph=True."
             )
-        else:
-            if grad_out is None:
-                grad_out = torch.zeros(ctx.out_shape, dtype=ctx.call.dtype, device=ctx.call.problem.device)
-            with _no_autocast(grad_out):
-                grads = ctx.call.backward(grad_out, grad_lse, saved, ctx.objects)
-        return *grads, *(None,) * 6
+        if grad_out is None:
+            grad_out = torch.zeros(ctx.out_shape, dtype=call.dtype, device=call.device)
+        with _no_autocast(grad_out):
+            return None, None, *call.backward(grad_out, grad_lse, saved, callbacks, group), None, None
+
+
+class CompiledAttention(torch.autograd.Function):
+    """As `EagerAttention`, for `torch.compile` to trace. It first takes whether a CUDA graph may hold it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, capturable: bool, references: References, config: Config, *tensors: Any
+    ) -> tuple[Tensor, Tensor]:
+        operators = torch.ops.ringattn.attention
+        operator = operators.default if capturable else operators.uncaptured
+        out, lse, anchor, _ = operator(*tensors, *references, *config)
+        ctx.capturable, ctx.sharders, ctx.config = (
+            capturable,
+            (references.sharder, references.kv_sharder),
+            config,
+        )
+        ctx.save_for_backward(
+            out, lse, anchor, *tensors, references.sharder_anchor, references.kv_sharder_anchor
+        )
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, anchor, *tensors, sharder_anchor, kv_sharder_anchor = ctx.saved_tensors
+        operators, config = torch.ops.ringattn.attention_backward, ctx.config
+        operator = operators.default if ctx.capturable else operators.uncaptured
+        references = *ctx.sharders, sharder_anchor, kv_sharder_anchor, None
+        dq, dk, dv, *learned = operator(out, lse, anchor, grad_out, grad_lse, *tensors, *references, *config)
+        mask_grad = learned[0] if config.needs_gradient("attn_mask") else None
+        sinks_grad = learned[-1] if config.needs_gradient("sinks") else None
+        return None, None, None, dq, dk, dv, mask_grad, sinks_grad, None, None

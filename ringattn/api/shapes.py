@@ -1,4 +1,4 @@
-"""Check a call's tensors against each other and their sharders, and describe it for the other ranks."""
+"""Check a call's tensors against each other and their sharders, and describe the call to others."""
 
 from typing import Any
 
@@ -6,21 +6,22 @@ import torch
 from torch import Tensor
 
 from ringattn._torch.private import outside_operator
-from ringattn.api.arguments import Objects, Settings, Tensors
-from ringattn.kernels.contract import FLOATS
+from ringattn.api.arguments import Callbacks, Config, Inputs
+from ringattn.kernels.contract import FLOATS, Problem
+from ringattn.plan.sequence import Mask
 from ringattn.sharders.sharding import Sharding, digest
 
 
-def check_shapes(tensors: Tensors, queries: Sharding, keys: Sharding, settings: Settings) -> None:
-    q, k, v = tensors[:3]
-    given = f"read as layout={settings.layout!r}"
-    for name, tensor in tensors._asdict().items():
+def check_shapes(inputs: Inputs, queries: Sharding, keys: Sharding, config: Config) -> None:
+    q, k, v = inputs[:3]
+    given = f"read as layout={config.layout!r}"
+    for name, tensor in inputs._asdict().items():
         if tensor is not None and tensor.device != q.device:
             raise ValueError(
                 f"{name} is on {tensor.device} but query is on {q.device}. Move them to one device."
             )
-    if fault := queries.group.device_fault("query", q.device):
-        raise ValueError(fault)
+    if reason := queries.group.unreachable_reason("query", q.device):
+        raise ValueError(reason)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(
             f"query, key and value are {q.dtype}, {k.dtype} and {v.dtype}; cast them to one dtype."
@@ -48,25 +49,25 @@ def check_shapes(tensors: Tensors, queries: Sharding, keys: Sharding, settings: 
         )
     if q.shape[3] != k.shape[3]:
         raise ValueError(f"query has head size {q.shape[3]} and key {k.shape[3]}; expected the same.")
-    _check_options(tensors, keys.sequence.length, settings)
+    _check_options(inputs, keys.sequence.length, config)
 
 
 def _check_tokens(name: str, tensor: Tensor, sharding: Sharding, given: str, cross: bool) -> None:
     tokens = tensor.shape[2]
     if tokens != sharding.local_len:
         if tokens == sharding.sequence.length:
-            mend = f"That is the whole sequence: pass sharder.shard({name}, dim)."
+            hint = f"That is the whole sequence: pass sharder.shard({name}, dim)."
         else:
-            mend = "Check the layout and seq_len" + (
+            hint = "Check the layout and seq_len" + (
                 "; for cross-attention, pass kv_sharder." if cross else "."
             )
         raise ValueError(
-            f"{name} has {tokens} tokens ({given}); expected this rank's {sharding.local_len}. {mend}"
+            f"{name} has {tokens} tokens ({given}); expected this rank's {sharding.local_len}. {hint}"
         )
     if sharding.batch not in (None, len(tensor)):
         raise ValueError(
             f"{name} has batch size {len(tensor)} ({given}), but its sharder's cu_seqlens or padding_mask "
-            f"has {sharding.batch} rows. Give one row for each."
+            f"has {sharding.batch} rows. Give one for each sample."
         )
 
 
@@ -82,9 +83,9 @@ def _check_pair(queries: Sharding, keys: Sharding) -> None:
             )
 
 
-def _check_options(tensors: Tensors, keys: int, settings: Settings) -> None:
-    batch, heads, queries, _ = tensors.query.shape
-    mask, sinks, alibi = tensors[3:6]
+def _check_options(inputs: Inputs, keys: int, config: Config) -> None:
+    batch, heads, queries, _ = inputs.query.shape
+    mask, sinks, alibi = inputs[3:6]
     if mask is not None:
         if mask.dtype not in (torch.bool, *FLOATS):
             raise TypeError(
@@ -108,19 +109,19 @@ def _check_options(tensors: Tensors, keys: int, settings: Settings) -> None:
             raise ValueError(
                 f"{name} has shape {list(tensor.shape)}; expected one entry a query head: {shapes[-1]}."
             )
-    if settings.needs_gradient("alibi_slopes"):
+    if config.needs_gradient("alibi_slopes"):
         raise ValueError(
             "alibi_slopes requires grad, but gets none. Detach it, or pass a learned bias as attn_mask."
         )
 
 
-def check_callbacks(objects: Objects, device: torch.device) -> None:
+def check_callbacks(callbacks: Callbacks, device: torch.device) -> None:
     """Try each on one score. A gradient to what `score_mod` captures would be lost, so it is refused."""
     place = [torch.zeros((), dtype=torch.int64, device=device)] * 4
     score = torch.zeros((), device=device)
     for name, callback, arguments in (
-        ("mask_mod", objects.mask_mod, place),
-        ("score_mod", objects.score_mod, [score, *place]),
+        ("mask_mod", callbacks.mask_mod, place),
+        ("score_mod", callbacks.score_mod, [score, *place]),
     ):
         if callback is None:
             continue
@@ -134,18 +135,62 @@ def check_callbacks(objects: Objects, device: torch.device) -> None:
         expected = (torch.bool,) if name == "mask_mod" else FLOATS
         if not isinstance(result, Tensor) or result.dim() or result.dtype not in expected:
             raise TypeError(f"{name} returned {result!r}; expected a scalar tensor of {expected[-1]}.")
-        if result.requires_grad and objects.grad_mode:
+        if result.requires_grad and callbacks.grad_mode:
             raise ValueError(
                 "score_mod uses a tensor that requires grad, but gets none. "
                 "Detach it, or pass it as attn_mask."
             )
 
 
+def problem(
+    inputs: Inputs,
+    queries: Sharding,
+    keys: Sharding,
+    config: Config,
+    callbacks: Callbacks,
+    mask: Mask,
+    steps: int,
+) -> Problem:
+    """What the call asks of a kernel, if a rank's work is cut into so many steps."""
+    batch, heads, _, head_size = inputs.query.shape
+    value_size = inputs.value.shape[3]
+    flops_per_pair = 7.0 * batch // mask.samples * heads * (head_size + value_size)
+    asked = {
+        "softcap": config.softcap,
+        "alibi_slopes": inputs.alibi_slopes is not None,
+        "attn_mask": inputs.attn_mask is not None,
+        "attn_mask gradient": config.needs_gradient("attn_mask"),
+        "holes": queries.has_holes or keys.has_holes,
+        "dropout": config.dropout_p,
+        "mask_mod": callbacks.mask_mod,
+        "score_mod": callbacks.score_mod,
+    }
+    tiles = sum(3 * -(-b.queries // (b.high - b.low + 1)) if b.cut_left else 1 for b in mask.blocks)
+    keywords = {
+        "is_causal": any(b.cut_left or b.cut_right for b in mask.blocks),
+        "scale": config.scale is not None and abs(config.scale**2 * head_size - 1) > 1e-6,
+    }
+    ranks = queries.group.size
+    return Problem(
+        device=inputs.query.device,
+        dtype=inputs.query.dtype,
+        head_size=head_size,
+        value_size=value_size,
+        options=tuple(name for name, given in asked.items() if given),
+        keywords=tuple(name for name, needed in keywords.items() if needed),
+        backward=config.gradients > 0,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        flops=sum(block.pairs for block in mask.blocks) * flops_per_pair / ranks / steps,
+        tiles=max(1, tiles // ranks),
+        ragged=tiles > 1 or queries.valid is not None or keys.valid is not None,
+    )
+
+
 def fields(
-    tensors: Tensors, queries: Sharding, keys: Sharding, settings: Settings, objects: Objects
+    inputs: Inputs, queries: Sharding, keys: Sharding, config: Config, callbacks: Callbacks
 ) -> dict[str, str]:
     """What every rank must agree on."""
-    q, k, v, mask = tensors[:4]
+    q, k, v, mask = inputs[:4]
     described: dict[str, Any] = {
         "the batch size": len(q),
         "the number of query heads": q.shape[1],
@@ -154,23 +199,21 @@ def fields(
         "the value's head size": v.shape[3],
         "the dtype": q.dtype,
         "the device": q.device.type,
-        "window_size": (settings.left, settings.right),
-        "what requires grad (or grad mode)": [
-            name for name in Tensors._fields if settings.needs_gradient(name)
-        ],
-        "torch.compile": settings.compiled,
+        "window_size": (config.left, config.right),
+        "what requires grad (or grad mode)": [name for name in Inputs._fields if config.needs_gradient(name)],
+        "torch.compile": config.compiled,
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "attn_mask": None if mask is None else _mask_shape(mask, queries),
         "kv_sharder": "none" if keys is queries else "given",
     }
     for name in ("is_causal", "scale", "dropout_p", "softcap", "align", "strategy", "layout", "return_lse"):
-        described[name] = getattr(settings, name)
-    for name, tensor in (("sinks", tensors.sinks), ("alibi_slopes", tensors.alibi_slopes)):
+        described[name] = getattr(config, name)
+    for name, tensor in (("sinks", inputs.sinks), ("alibi_slopes", inputs.alibi_slopes)):
         described[name] = (
             None if tensor is None else f"{list(tensor.shape)} #{digest(repr(tensor.tolist()).encode())}"
         )
     for name in ("kernel", "mask_mod", "score_mod"):
-        described[name] = _name(getattr(objects, name))
+        described[name] = _name(getattr(callbacks, name))
     if keys is not queries:
         described |= {f"kv_sharder's {name}": value for name, value in keys.fields.items()}
     return {name: str(value) for name, value in described.items()}

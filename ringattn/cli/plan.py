@@ -6,15 +6,16 @@ from itertools import accumulate
 import numpy as np
 
 from ringattn.cli import common
-from ringattn.plan import cost
-from ringattn.plan.heads import ulysses_rounds
+from ringattn.plan.heads import ulysses_chunks
 from ringattn.plan.ranges import length
-from ringattn.plan.ring import RingPlan
 from ringattn.plan.sequence import Mask
+from ringattn.plan.steps import Plan
 from ringattn.sharders import placements
 from ringattn.sharders.balanced import balanced
 from ringattn.sharders.describe import describe
-from ringattn.sharders.sharding import WITHIN_NODE
+from ringattn.sharders.sharding import BETWEEN_NODES, WITHIN_NODE
+from ringattn.strategies import choice
+from ringattn.strategies.passes import Heads
 
 _SHARDERS = {
     "equipartition": placements.equipartition,
@@ -35,6 +36,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=common.positive, default=default, help="default: %(default)s")
     common.add_tensor_arguments(parser)
     parser.add_argument("--link-speed", type=float, default=WITHIN_NODE, help="GB/s; default: %(default)g")
+    parser.add_argument(
+        "--ulysses-ranks",
+        type=common.positive,
+        metavar="U",
+        help="also predict hybrid, on a mesh of shape (ranks / U, U)",
+    )
+    parser.add_argument(
+        "--ring-link-speed",
+        type=float,
+        default=BETWEEN_NODES,
+        help="GB/s of hybrid's ring, whose Ulysses runs at --link-speed; default: %(default)g",
+    )
     parser.add_argument("--sharders", nargs="+", choices=_SHARDERS, default=list(_SHARDERS))
     parser.add_argument("--picture", metavar="FILE", help="draw the mask coloured by rank; needs matplotlib")
 
@@ -45,15 +58,18 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--key-heads is {a.key_heads}, which does not divide --heads {a.heads}.")
     if min(a.window) < -1:
         raise ValueError(f"--window is {a.window}; expected sides of at least 0, or -1 for no bound.")
-    if not 0 < a.link_speed < np.inf:
-        raise ValueError(f"--link-speed is {a.link_speed}; expected GB/s above 0.")
+    for flag, speed in (("--link-speed", a.link_speed), ("--ring-link-speed", a.ring_link_speed)):
+        if not 0 < speed < np.inf:
+            raise ValueError(f"{flag} is {speed}; expected GB/s above 0.")
+    if a.ulysses_ranks and a.ranks % a.ulysses_ranks:
+        raise ValueError(f"--ulysses-ranks is {a.ulysses_ranks}, which does not divide --ranks {a.ranks}.")
     sequence = describe(sum(a.lengths), [0, *accumulate(a.lengths)], None, (0, 0)).sequence
     mask = Mask(sequence, sequence, (a.window[0], 0 if a.causal else a.window[1]))
-    heads = cost.Heads(a.batch, a.heads, a.key_heads, a.head_size, a.head_size, common.dtype(a).itemsize)
+    heads = Heads(a.batch, a.heads, a.key_heads, a.head_size, a.head_size, common.dtype(a))
     plans = {}
     for name in a.sharders:
         placement = _SHARDERS[name](sequence, a.ranks)
-        plans[name] = RingPlan(mask, placement, placement)
+        plans[name] = Plan(mask, placement, placement)
     if a.picture:
         from ringattn.cli.picture import draw
 
@@ -64,15 +80,20 @@ def run(arguments: argparse.Namespace) -> int:
     for name, plan in plans.items():
         print(f"\n{name}\n{_ranks(plan, heads)}")
     print(f"\nPredicted, not measured: ms of forward and backward on H100s at {a.link_speed:g} GB/s.")
-    print(_times(plans, heads, a.link_speed * 1e9))
+    print(_times(plans, heads, choice.Links((a.ranks,), (a.link_speed * 1e9,))))
+    if a.ulysses_ranks:
+        shape = a.ranks // a.ulysses_ranks, a.ulysses_ranks
+        links = choice.Links(shape, (a.ring_link_speed * 1e9, a.link_speed * 1e9))
+        print(f"\nPredicted for hybrid on a mesh of shape {shape}, its ring at {a.ring_link_speed:g} GB/s.")
+        print(_hybrid(mask, a.sharders, heads, links))
     return 0
 
 
-def _ranks(plan: RingPlan, heads: cost.Heads) -> str:
+def _ranks(plan: Plan, heads: Heads) -> str:
     tokens = np.array([sum(piece.stop - piece.start for piece in pieces) for pieces in plan.queries])
     ring_sent = plan.sent * heads.key_heads * heads.head_bytes
     groups = list(
-        zip(*ulysses_rounds(heads.heads, heads.key_heads, plan.size, 1, share_keys=False), strict=True)
+        zip(*ulysses_chunks(heads.heads, heads.key_heads, plan.size, 1, share_keys=False), strict=True)
     )
     own_heads = np.array([length([group.queries for group in own]) for own in groups])
     own = own_heads + [length([group.keys for group in own]) for own in groups]
@@ -93,9 +114,22 @@ def _shares(work: np.ndarray) -> list[str]:
     return [f"{share:.2f}" for share in work / work.mean()]
 
 
-def _times(plans: dict[str, RingPlan], heads: cost.Heads, speed: float) -> str:
+def _times(plans: dict[str, Plan], heads: Heads, links: choice.Links) -> str:
     rows = []
     for name, plan in plans.items():
-        estimates = cost.estimates(plan, heads, speed)
-        rows.append([name, *(f"{e.seconds * 1e3:.2f}" for e in estimates), cost.fastest(estimates).strategy])
+        estimates = choice.estimates(plan, heads, links)
+        times = [f"{estimate.price.seconds * 1e3:.2f}" for estimate in estimates]
+        rows.append([name, *times, choice.choose("auto", plan, heads, links).strategy])
     return common.table([["sharder", *(e.strategy for e in estimates), '"auto" takes'], *rows])
+
+
+def _hybrid(mask: Mask, sharders: list[str], heads: Heads, links: choice.Links) -> str:
+    rows = [["sharder", "ms", "ring: most work", "MiB sent by rank 0"]]
+    ring_ranks, ulysses_ranks = links.shape
+    for name in sharders:
+        placement = placements.split_ring_shards(_SHARDERS[name](mask.queries, ring_ranks), ulysses_ranks)
+        plan = Plan(mask, placement, placement)
+        price = choice.estimate("hybrid", plan, heads, links).price
+        work = max(_shares(np.array(plan.pooled(ulysses_ranks).pairs)), key=float)
+        rows.append([name, f"{price.seconds * 1e3:.2f}", work, f"{price.sent_bytes / 2**20:.1f}"])
+    return common.table(rows)

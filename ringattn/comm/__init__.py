@@ -1,6 +1,6 @@
 """The one place that communicates."""
 
 from ringattn.comm.agreement import agree
-from ringattn.comm.group import Group, Mesh, Transfer
+from ringattn.comm.group import Group, Mesh
 
-__all__ = ["Group", "Mesh", "Transfer", "agree"]
+__all__ = ["Group", "Mesh", "agree"]

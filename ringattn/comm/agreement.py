@@ -10,24 +10,28 @@ import torch
 from ringattn.comm.group import Group
 
 
-def agree(group: Group, fields: dict[str, str], error: Exception | None = None) -> None:
-    """Compare `fields` between the ranks. When all is well this is one message of 16 bytes."""
+def agree(
+    group: Group, fields: dict[str, str], error: Exception | None = None, device: torch.device | None = None
+) -> None:
+    """Compare `fields` between the ranks. When all is well this is one message of 16 bytes.
+
+    `device` is that of the call's tensors, which need not be the current one.
+    """
     if group.size == 1:
         if error:
             raise error
         return
+    device = group.control_device(device)
     problem = error and [isinstance(error, TypeError), str(error)]
     report = json.dumps([fields, problem]).encode()
     digest = int.from_bytes(hashlib.blake2b(report, digest_size=7).digest())
-    digests, sizes = group.all_gather(
-        torch.tensor([digest, len(report)], device=group.control_device)
-    ).T.tolist()
+    digests, sizes = group.all_gather(torch.tensor([digest, len(report)], device=device)).T.tolist()
     if len(set(digests)) == 1:
         if error:
             raise error
         return
 
-    text = torch.tensor(list(report), dtype=torch.uint8, device=group.control_device)
+    text = torch.tensor(list(report), dtype=torch.uint8, device=device)
     reports = [json.loads(bytes(part.tolist())) for part in group.concatenate(text, sizes).split(sizes)]
     problems = [problem for _, problem in reports]
     lines = [f"On {ranks}: {text}" for text, ranks in _by_value(p and p[1] for p in problems) if text]

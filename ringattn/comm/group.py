@@ -1,14 +1,10 @@
-"""A mesh's ranks, numbered by their place in it.
-
-Everything travels by all-to-all with per-peer sizes. It costs the host a third of a batched send
-and receive, takes uneven and empty parts on every back end, and needs no warming up.
-"""
+"""A mesh's ranks, numbered by their place in it, and the blocking collectives over all of them."""
 
 import math
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,46 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ringattn.replay import opaque
+from ringattn.comm.transport import Axis, Parcel, all_to_all
 
 Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
-
-
-class Axis(NamedTuple):
-    group: dist.ProcessGroup
-    members: list[int]  # Global ranks, in the mesh's order.
-    rank: int
-    places: list[int] | None  # Each group rank's place in the mesh, if that is not its own number.
-    spread: int  # The widest gap between global ranks along this dimension, anywhere in the mesh.
-
-
-class _Pending:
-    """An all-to-all that has started. It keeps its buffers alive until it has been waited for."""
-
-    def __init__(
-        self, received: Tensor, send: Tensor, counts: tuple[list[int], list[int]], group: dist.ProcessGroup
-    ) -> None:
-        self._buffers = received, send
-        self._work = dist.all_to_all_single(received, send, *counts, group, async_op=True)
-
-    def wait(self) -> None:
-        self._work.wait()
-
-
-_start, _wait = opaque(_Pending), opaque(_Pending.wait)
-
-
-class Transfer:
-    """An exchange under way."""
-
-    def __init__(self, received: Tensor, pending: _Pending | None = None) -> None:
-        self._received, self._pending = received, pending
-
-    def wait(self) -> Tensor:
-        if self._pending is not None:
-            _wait(self._pending)
-            self._pending = None
-        return self._received
 
 
 class Group:
@@ -113,7 +72,7 @@ class Group:
         pairs = (pair.partition(":") for pair in dist.get_backend_config(self.axes[0].group).split(","))
         return {device: backend for device, _, backend in pairs}
 
-    def device_fault(self, name: str, device: torch.device) -> str | None:
+    def unreachable_reason(self, name: str, device: torch.device) -> str | None:
         """Why a tensor on this device cannot travel, if it cannot."""
         if self.size == 1 or device.type in self.backends:
             return None
@@ -122,10 +81,13 @@ class Group:
             "Move it there, or build the mesh for its device."
         )
 
-    @property
-    def control_device(self) -> torch.device:
-        """Where small messages live: on the host if possible, so that reading them waits for no GPU."""
-        return torch.device("cpu" if "cpu" in self.backends else self.device_type)
+    def control_device(self, tensors_device: torch.device | None) -> torch.device:
+        """Where small messages live: on the CPU if possible, so that reading them waits for no GPU."""
+        if "cpu" in self.backends:
+            return torch.device("cpu")
+        if tensors_device is not None and tensors_device.type in self.backends:
+            return tensors_device
+        return torch.device(self.device_type)
 
     def within_node(self) -> list[bool]:
         """For each dimension, whether its ranks seem to share a machine.
@@ -135,39 +97,24 @@ class Group:
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
         return [axis.spread < per_node for axis in self.axes]
 
-    def exchange(self, send: Tensor, send_counts: list[int], receive_counts: list[int]) -> Transfer:
-        """Start sending each rank its rows of the contiguous `send`, and receiving its rows for us."""
-        if self.size == 1:
-            return Transfer(send)
-        (axis,) = self.axes
-        if axis.places is None:
-            return _all_to_all(axis.group, send, send_counts, receive_counts)
-        parts = send.split(send_counts)
-        counts = [receive_counts[place] for place in axis.places]
-        send = torch.cat([parts[place] for place in axis.places])
-        received = _all_to_all(axis.group, send, [send_counts[place] for place in axis.places], counts)
-        by_place = dict(zip(axis.places, received.wait().split(counts), strict=True))
-        return Transfer(torch.cat([by_place[place] for place in range(self.size)]))
-
     def concatenate(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Every rank's rows, in the mesh's order. `counts` says how many each has."""
         for dim in reversed(range(len(self.axes))):
-            line = self.along(dim)
-            first = self.rank // math.prod(self.shape[dim:]) * line.size
-            copies = torch.cat([rows] * line.size).contiguous()
-            rows = line.exchange(copies, [len(rows)] * line.size, counts[first : first + line.size]).wait()
-            counts = [sum(counts[i : i + line.size]) for i in range(0, len(counts), line.size)]
+            size = self.shape[dim]
+            first = self.rank // math.prod(self.shape[dim:]) * size
+            copies = torch.cat([rows] * size).contiguous()
+            rows = _exchange(self.axes[dim], copies, [len(rows)] * size, counts[first : first + size])
+            counts = [sum(counts[i : i + size]) for i in range(0, len(counts), size)]
         return rows
 
     def sum_scatter(self, rows: Tensor, counts: list[int]) -> Tensor:
         """The adjoint of `concatenate`: this rank's rows of the sum over ranks."""
-        for dim in range(len(self.axes)):
-            line = self.along(dim)
-            block = len(counts) // line.size
+        for axis, size in zip(self.axes, self.shape, strict=True):
+            block = len(counts) // size
             sizes = [sum(counts[i : i + block]) for i in range(0, len(counts), block)]
-            parts = line.exchange(rows.contiguous(), sizes, [sizes[line.rank]] * line.size).wait()
-            rows = parts.unflatten(0, (line.size, sizes[line.rank])).sum(0)
-            counts = counts[line.rank * block : (line.rank + 1) * block]
+            parts = _exchange(axis, rows.contiguous(), sizes, [sizes[axis.rank]] * size)
+            rows = parts.unflatten(0, (size, sizes[axis.rank])).sum(0)
+            counts = counts[axis.rank * block : (axis.rank + 1) * block]
         return rows
 
     def all_gather(self, tensor: Tensor) -> Tensor:
@@ -179,8 +126,9 @@ class Group:
         return self.all_gather(tensor).sum(0)
 
 
-def _all_to_all(
-    group: dist.ProcessGroup, send: Tensor, send_counts: list[int], receive_counts: list[int]
-) -> Transfer:
-    received = send.new_empty((sum(receive_counts), *send.shape[1:]))
-    return Transfer(received, _start(received, send, (receive_counts, send_counts), group))
+def _exchange(axis: Axis, sent: Tensor, send_counts: list[int], receive_counts: list[int]) -> Tensor:
+    if len(axis.members) == 1:
+        return sent
+    received = sent.new_empty((sum(receive_counts), *sent.shape[1:]))
+    all_to_all(axis, Parcel(sent, received, send_counts, receive_counts), blocking=True)
+    return received

@@ -5,7 +5,7 @@ from typing import Any
 from ringattn.api import arguments
 from ringattn.comm import Group
 from ringattn.kernels.registry import check_kernel_argument
-from ringattn.strategies.build import check_mesh
+from ringattn.strategies.choice import check_mesh
 
 
 def check_options(group: Group, strategy: str, kernel: Any) -> None:

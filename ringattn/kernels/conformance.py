@@ -15,9 +15,8 @@ from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.isolated import isolated
 from ringattn.kernels.launches import Launch, launches
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.merge import merge_stacked, wide
 from ringattn.plan.blocks import Block, tight
-from ringattn.rows import Rows
+from ringattn.tensors import TokenIndex, accum_dtype, merge_stacked
 
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _APPROXIMATE = 0.1
@@ -84,7 +83,7 @@ def _trials(kernel: Kernel, problem: Problem) -> Iterator[_Trial]:
     yield causal
     yield full._replace(name="strides", strided=True)
     if supports.masks == "causal":
-        wide_call = Launch(kernel, Rows([(0, q)]), Rows([(0, k)]), {"is_causal": True})
+        wide_call = Launch(kernel, TokenIndex([(0, q)]), TokenIndex([(0, k)]), {"is_causal": True})
         yield causal._replace(name="causal alignment, which must be top-left", launches=[wide_call])
     else:
         yield trial("causal alignment", [tight(0, q, 0, k, high=k - q)])
@@ -116,7 +115,7 @@ def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
     q, grad_out = random(_HEADS, _QUERIES, problem.head_size), random(_HEADS, _QUERIES, problem.value_size)
     key_heads = 2 if kernel.supports.grouped_heads else _HEADS  # A repeated copy would hide changes to it.
     k, v = random(key_heads, _KEYS, problem.head_size), random(key_heads, _KEYS, problem.value_size)
-    grad_lse = 8 * grad_out[..., 0].to(wide(q.dtype)) if trial.lse_gradient else None
+    grad_lse = 8 * grad_out[..., 0].to(accum_dtype(q.dtype)) if trial.lse_gradient else None
     modifiers = Modifiers(1.25 * problem.head_size**-0.5)  # Not the default, which a kernel may assume.
     if "softcap" in trial.options:
         modifiers = modifiers._replace(softcap=2.0)
@@ -127,7 +126,10 @@ def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
 
     out, lse, grads = _dense(q, k, v, grad_out, grad_lse, trial.blocks, modifiers)
     inputs = {"q": q, "k": k, "v": v, "grad_out": grad_out}
-    inputs |= {"out": _laid_out(out.to(q.dtype), trial.strided), "lse": lse.to(wide(q.dtype), copy=True)}
+    inputs |= {
+        "out": _laid_out(out.to(q.dtype), trial.strided),
+        "lse": lse.to(accum_dtype(q.dtype), copy=True),
+    }
     before = {name: tensor.clone() for name, tensor in inputs.items()}
     limit = tolerance(kernel, q.dtype)
 

@@ -83,7 +83,7 @@ class Problem:
     keywords: tuple[str, ...] = ()  # Which of "is_causal" and "scale" will differ from their defaults.
     backward: bool = True
     deterministic: bool = False
-    flops: float = 1e13  # Of one stage on one rank, forward and backward.
+    flops: float = 1e13  # Of one step on one rank, forward and backward.
     tiles: int = 1  # About how many rectangles and triangles a rank's mask is made of.
     ragged: bool = False  # Documents, padding or a window: shapes that seldom repeat.
 
@@ -98,7 +98,6 @@ class Kernel:
     name: str = "custom"
     supports: Support = Support()
     lse_fault: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
-    _shows_its_work = False  # Whether a tape can record inside it, rather than call it again.
     _any_stream = False  # Whether two of its calls may run at once, each on the stream that was current.
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:

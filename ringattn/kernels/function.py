@@ -10,7 +10,7 @@ from ringattn._torch.private import outside_operator
 from ringattn.kernels.contract import Kernel, Problem, Support
 from ringattn.kernels.isolated import isolated
 from ringattn.kernels.probe import probe
-from ringattn.merge import wide
+from ringattn.tensors import accum_dtype
 
 
 def backward_by_autograd(
@@ -77,7 +77,7 @@ class _Probed(Kernel):
         result = self.function(q, k, v, is_causal=is_causal, scale=scale)
         if isinstance(result, Tensor):
             return result, None
-        return result[0], result[1].to(wide(q.dtype)) if self.supports.lse else None
+        return result[0], result[1].to(accum_dtype(q.dtype)) if self.supports.lse else None
 
     def backward(
         self,

@@ -1,4 +1,4 @@
-"""Cut a stage's blocks into the calls that a kernel can express, and make those calls."""
+"""Cut a step's blocks into the calls that a kernel can express, and make those calls."""
 
 from bisect import insort
 from collections.abc import Callable
@@ -13,11 +13,9 @@ from torch import Tensor
 
 from ringattn.kernels.contract import Kernel
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.merge import wide
 from ringattn.plan.blocks import Block, rectangles_and_triangles, strips
 from ringattn.plan.ranges import Range, intersect
-from ringattn.replay import opaque
-from ringattn.rows import Rows, upload
+from ringattn.tensors import TokenIndex, accum_dtype, upload
 
 TokenTables = Callable[
     [], tuple[np.ndarray, np.ndarray]
@@ -45,7 +43,7 @@ class Blocks:
 
 @dataclass
 class Sequences:
-    """What a "varlen" kernel is given when there are several: their lengths, end to end in each batch row."""
+    """What a "varlen" kernel is given when there are several: their lengths, end to end in each sample."""
 
     queries: list[int]
     keys: list[int]
@@ -63,18 +61,13 @@ class Launch:
     """One kernel call, on some rows of q and of k. No row of q comes twice."""
 
     kernel: Kernel
-    queries: Rows
-    keys: Rows
+    queries: TokenIndex
+    keys: TokenIndex
     mask: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        self._forward, self._backward = self.kernel.forward, self.kernel.backward
-        if not self.kernel._shows_its_work:
-            self._forward, self._backward = opaque(self._forward), opaque(self._backward)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers) -> tuple[Tensor, Tensor | None]:
         k, v = self._keys(k, q), self._keys(v, q)
-        return self._forward(self.queries.take(q), k, v, **self._keywords(modifiers))
+        return self.kernel.forward(self.queries.take(q), k, v, **self._keywords(modifiers))
 
     def backward(
         self,
@@ -90,17 +83,18 @@ class Launch:
         key_heads, keywords = k.shape[1], self._keywords(modifiers)
         k, v = self._keys(k, q), self._keys(v, q)
         grad_out, q, out, lse = map(self.queries.take, (grad_out, q, out, lse))
-        dq, dk, dv = self._backward(grad_out, q, k, v, out, lse, **keywords)
+        dq, dk, dv = self.kernel.backward(grad_out, q, k, v, out, lse, **keywords)
         if grad_lse is not None:
             # A kernel gives each score the gradient p * (grad_out . v - grad_out . out). With no
             # values and a made-up output that is p * grad_lse, which most kernels cannot be told.
             unit, made_up = torch.zeros_like(grad_out), torch.zeros_like(out)
             unit[..., 0], made_up[..., 0] = 1, -self.queries.take(grad_lse)
-            more = self._backward(unit, q, k, torch.zeros_like(v), made_up, lse, **keywords)
+            more = self.kernel.backward(unit, q, k, torch.zeros_like(v), made_up, lse, **keywords)
             dq, dk = dq + more[0], dk + more[1]
         if k.shape[1] != key_heads:
             dk, dv = (
-                reduce(g.to(wide(g.dtype)), "b (h r) s d -> b h s d", "sum", h=key_heads) for g in (dk, dv)
+                reduce(g.to(accum_dtype(g.dtype)), "b (h r) s d -> b h s d", "sum", h=key_heads)
+                for g in (dk, dv)
             )
         return dq, dk, dv
 
@@ -129,8 +123,8 @@ def launches(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> 
     return [
         Launch(
             kernel,
-            Rows([(q_start, q_stop)], reverse=shape == "upper"),
-            Rows([(k_start, k_stop)], reverse=shape == "upper"),
+            TokenIndex([(q_start, q_stop)], reverse=shape == "upper"),
+            TokenIndex([(k_start, k_stop)], reverse=shape == "upper"),
             {"is_causal": shape != "full"},
         )
         for block in blocks
@@ -139,8 +133,8 @@ def launches(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> 
 
 
 def _all_at_once(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> Launch:
-    queries = Rows([(min(b.q_start for b in blocks), max(b.q_stop for b in blocks))])
-    keys = Rows([(min(b.k_start for b in blocks), max(b.k_stop for b in blocks))])
+    queries = TokenIndex([(min(b.q_start for b in blocks), max(b.q_stop for b in blocks))])
+    keys = TokenIndex([(min(b.k_start for b in blocks), max(b.k_stop for b in blocks))])
 
     def tables() -> tuple[np.ndarray, np.ndarray]:
         q, k = token_tables()
@@ -180,7 +174,9 @@ class _WindowGroup:
     def launch(self, kernel: Kernel) -> Launch:
         sequences = Sequences([b.queries for b in self.blocks], [b.keys for b in self.blocks])
         mask = {"window": self.window, "sequences": sequences if len(self.blocks) > 1 else None}
-        return Launch(kernel, Rows(self._rows), Rows((b.k_start, b.k_stop) for b in self.blocks), mask)
+        return Launch(
+            kernel, TokenIndex(self._rows), TokenIndex((b.k_start, b.k_stop) for b in self.blocks), mask
+        )
 
 
 def _by_window(blocks: list[Block]) -> list[_WindowGroup]:

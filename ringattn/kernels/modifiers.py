@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from ringattn.plan.ranges import Range
-from ringattn.rows import heads_of
-
-# The rows of a token table, which says for each row of q or k which token it is.
-BATCH_ROW, INDEX, POSITION, MASK_ROW = range(4)
+from ringattn.tensors import heads_of
 
 MIX = (0x21F0AAAD, 0x735A2D97)  # Below 2**31, so that products fit in int64.
 
@@ -25,8 +22,8 @@ class Modifiers(NamedTuple):
     mask_grad: Tensor | None = None
     sinks: Tensor | None = None  # [1, heads]
     sinks_grad: Tensor | None = None
-    real_queries: Tensor | None = None  # [batch, whole length], where padding has holes.
-    real_keys: Tensor | None = None
+    valid_queries: Tensor | None = None  # [batch, whole length], where padding has holes.
+    valid_keys: Tensor | None = None
     dropout_p: float = 0.0
     seed: Tensor | None = None  # [2]
     mask_mod: Callable[..., Tensor] | None = None
@@ -34,14 +31,11 @@ class Modifiers(NamedTuple):
     first_head: int = 0
 
     def for_heads(self, heads: Range) -> "Modifiers":
-        if not heads[0] and self.alibi is None and self.mask is None and self.sinks is None:
+        """From those of the whole call. The executor adds the mask, and sinks never reach a kernel."""
+        if self.alibi is None and not (self.dropout_p or self.mask_mod or self.score_mod):
             return self
-        sliced = {
-            name: heads_of(tensor, heads)
-            for name in ("alibi", "mask", "mask_grad", "sinks", "sinks_grad")
-            if (tensor := getattr(self, name)) is not None and tensor.shape[1] > 1
-        }
-        return self._replace(first_head=self.first_head + heads[0], **sliced)  # type: ignore[arg-type]
+        alibi = None if self.alibi is None else heads_of(self.alibi, heads)
+        return self._replace(first_head=self.first_head + heads[0], alibi=alibi)
 
     @property
     def dropout_threshold(self) -> int:

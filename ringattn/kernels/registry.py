@@ -58,6 +58,11 @@ def register_kernel(kernel: Kernel) -> None:
     _registered[kernel.name] = kernel
 
 
+def generation() -> tuple[Hashable, ...]:
+    """Changes when a kernel is registered, which may change what `"auto"` takes."""
+    return tuple(map(id, _registered.values()))
+
+
 def configure(name: str, /, **settings: Any) -> Kernel:
     """A built-in kernel with settings of its own, to pass as `kernel=`. Make it once, and reuse it."""
     if name not in BUILT_IN:

@@ -4,11 +4,20 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+import numpy as np
+
 Range = tuple[int, int]
 
 
 def length(ranges: Iterable[Range]) -> int:
     return sum(stop - start for start, stop in ranges)
+
+
+def expand(ranges: Sequence[Range] | np.ndarray) -> np.ndarray:
+    """Every number in the ranges, in order."""
+    starts, stops = np.array(ranges, dtype=np.int64).reshape(-1, 2).T
+    sizes = stops - starts
+    return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
 
 
 def chunks(start: int, stop: int, count: int) -> list[Range]:

@@ -12,14 +12,14 @@ from ringattn.plan.ranges import Range
 class Document(NamedTuple):
     start: int
     stop: int
-    real_start: int  # Without the padding at either end.
-    real_stop: int
+    valid_start: int  # Without the padding at either end.
+    valid_stop: int
 
 
 @dataclass(frozen=True)
 class Sequence:
     length: int
-    rows: tuple[tuple[Document, ...], ...]  # One row stands for a whole batch of equal rows.
+    samples: tuple[tuple[Document, ...], ...]  # Only one, if all samples of the batch have the same.
     replicated: tuple[int, int] = (0, 0)
 
     @staticmethod
@@ -44,8 +44,8 @@ class Sequence:
 class Mask:
     """The visible pairs, as one block a document.
 
-    Where batch rows differ they are laid end to end, so that token i of row b has the number
-    b * length + i, and the batch is planned as one long row.
+    If the samples' masks differ, the samples are laid end to end and planned as one long sequence,
+    in which token i of sample b has the number b * length + i.
     """
 
     queries: Sequence
@@ -54,12 +54,12 @@ class Mask:
     bottom_right: bool = False
 
     @property
-    def rows(self) -> int:
-        return max(len(self.queries.rows), len(self.keys.rows))
+    def samples(self) -> int:
+        return max(len(self.queries.samples), len(self.keys.samples))
 
-    def documents(self, row: int) -> list[tuple[Document, Document, int]]:
+    def documents(self, sample: int) -> list[tuple[Document, Document, int]]:
         """Each query document, its key document, and what alignment adds to a query's position."""
-        queries, keys = (s.rows[row % len(s.rows)] for s in (self.queries, self.keys))
+        queries, keys = (s.samples[sample % len(s.samples)] for s in (self.queries, self.keys))
         return [
             (q, k, (k.stop - k.start) - (q.stop - q.start) if self.bottom_right else 0)
             for q, k in zip(queries, keys, strict=True)
@@ -70,13 +70,18 @@ class Mask:
         """Sorted and disjoint, both by query and by key."""
         left, right = (UNBOUNDED if side < 0 else side for side in self.window)
         blocks = []
-        for row in range(self.rows):
-            for q, k, shift in self.documents(row):
+        for sample in range(self.samples):
+            for q, k, shift in self.documents(sample):
                 diagonal = k.start - q.start + shift
                 block = tight(*q[2:], *k[2:], diagonal - left, diagonal + right)
                 if block:
-                    blocks.append(block.shift(row * self.queries.length, row * self.keys.length))
+                    blocks.append(block.shift(sample * self.queries.length, sample * self.keys.length))
         return blocks
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        """Whether it has packed documents or a sliding window."""
+        return len(self.blocks) > self.samples or any(block.cut_left for block in self.blocks)
 
     @cached_property
     def _query_stops(self) -> list[int]:

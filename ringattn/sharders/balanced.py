@@ -10,8 +10,8 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from ringattn.plan.ranges import Range, chunks, coalesce
-from ringattn.plan.ring import Placement
 from ringattn.plan.sequence import Sequence
+from ringattn.plan.steps import Placement
 from ringattn.sharders.placements import segments
 
 # How much of its work a rank may be off by, to leave a document whole.
@@ -22,7 +22,7 @@ class _Line:
     """The folded documents end to end, densest first."""
 
     def __init__(self, sequence: Sequence) -> None:
-        cuts = {edge for row in sequence.rows for document in row for edge in document}
+        cuts = {edge for row in sequence.samples for document in row for edge in document}
         parts = segments(sequence, cuts)
         by_density = sorted(zip(_densities(sequence, parts), parts, strict=True), key=lambda pair: -pair[0])
         self.densities = [density for density, _ in by_density]
@@ -97,10 +97,10 @@ def _from_dense_end(line: _Line, dense: int, light: int, tokens: int) -> int:
 def _densities(sequence: Sequence, parts: list[Range]) -> list[int]:
     """Twice each part's mean position in its document, summed over the batch's rows. Padding is free."""
     densities = [0] * len(parts)
-    for row in sequence.rows:
+    for row in sequence.samples:
         stops = [document.stop for document in row]
         for i, (start, stop) in enumerate(parts):
             document = row[bisect_right(stops, start)]
-            if document.real_start <= start < document.real_stop:
-                densities[i] += start + stop - 2 * document.real_start
+            if document.valid_start <= start < document.valid_stop:
+                densities[i] += start + stop - 2 * document.valid_start
     return densities

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from ringattn.plan.ranges import Range, coalesce
-from ringattn.plan.ring import Placement
 from ringattn.plan.sequence import Document, Sequence
+from ringattn.plan.steps import Placement
 
 
 class Description(NamedTuple):
     sequence: Sequence
     batch: int | None = None  # The batch size that documents or padding were given for.
     boundaries: tuple[tuple[int, ...], ...] = ()  # One row, or one for each batch row.
-    real: np.ndarray | None = None  # [batch, seq_len], if anything is padded.
+    valid: np.ndarray | None = None  # [batch, seq_len], if anything is padded.
     has_holes: bool = False  # Padding inside a document, which blocks cannot express.
 
 
@@ -28,23 +28,23 @@ def describe(seq_len: int, cu_seqlens: Any, padding_mask: Any, replicated: Any) 
     if sum(replicated) > seq_len:
         raise ValueError(f"replicated={replicated} is more than seq_len={seq_len}, which includes them.")
     boundaries, batch = _boundaries(cu_seqlens, seq_len)
-    real = _real_tokens(padding_mask, seq_len)
-    if real is not None:
-        if batch not in (None, len(real)):
+    valid = _valid_tokens(padding_mask, seq_len)
+    if valid is not None:
+        if batch not in (None, len(valid)):
             raise ValueError(
-                f"cu_seqlens has {batch} rows but padding_mask has {len(real)}; expected the same."
+                f"cu_seqlens has {batch} rows but padding_mask has {len(valid)}; expected the same."
             )
-        batch, real = len(real), None if real.all() else real
+        batch, valid = len(valid), None if valid.all() else valid
 
     has_holes = False
-    if real is None:
+    if valid is None:
         rows = [tuple(Document(start, stop, start, stop) for start, stop in pairwise(b)) for b in boundaries]
     else:
-        rows = [_trim(boundaries[i % len(boundaries)], row) for i, row in enumerate(real)]
-        has_holes = sum(d.real_stop - d.real_start for row in rows for d in row) != int(real.sum())
+        rows = [_trim(boundaries[i % len(boundaries)], row) for i, row in enumerate(valid)]
+        has_holes = sum(d.valid_stop - d.valid_start for row in rows for d in row) != int(valid.sum())
     if len(set(rows)) == 1:
         rows = rows[:1]
-    return Description(Sequence(seq_len, tuple(rows), replicated), batch, boundaries, real, has_holes)
+    return Description(Sequence(seq_len, tuple(rows), replicated), batch, boundaries, valid, has_holes)
 
 
 def integer(value: Any, name: str) -> int:
@@ -122,7 +122,7 @@ def _listed(values: Any) -> list[Any]:
     return list(values)
 
 
-def _real_tokens(padding_mask: Any, seq_len: int) -> np.ndarray | None:
+def _valid_tokens(padding_mask: Any, seq_len: int) -> np.ndarray | None:
     if padding_mask is None:
         return None
     if isinstance(padding_mask, torch.Tensor):
@@ -143,8 +143,8 @@ def _real_tokens(padding_mask: Any, seq_len: int) -> np.ndarray | None:
     return mask.astype(bool)
 
 
-def _trim(boundaries: tuple[int, ...], real: np.ndarray) -> tuple[Document, ...]:
-    tokens = np.flatnonzero(real)
+def _trim(boundaries: tuple[int, ...], valid: np.ndarray) -> tuple[Document, ...]:
+    tokens = np.flatnonzero(valid)
     spans = pairwise(np.searchsorted(tokens, boundaries).tolist())
     return tuple(
         Document(start, stop, int(tokens[first]), int(tokens[last - 1]) + 1)

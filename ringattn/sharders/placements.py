@@ -3,8 +3,8 @@
 from itertools import pairwise
 
 from ringattn.plan.ranges import Range, chunks, coalesce, split
-from ringattn.plan.ring import Placement
 from ringattn.plan.sequence import Sequence
+from ringattn.plan.steps import Placement
 
 
 def equipartition(sequence: Sequence, ranks: int) -> Placement:
@@ -16,7 +16,7 @@ def zigzag(sequence: Sequence, ranks: int) -> Placement:
 
 
 def zigzag_per_document(sequence: Sequence, ranks: int) -> Placement:
-    return _zigzag_each(segments(sequence, {d.start for row in sequence.rows for d in row}), ranks)
+    return _zigzag_each(segments(sequence, {d.start for row in sequence.samples for d in row}), ranks)
 
 
 def segments(sequence: Sequence, cuts: set[int]) -> list[Range]:

@@ -10,13 +10,13 @@ from torch import Tensor
 from ringattn._torch import handles
 from ringattn.comm import Group, Mesh
 from ringattn.plan.ranges import Range
-from ringattn.plan.ring import Placement
 from ringattn.plan.sequence import Sequence
-from ringattn.rows import upload
+from ringattn.plan.steps import Placement
 from ringattn.sharders import dtensor, placements, unshard
 from ringattn.sharders.balanced import balanced
 from ringattn.sharders.describe import checked_ranges, describe, flag, integer, replicated_counts
 from ringattn.sharders.sharding import Sharding
+from ringattn.tensors import protect_tables, upload
 
 
 class Options(TypedDict, total=False):
@@ -55,6 +55,8 @@ class Sharder:
 
     _sharding: Sharding
     _handle: Tensor
+    _number: int
+    _anchor: Tensor
     _index: Tensor
     _host_index: Tensor
     _group_names: tuple[str, ...]
@@ -89,6 +91,8 @@ class Sharder:
         if dtensor.is_dtensor(tensor):
             return dtensor.shard(self, tensor, dim)
         index = self._index if tensor.device == self._index.device else self._host_index.to(tensor.device)
+        if not torch.compiler.is_compiling():
+            protect_tables(index.device)
         if tensor.dtype in _SIGNED:  # torch cannot index these.
             return tensor.view(_SIGNED[tensor.dtype]).index_select(dim, index).view(tensor.dtype)
         return tensor.index_select(dim, index)
@@ -108,7 +112,7 @@ class Sharder:
             elif tensor.is_meta:  # It would never reach the operator's own check.
                 raise ValueError("The tensor is on meta, which holds no data. Move it to the mesh's device.")
         except (TypeError, ValueError) as error:
-            unshard.refuse(self._sharding, error)
+            unshard.refuse(self._sharding, error, tensor)
         if dims is not None:
             return dtensor.unshard(self, tensor, dim, sum_grad, dims)
         grad = tensor.requires_grad and torch.is_grad_enabled()
@@ -178,16 +182,18 @@ class Sharder:
         )
         # Tensors are made now: made on first use, they would upset selective checkpointing's replay.
         with torch.inference_mode(False):
-            index = upload(sharding.indices, group.device_type)
+            handle = handles.hold(sharding)
             vars(self).update(
                 seq_len=sharding.sequence.length,
                 local_len=sharding.local_len,
-                indices=index.clone(),
+                indices=upload(sharding.indices.copy(), group.device_type),
                 position_ids=upload(sharding.positions, group.device_type),
                 _sharding=sharding,
-                _handle=handles.hold(sharding),
+                _handle=handle,
+                _number=handles.number(handle),
+                _anchor=handles.anchor(handle, torch.device(group.device_type)),
                 _breaks_graph=0 in sharding.counts,
-                _index=index,
+                _index=upload(sharding.indices, group.device_type),
                 _host_index=upload(sharding.indices, "cpu"),
                 _group_names=tuple(axis.group.group_name for axis in group.axes),
                 _members=tuple(rank for axis in group.axes for rank in axis.members),

@@ -3,15 +3,15 @@
 import hashlib
 import reprlib
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+import torch
 
 from ringattn.comm import Group, agree
-from ringattn.plan.ranges import Range, length
-from ringattn.plan.ring import Placement
-from ringattn.rows import expand
+from ringattn.plan.ranges import Range, expand, length
+from ringattn.plan.steps import Placement
 from ringattn.sharders.describe import Description
+from ringattn.tensors import is_capturing
 
 # GB/s in each direction, for when the user states none: NVLink, and one InfiniBand card.
 WITHIN_NODE, BETWEEN_NODES = 300.0, 40.0
@@ -28,7 +28,7 @@ class Sharding:
         check_every_call: bool = False,
     ) -> None:
         self.group = group
-        self.sequence, self.batch, self.boundaries, self.real, self.has_holes = description
+        self.sequence, self.batch, self.boundaries, self.valid, self.has_holes = description
         self.placement = placement
         self.kind = kind
         self.link_speed = link_speed or tuple(
@@ -37,10 +37,9 @@ class Sharding:
         self.check_every_call = check_every_call
         self.counts = [length(ranges) + sum(self.sequence.replicated) for ranges in placement]
         self.local_len = self.counts[group.rank]
-        self.cache: dict[Any, Any] = {}  # What has been derived from it, for every layer to reuse.
-        # Whether attention was compiled when the ranks first compared. It decides what they exchange and
-        # save, which must not change if one of them falls back to eager mode, or before a recomputation.
-        self.compiled: bool | None = None
+        # Whether forward saves what it received, which it does if its first call was not compiled. That
+        # decides what the ranks exchange, so it must not change if one of them falls back to eager mode.
+        self.saves_received = False
         self._agreed: set[str] = set()
 
     def held_by(self, rank: int) -> list[Range]:
@@ -60,19 +59,38 @@ class Sharding:
     def must_compare(self, operation: str) -> bool:
         return self.group.size > 1 and (self.check_every_call or operation not in self._agreed)
 
-    def compare(self, operation: str, fields: dict[str, str], error: Exception | None) -> None:
+    def compare(
+        self, operation: str, fields: dict[str, str], error: Exception | None, device: torch.device | None
+    ) -> None:
         """Raise on every rank if any has an error, or if they differ in these fields or in their sharders."""
-        agree(self.group, {"the call": operation} | self.fields | fields, error)
+        if device is not None and is_capturing(device):
+            raise RuntimeError(
+                "The ranks cannot compare their arguments while a CUDA graph is being captured. Make this "
+                "sharder's first call before the capture, and leave check_every_call off."
+            ) from error
+        agree(self.group, {"the call": operation} | self.fields | fields, error, device)
         self.mark_agreed(operation)
+
+    def has_agreed(self, operation: str) -> bool:
+        return operation in self._agreed
 
     def mark_agreed(self, operation: str) -> None:
         self._agreed.add(operation)
 
     @cached_property
+    def key(self) -> bytes:
+        """Equal for two shardings exactly if a call plans the same for both, on this rank."""
+        group = self.group
+        ranks = [axis.members for axis in group.axes], group.rank, group.size > 1 and group.backends
+        value = ranks, self.link_speed, self.sequence.replicated, self.batch, self.boundaries, self.placement
+        padding = b"" if self.valid is None else self.valid.tobytes()
+        return hashlib.blake2b(repr(value).encode() + padding, digest_size=16).digest()
+
+    @cached_property
     def fields(self) -> dict[str, str]:
         padding = "none"
-        if self.real is not None:
-            padding = f"{self.real.size - self.real.sum()} padded tokens (#{digest(self.real.tobytes())})"
+        if self.valid is not None:
+            padding = f"{self.valid.size - self.valid.sum()} padded tokens (#{digest(self.valid.tobytes())})"
         return {
             "seq_len": str(self.sequence.length),
             "the sharder's placement": f"{self.kind} {_summary(self.placement)}",

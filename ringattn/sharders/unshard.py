@@ -2,14 +2,15 @@
 
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ringattn._torch import handles
 from ringattn.plan.ranges import length
-from ringattn.rows import Rows
 from ringattn.sharders.sharding import Sharding
+from ringattn.tensors import TokenIndex, protect_tables
 
 _library = torch.library.Library("ringattn", "FRAGMENT")
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -30,23 +31,23 @@ class _Gather:
         self.group = sharding.group
         self.counts = [length(ranges) for ranges in sharding.placement]
         self.prefix, self.suffix = sharding.sequence.replicated
-        self.own = Rows(sharding.placement[self.group.rank])
-        self.by_rank = Rows(r for ranges in sharding.placement for r in ranges)
+        self.local = TokenIndex(sharding.placement[self.group.rank])
+        self.by_rank = TokenIndex(r for ranges in sharding.placement for r in ranges)
 
     @staticmethod
     def of(sharding: Sharding) -> "_Gather":
-        if "unshard" not in sharding.cache:
-            sharding.cache["unshard"] = _Gather(sharding)
-        return sharding.cache["unshard"]
+        if sharding not in _gathers:
+            _gathers[sharding] = _Gather(sharding)
+        return _gathers[sharding]
 
     @cached_property
-    def in_order(self) -> Rows:
+    def in_order(self) -> TokenIndex:
         return self.by_rank.inverse()
 
     def forward(self, shard: Tensor) -> Tensor:
-        prefix, own, suffix = shard.split([self.prefix, self.own.count, self.suffix])
+        prefix, local, suffix = shard.split([self.prefix, self.local.count, self.suffix])
         # As bytes, because back ends refuse some dtypes.
-        data = own.unsqueeze(-1).flatten(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        data = local.unsqueeze(-1).flatten(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
         data = self.in_order.select(self.group.concatenate(data, self.counts))
         sharded = data.flatten().view(shard.dtype).view(len(data), *shard.shape[1:])
         return torch.cat([prefix, sharded, suffix])
@@ -57,13 +58,16 @@ class _Gather:
             return torch.cat([prefix, self.group.sum_scatter(self.by_rank.select(grad), self.counts), suffix])
         if self.group.rank:  # Replicated tokens count once.
             prefix, suffix = torch.zeros_like(prefix), torch.zeros_like(suffix)
-        return torch.cat([prefix, self.own.select(grad), suffix])
+        return torch.cat([prefix, self.local.select(grad), suffix])
 
 
-def refuse(sharding: Sharding, error: Exception) -> None:
+_gathers: WeakKeyDictionary[Sharding, _Gather] = WeakKeyDictionary()
+
+
+def refuse(sharding: Sharding, error: Exception, tensor: object) -> None:
     """Raise `error`, on every rank if they are comparing this call."""
     if sharding.must_compare("unshard"):
-        sharding.compare("unshard", {}, error)
+        sharding.compare("unshard", {}, error, getattr(tensor, "device", None))
     raise error
 
 
@@ -78,20 +82,23 @@ def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: b
             f"unshard got {shard.shape[dim]} tokens along dim {dim} of shape {list(shard.shape)}; "
             f"expected this rank's {sharding.local_len}. Pass a shard, and the dimension of its tokens."
         )
-        refuse(sharding, ValueError(message))
-    if fault := sharding.group.device_fault("The tensor", shard.device):
-        refuse(sharding, ValueError(fault))
+        refuse(sharding, ValueError(message), shard)
+    if reason := sharding.group.unreachable_reason("The tensor", shard.device):
+        refuse(sharding, ValueError(reason), shard)
     if sharding.must_compare("unshard"):
         shape = ["tokens" if d == dim else size for d, size in enumerate(shard.shape)]
         fields = {"shape": shape, "dtype": shard.dtype, "device": shard.device.type}
         fields |= {"sum_grad": sum_grad, "requires_grad": grad}
-        sharding.compare("unshard", {name: str(value) for name, value in fields.items()}, None)
-    return _Gather.of(sharding).forward(shard.movedim(dim, 0)).movedim(0, dim).contiguous()
+        sharding.compare("unshard", {name: str(value) for name, value in fields.items()}, None, shard.device)
+    whole = _Gather.of(sharding).forward(shard.movedim(dim, 0))
+    protect_tables(shard.device)
+    return whole.movedim(0, dim).contiguous()
 
 
 def _unshard_backward(grad: Tensor, sharder: Tensor, dim: int, local_len: int, sum_grad: bool) -> Tensor:
-    gather = _Gather.of(handles.held(sharder))
-    return gather.backward(grad.movedim(dim, 0), sum_grad).movedim(0, dim).contiguous()
+    shard = _Gather.of(handles.held(sharder)).backward(grad.movedim(dim, 0), sum_grad)
+    protect_tables(grad.device)
+    return shard.movedim(0, dim).contiguous()
 
 
 def _resized(tensor: Tensor, sharder: Tensor, dim: int, tokens: int, *_: bool) -> Tensor:

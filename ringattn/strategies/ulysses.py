@@ -1,207 +1,193 @@
-"""Each rank takes some heads of all the tokens, and runs a ring on them: of one rank, or for hybrid of more.
+"""DeepSpeed-Ulysses (Jacobs et al., 2023).
 
-Heads go in rounds, so that one round's transfers hide behind another's arithmetic.
+An all-to-all gives each rank some heads of all the tokens. It attends to them as one device would,
+and a second all-to-all returns the output. Here the heads need not divide over the ranks, and they
+go in chunks, so that one chunk travels while another is computed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from ringattn.kernels.modifiers import Modifiers
-from ringattn.merge import Accumulator, wide
-from ringattn.plan.heads import HeadGroup
+from ringattn.plan.heads import HeadChunk, ulysses_chunks
 from ringattn.plan.ranges import Range, chunks, length
-from ringattn.rows import Rows, empty_output
+from ringattn.plan.steps import Piece
+from ringattn.runtime.schedule import Buffer, Merge, Operands, Part, Zero
+from ringattn.strategies.builder import Builder, pipeline
+from ringattn.strategies.head_exchange import HeadExchange, Move, TokenOrder
+from ringattn.strategies.job import Job, Tuning
 from ringattn.strategies.ring import Ring
-from ringattn.strategies.shuffle import Shuffle, Spans
+from ringattn.tensors import TokenIndex, accum_dtype
 
-T = TypeVar("T")
-_NONE = (0, 0)
+_NO_HEADS = (0, 0)
 
 
-class Round(NamedTuple):
-    own: HeadGroup
-    queries: Spans
-    keys_in: Spans | None  # A key head travels with the first round that uses it, and returns with the last.
-    keys_out: Spans | None
+class _Chunk(NamedTuple):
+    """One chunk of heads. With GQA, a key head arrives with its first chunk and returns with its last."""
+
+    local: HeadChunk
+    queries: tuple[Range, ...]  # For each rank.
+    keys_in: tuple[Range, ...]
+    keys_out: tuple[Range, ...]
 
     @staticmethod
-    def of(groups: list[HeadGroup], rank: int) -> "Round":
-        keys_in = tuple(group.keys if group.first else _NONE for group in groups)
-        keys_out = tuple(group.keys if group.last else _NONE for group in groups)
-        keys = (spans if length(spans) else None for spans in (keys_in, keys_out))
-        return Round(groups[rank], tuple(group.queries for group in groups), *keys)
+    def of(by_rank: list[HeadChunk], rank: int) -> "_Chunk":
+        keys_in = tuple(chunk.keys if chunk.first else _NO_HEADS for chunk in by_rank)
+        keys_out = tuple(chunk.keys if chunk.last else _NO_HEADS for chunk in by_rank)
+        return _Chunk(by_rank[rank], tuple(chunk.queries for chunk in by_rank), keys_in, keys_out)
+
+
+def ulysses(job: Job, x: Operands) -> "Ulysses":
+    return Ulysses(job, x, job._replace(plan=job.plan.pooled(job.plan.size), rank=0))
 
 
 class Ulysses:
-    def __init__(
-        self,
-        ring: Ring,
-        rounds: list[list[HeadGroup]],
-        queries: Shuffle,
-        keys: Shuffle,
-        mask: Shuffle,
-        with_lse: bool,
-        overlap: bool,
-    ) -> None:
-        self.ring, self.queries, self.keys, self.mask, self.with_lse = ring, queries, keys, mask, with_lse
-        self.group, self.overlap = queries.group, overlap
-        self.rounds = [Round.of(groups, self.group.rank) for groups in rounds]
-        self.heads = tuple(chunks(0, sum(length(r.queries) for r in self.rounds), self.group.size))
-        # With few key heads, several ranks use one, and its owner sums their gradients.
-        returned = [span for r in self.rounds for span in r.keys_out or ()]
-        self.keys_shared = length(returned) > max(stop for _, stop in returned)
+    """Among the ranks of the mesh's last dimension.
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers
-    ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Also returns what backward needs: the mask, if any, and each round's q, k, v, out and lse."""
-        out = empty_output(q, (*q.shape[:3], v.shape[3]))
-        lse = q.new_empty(q.shape[:3], dtype=wide(q.dtype))
-        kept = self._spread_mask(modifiers)
-        modifiers = self._own(modifiers, *kept)
-        finishing: list[Callable[[], None]] = []
+    `inner` is the attention on their pooled tokens. It runs as a ring, which has one rank unless
+    the strategy is hybrid.
+    """
 
-        def attend(r: Round, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers) -> Sequence[Tensor]:
-            if r.own.queries == _NONE:
-                return q, k, v, q.new_empty(*q.shape[:3], v.shape[3]), lse.new_empty(q.shape[:3])
-            return q, k, v, *self.ring.forward(q, k, v, self._for_round(modifiers, r))[:2]
-
-        def send_back(r: Round, tensors: Sequence[Tensor]) -> None:
-            kept.extend(tensors)
-            earlier = len(finishing)
-            finishing.append(self.queries.collect([tensors[3]], r.queries, [out]))
-            if self.with_lse:
-                finishing.append(
-                    self.queries.collect([tensors[4].unsqueeze(3)], r.queries, [lse.unsqueeze(3)])
-                )
-            _finish(finishing, earlier)
-
-        lanes = self.ring.lanes(self.overlap, modifiers)
-        for r, qkv in zip(self.rounds, self._spread_inputs([q], k, v), strict=True):
-            lanes.run(partial(send_back, r), attend, r, *qkv, modifiers)
-        lanes.finish()
-        _finish(finishing, len(finishing))
-        return out, lse, kept
-
-    def keep_again(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, modifiers: Modifiers
-    ) -> list[Tensor]:
-        """What `forward` kept, from its inputs and outputs, for a caller that could not store it."""
-        kept = self._spread_mask(modifiers)
-        for query, output, log, key, value in self._spread_inputs([q, out, lse.unsqueeze(3)], k, v):
-            kept += [query, key, value, output, log.squeeze(3)]
-        return kept
-
-    def backward(
-        self,
-        grad_out: Tensor,
-        grad_lse: Tensor | None,
-        kept: Sequence[Tensor],
-        key_shape: Sequence[int],
-        modifiers: Modifiers,
-    ) -> list[Tensor]:
-        masks, kept = kept[: len(kept) % 5], kept[len(kept) % 5 :]
-        mask_grad, own = modifiers.mask_grad, self._own(modifiers, *masks)
-        grads = [grad_out] if grad_lse is None else [grad_out, grad_lse.unsqueeze(3)]
-        arriving = _one_ahead(self._spread_queries(grads, r) for r in self.rounds)
-        dq = empty_output(grad_out, (*grad_out.shape[:3], key_shape[3]))
-        dkv = [empty_output(grad_out, (*key_shape[:3], size)) for size in (key_shape[3], grad_out.shape[3])]
-        if self.keys_shared:
-            dkv = [torch.zeros_like(grad, dtype=wide(grad.dtype)) for grad in dkv]
-
-        finishing: list[Callable[[], None]] = []
-        totals: list[Accumulator] = []
-
-        def differentiate(
-            r: Round, grads: list[Tensor], tensors: Sequence[Tensor], own: Modifiers
-        ) -> Sequence[Tensor]:
-            q, k, v, out, lse = tensors
-            if r.own.queries == _NONE:
-                return q, k, v
-            grad_lse = grads[1].squeeze(3) if grads[1:] else None
-            return self.ring.backward(grads[0], grad_lse, q, k, v, out, lse, self._for_round(own, r))
-
-        def send_back(r: Round, parts: Sequence[Tensor]) -> None:
-            earlier = len(finishing)
-            finishing.append(self.queries.collect(parts[:1], r.queries, [dq]))
-            if r.own.first:
-                totals[:] = [Accumulator(part, part.shape) for part in parts[1:]]
-            for total, part in zip(totals, parts[1:], strict=True):
-                total.add(Rows.all(part.shape[2]), part)
-            if r.keys_out:
-                done = (
-                    [total.result().value for total in totals]
-                    if r.own.last
-                    else [t[:, :0] for t in parts[1:]]
-                )
-                finishing.append(self.keys.collect(done, r.keys_out, dkv, add=self.keys_shared))
-            _finish(finishing, earlier)
-
-        lanes = self.ring.lanes(self.overlap, own)
-        for i, (r, waits) in enumerate(zip(self.rounds, arriving, strict=True)):
-            lanes.run(
-                partial(send_back, r),
-                differentiate,
-                r,
-                [wait()[0] for wait in waits],
-                kept[5 * i : 5 * i + 5],
-                own,
-            )
-        lanes.finish()
-        if mask_grad is not None and own.mask_grad is not None:
-            finishing.append(
-                self.mask.collect([own.mask_grad], self._mask_spans(mask_grad), [mask_grad], add=True)
-            )
-        _finish(finishing, len(finishing))
-        return [dq, *(grad.to(dq.dtype) for grad in dkv)]
-
-    def _spread_queries(self, tensors: Sequence[Tensor], r: Round) -> list[Callable[[], Sequence[Tensor]]]:
-        return [self.queries.spread([tensor], r.queries) for tensor in tensors]
-
-    def _spread_inputs(self, by_query: Sequence[Tensor], k: Tensor, v: Tensor) -> Iterator[list[Tensor]]:
-        starts = (
-            (r, r.keys_in and self.keys.spread([k, v], r.keys_in), self._spread_queries(by_query, r))
-            for r in self.rounds
+    def __init__(self, job: Job, x: Operands, inner: Job) -> None:
+        plan, ranks = job.plan, job.mesh_shape[-1]
+        rank, peers = job.rank % ranks, slice(inner.rank * ranks, (inner.rank + 1) * ranks)
+        self.job, self._rank = job, rank
+        self._exchange = HeadExchange(len(job.mesh_shape) - 1, rank)
+        self._queries = TokenOrder.of_sequence(plan.queries[peers], rank)
+        self._keys = (
+            self._queries if plan.keys is plan.queries else TokenOrder.of_sequence(plan.keys[peers], rank)
         )
-        keys: Sequence[Tensor] = ()
-        for r, wait_keys, waits in _one_ahead(starts):
-            arrived = wait_keys() if wait_keys else [tensor[:, :0] for tensor in keys]
-            keys = arrived if r.own.first else keys
-            yield [*(wait()[0] for wait in waits), *keys]
+        # A ring around several ranks would fetch a shared key head again for each chunk.
+        by_chunk = ulysses_chunks(
+            x.q.head_count, x.k.head_count, ranks, job.tuning.head_chunks, share_keys=ranks == plan.size
+        )
+        self._chunks = [_Chunk.of(by_rank, rank) for by_rank in by_chunk]
+        self._mask, mask_rows = (None, None) if x.mask is None else self._mask_move(x, x.mask)
+        self._ring = Ring(inner._replace(tuning=Tuning(), saves=False, mask_rows=mask_rows))
+        self._saved: list[Operands] = []
+        self._saved_mask: Buffer | None = None
 
-    def _mask_spans(self, mask: Tensor) -> Spans:
-        return self.heads if mask.shape[1] > 1 else tuple((0, int(a < b)) for a, b in self.heads)
+    def forward(self, build: Builder, x: Operands) -> None:
+        mask = self._saved_mask = self._spread_mask(build)
 
-    def _spread_mask(self, modifiers: Modifiers) -> list[Tensor]:
-        mask = modifiers.mask
-        return [] if mask is None else list(self.mask.spread([mask], self._mask_spans(mask))())
+        def attend(chunk: _Chunk, q: Buffer, k: Buffer, v: Buffer) -> Operands:
+            assert x.lse is not None
+            out, lse = (build.like(b, heads=q.heads, tokens=q.tokens) for b in (x.out, x.lse))
+            heads = Operands(q, k, v, out, lse, mask).narrow(chunk.local)
+            self._ring.forward(build, heads)
+            return heads
 
-    def _own(self, modifiers: Modifiers, mask: Tensor | None = None) -> Modifiers:
-        """The modifiers of this rank's heads, with the mask's rows for all the tokens."""
-        own = modifiers._replace(mask=None, mask_grad=None).for_heads(self.heads[self.group.rank])
-        if mask is None or modifiers.mask_grad is None:
-            return own._replace(mask=mask)
-        return own._replace(mask=mask, mask_grad=torch.zeros_like(mask, dtype=modifiers.mask_grad.dtype))
+        arriving = pipeline(self._seq_to_head(build, [x.q], [x.k, x.v]), 1)
+        attended = pipeline((attend(chunk, *buffers) for chunk, buffers in arriving), build.lag)
+        for chunk, heads in zip(self._chunks, attended, strict=True):
+            results = [(x.out, heads.out), (x.lse, heads.lse)][: 1 + self.job.returns_lse]
+            moves = [Move(shard, chunk.queries, self._queries) for shard, _ in results if shard]
+            self._exchange.head_to_seq(build, moves, [result for _, result in results if result])
+            if self.job.saves:
+                self._saved.append(heads)
 
-    def _for_round(self, own: Modifiers, r: Round) -> Modifiers:
-        first = self.heads[self.group.rank][0]
-        heads: Range = r.own.queries[0] - first, r.own.queries[1] - first
-        return own.for_heads(heads)
+    def backward(self, build: Builder, x: Operands, grad: Operands) -> None:
+        assert x.lse is not None
+        mask = self._saved_mask if self._saved else self._spread_mask(build)
+        mask_grad = grad.mask and mask and build.like(grad.mask, heads=mask.heads, tokens=mask.tokens)
+        if mask_grad:
+            build.add(Zero(mask_grad))
+        incoming = [grad.out, grad.lse] if grad.lse else [grad.out]
+        if self._saved:
+            arriving = self._seq_to_head(build, incoming, [])
+        else:
+            arriving = self._seq_to_head(build, [*incoming, x.q, x.out, x.lse], [x.k, x.v])
+
+        def attend(i: int, chunk: _Chunk, buffers: list[Buffer]) -> Operands:
+            if self._saved:
+                heads = self._saved[i]
+            else:
+                q, out, lse, k, v = buffers[len(incoming) :]
+                heads = Operands(q, k, v, out, lse, mask).narrow(chunk.local)
+            dq, dk, dv = (
+                build.like(g, heads=b.heads, tokens=b.tokens) for g, b in zip(grad[:3], heads, strict=False)
+            )
+            partial = Operands(dq, dk, dv, buffers[0], buffers[1] if grad.lse else None, mask_grad)
+            self._ring.backward(build, heads, partial.narrow(chunk.local))
+            return partial
+
+        attended = (attend(i, *arrived) for i, arrived in enumerate(pipeline(arriving, 1)))
+        self._return_gradients(build, grad, pipeline(attended, build.lag))
+        if mask_grad and grad.mask and self._mask:
+            self._exchange.head_to_seq(build, [self._mask._replace(shard=grad.mask, adds=True)], [mask_grad])
+
+    def _seq_to_head(
+        self, build: Builder, by_query: list[Buffer], by_key: list[Buffer]
+    ) -> Iterator[tuple[_Chunk, list[Buffer]]]:
+        """Each chunk, with this rank's heads of the given buffers for all tokens."""
+        keys: list[Buffer] = []
+        for chunk in self._chunks:
+            moves = [Move(buffer, chunk.queries, self._queries) for buffer in by_query]
+            if length(chunk.keys_in):
+                moves += [Move(buffer, chunk.keys_in, self._keys) for buffer in by_key]
+            arrived = self._exchange.seq_to_head(build, moves)
+            if length(chunk.keys_in) and chunk.local.first:
+                keys = arrived[len(by_query) :]
+            yield chunk, [*arrived[: len(by_query)], *keys]
+
+    def _return_gradients(self, build: Builder, grad: Operands, partials: Iterator[Operands]) -> None:
+        # With fewer key heads than ranks, several ranks use one, and its owner sums their gradients.
+        shared = sum(length(chunk.keys_out) for chunk in self._chunks) > grad.k.head_count
+        shards = [build.like(g, dtype=accum_dtype(g.dtype)) if shared else g for g in (grad.k, grad.v)]
+        for shard in shards if shared else ():
+            build.add(Zero(shard))
+
+        parts: list[Operands] = []
+        for chunk, partial in zip(self._chunks, partials, strict=True):
+            parts = [partial] if chunk.local.first else [*parts, partial]
+            moves, results = [Move(grad.q, chunk.queries, self._queries)], [partial.q]
+            if length(chunk.keys_out):
+                moves += [Move(shard, chunk.keys_out, self._keys, adds=shared) for shard in shards]
+                heads = chunk.keys_out[self._rank]
+                results += [
+                    _sum(build, [p.k for p in parts], heads),
+                    _sum(build, [p.v for p in parts], heads),
+                ]
+            self._exchange.head_to_seq(build, moves, results)
+
+        for shard, into in zip(shards, (grad.k, grad.v), strict=True) if shared else ():
+            build.defer(Merge(into, (Part(shard, TokenIndex.all(shard.tokens)),)))
+        if self._rank:  # Every rank has received the replicated tokens' gradients, and the first keeps them.
+            plan, rank = self.job.plan, self.job.rank
+            for into, pieces in ((grad.q, plan.queries), (grad.k, plan.keys), (grad.v, plan.keys)):
+                if (replicated := _replicated(pieces[rank])).count:
+                    build.add(Zero(into, replicated))
+
+    def _spread_mask(self, build: Builder) -> Buffer | None:
+        return self._mask and self._exchange.seq_to_head(build, [self._mask])[0]
+
+    def _mask_move(self, x: Operands, mask: Buffer) -> tuple[Move, np.ndarray]:
+        """How attn_mask travels, and each query's row of what arrives. Its rows stay in arrival order."""
+        heads_by_rank = chunks(*x.q.heads, len(self._queries.counts))
+        if mask.head_count == 1:
+            heads_by_rank = [(0, int(first < last)) for first, last in heads_by_rank]
+        samples = self.job.plan.mask.samples
+        queries = [count // samples for count in self._queries.counts]
+        rows = [1 if self.job.one_mask_row else count for count in queries]
+        row_of_arrived = np.concatenate(
+            [
+                first + np.tile(np.arange(n) % max(own, 1), samples)
+                for first, own, n in zip(np.cumsum([0, *rows]), rows, queries, strict=False)
+            ]
+        )
+        move = Move(mask, tuple(heads_by_rank), TokenOrder.of_arrival(rows))
+        return move, row_of_arrived[self._queries.inward.positions]
 
 
-def _one_ahead(starts: Iterator[T]) -> Iterator[T]:
-    """Each item, once the next has been started."""
-    current = next(starts)
-    for following in starts:
-        yield current
-        current = following
-    yield current
+def _sum(build: Builder, parts: list[Buffer], heads: Range) -> Buffer:
+    """The total of these heads' gradients over the chunks that shared them."""
+    if len(parts) == 1 or heads == _NO_HEADS:
+        return parts[-1].narrow(heads)
+    total = build.like(parts[0])
+    build.add(Merge(total, tuple(Part(part, TokenIndex.all(part.tokens)) for part in parts)))
+    return total
 
 
-def _finish(transfers: list[Callable[[], None]], count: int) -> None:
-    for _ in range(count):
-        transfers.pop(0)()
+def _replicated(pieces: list[Piece]) -> TokenIndex:
+    return TokenIndex(piece.span for piece in pieces if piece.replicated)

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from ringattn.kernels import configure
 from ringattn.kernels.contract import FLOATS
-from ringattn.merge import wide
+from ringattn.tensors import accum_dtype
 
 
 def scores(q, k, scale, low=None, high=None, softcap=0.0):
@@ -31,7 +31,7 @@ def attend(q, k, v, scale, low=None, high=None, softcap=0.0):
     s = scores(q, k, scale, low, high, softcap)
     lse = s.logsumexp(3).nan_to_num(neginf=math.inf)
     out = (s - lse[..., None]).exp() @ v.double().repeat_interleave(q.shape[1] // v.shape[1], 1)
-    return out.to(q.dtype), lse.to(wide(q.dtype))
+    return out.to(q.dtype), lse.to(accum_dtype(q.dtype))
 
 
 def differentiate(grad_out, q, k, v, out, lse, scale, low=None, high=None, softcap=0.0):

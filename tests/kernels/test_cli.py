@@ -12,8 +12,8 @@ import ringattn
 from ringattn.cli import main
 from ringattn.cli.picture import pixels
 from ringattn.kernels import registry
-from ringattn.plan.ring import RingPlan
 from ringattn.plan.sequence import Mask, Sequence
+from ringattn.plan.steps import Plan
 from ringattn.testing import run_on_ranks
 from tests.kernels.samples import Plain
 
@@ -129,7 +129,7 @@ def test_plan_with_more_ranks_than_tokens_or_heads(capsys):
 
 def test_the_picture_colours_pairs_by_rank():
     sequence, placement = Sequence.plain(4), [[(0, 1), (3, 4)], [(1, 3)]]
-    image = pixels(RingPlan(Mask(sequence, sequence, (2, 0)), placement, placement), np.eye(3))
+    image = pixels(Plan(Mask(sequence, sequence, (2, 0)), placement, placement), np.eye(3))
     kinds = {(1, 1, 1): ".", (1, 0, 0): "R", (0, 1, 0): "G", (1, 0.55, 0.55): "r", (0.55, 1, 0.55): "g"}
     assert ["".join(kinds[tuple(p)] for p in line) for line in image] == ["R...", "gG..", "gGG.", ".rrR"]
 

@@ -46,10 +46,10 @@ def test_registering_a_name_again_replaces_it(qkv):
 
 def test_a_kernel_may_be_a_dataclass(qkv):
     @dataclass
-    class Settings(Plain):
+    class Config(Plain):
         forwards: int = 0
 
-    torch.testing.assert_close(ringattn.attention(*qkv, kernel=Settings()), reference(*qkv))
+    torch.testing.assert_close(ringattn.attention(*qkv, kernel=Config()), reference(*qkv))
 
 
 @pytest.mark.parametrize(

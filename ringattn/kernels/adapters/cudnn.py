@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,7 @@ from torch import Tensor
 from ringattn.kernels.adapters.torch_flash import TorchFlash
 from ringattn.kernels.contract import HALF, Kernel, Problem, Support, capability
 from ringattn.kernels.varlen import aligned_lse
-from ringattn.merge import Accumulator
-from ringattn.replay import opaque
-from ringattn.rows import Rows, copy_into, empty_output, upload
+from ringattn.tensors import Partial, TokenIndex, copy_into, empty_output, merge, upload
 
 # torch caches a backward plan by the bytes of its arguments, but leaves out the strides of `out` and
 # `grad_out`, and gives wrong gradients when those change. A dropout of minus zero keeps our plans
@@ -35,7 +33,7 @@ class Cudnn(Kernel):
     """
 
     name = "cudnn"
-    _any_stream = _shows_its_work = True
+    _any_stream = True
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),
@@ -57,7 +55,9 @@ class Cudnn(Kernel):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float
     ) -> tuple[Tensor, Tensor]:
-        return (_forward if _is_round(q, k) else _forward_in_buckets)(q, k, v, is_causal, scale)
+        return (_forward if _is_round(q.shape[2], k.shape[2]) else _forward_in_buckets)(
+            q, k, v, is_causal, scale
+        )
 
     def backward(
         self,
@@ -71,13 +71,11 @@ class Cudnn(Kernel):
         is_causal: bool,
         scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return (_backward if _is_round(q, k) else _backward_in_buckets)(
+        return (_backward if _is_round(q.shape[2], k.shape[2]) else _backward_in_buckets)(
             grad_out, q, k, v, out, lse, is_causal, scale
         )
 
 
-# These two are opaque because they count their calls.
-@opaque
 def _forward_in_buckets(
     q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -85,22 +83,20 @@ def _forward_in_buckets(
     q_bucket, k_bucket = _buckets(queries, keys, is_causal)
     if (q_bucket, k_bucket) == (queries, keys):
         return _forward(q, k, v, is_causal, scale)
-    total, rows = Accumulator(q, q.shape, softmax=True), Rows.all(queries)
+    tokens, parts = TokenIndex.all(queries), []
     if k_bucket:
         out, lse = _forward(
             _resized(q, q_bucket), _resized(k, k_bucket), _resized(v, k_bucket), is_causal, scale
         )
-        total.add(rows, rows.take(out), rows.take(lse))
+        parts.append(Partial(tokens, tokens.take(out), tokens.take(lse)))
     if k_bucket < keys and not is_causal:
-        total.add(
-            rows,
-            *TorchFlash().forward(q, k[:, :, k_bucket:], v[:, :, k_bucket:], window=(-1, -1), scale=scale),
-        )
-    _, out, lse = total.result()  # type: ignore[assignment]
-    return out, lse
+        rest = k[:, :, k_bucket:], v[:, :, k_bucket:]
+        parts.append(Partial(tokens, *TorchFlash().forward(q, *rest, window=(-1, -1), scale=scale)))
+    total = merge(parts, q.shape, q.dtype, q.device, with_lse=True)
+    assert total.lse is not None
+    return total.value, total.lse
 
 
-@opaque
 def _backward_in_buckets(
     grad_out: Tensor,
     q: Tensor,
@@ -115,12 +111,11 @@ def _backward_in_buckets(
     q_bucket, k_bucket = _buckets(queries, keys, is_causal)
     if (q_bucket, k_bucket) == (queries, keys):
         return _backward(grad_out, q, k, v, out, lse, is_causal, scale)
-    dq, dk, dv = (Accumulator(tensor, tensor.shape) for tensor in (q, k, v))
+    parts: tuple[list[Partial], ...] = [], [], []
 
     def add(grads: tuple[Tensor, ...], start: int, stop: int) -> None:
-        dq.add(Rows.all(queries), grads[0][:, :, :queries])
-        for total, grad in zip((dk, dv), grads[1:], strict=True):
-            total.add(Rows([(start, stop)]), grad[:, :, : stop - start])
+        for own, grad, span in zip(parts, grads, ((0, queries), (start, stop), (start, stop)), strict=True):
+            own.append(Partial(TokenIndex([span]), grad[:, :, : span[1] - span[0]]))
 
     if k_bucket:
         sizes = q_bucket, q_bucket, k_bucket, k_bucket, q_bucket
@@ -134,11 +129,15 @@ def _backward_in_buckets(
             k_bucket,
             keys,
         )
-    return dq.result().value, dk.result().value, dv.result().value
+    dq, dk, dv = (
+        merge(own, t.shape, t.dtype, t.device).value for own, t in zip(parts, (q, k, v), strict=True)
+    )
+    return dq, dk, dv
 
 
-def _is_round(*tensors: Tensor) -> bool:
-    return not any(tensor.shape[2] % _granule(tensor.shape[2]) for tensor in tensors)
+@lru_cache(maxsize=1024)
+def _is_round(queries: int, keys: int) -> bool:
+    return not (queries % _granule(queries) or keys % _granule(keys))
 
 
 def _granule(tokens: int) -> int:
@@ -172,63 +171,34 @@ def _resized(tensor: Tensor, tokens: int) -> Tensor:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    out, lse = _forward_operator(q, k, v, is_causal, scale)
+    no_bias, with_lse = None, True
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
+        q, k, v, no_bias, with_lse, _NO_DROPOUT, is_causal, scale=scale
+    )
     return out, lse.view(q.shape[:3])
 
 
 def _backward(
     grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    plan = q.shape, k.shape, q.stride(), k.stride(), v.stride(), is_causal
-    grad_strides, out_strides = _planned_strides.setdefault(plan, (grad_out.stride(), out.stride()))
-    grad_out, out = _with_strides(grad_out, grad_strides), _with_strides(out, out_strides)
-    return _backward_operator(grad_out, q, k, v, out, aligned_lse(lse).unsqueeze(3), is_causal, scale)
-
-
-@opaque
-def _forward_operator(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten._scaled_dot_product_cudnn_attention.default(
-        q,
-        k,
-        v,
-        attn_bias=None,
-        compute_log_sumexp=True,
-        dropout_p=_NO_DROPOUT,
-        is_causal=is_causal,
-        scale=scale,
-    )[:2]
-
-
-@opaque
-def _backward_operator(
-    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, is_causal: bool, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    unread = _unread_seed(q.device)
+    plan, strides = (
+        (q.shape, k.shape, q.stride(), k.stride(), v.stride(), is_causal),
+        (grad_out.stride(), out.stride()),
+    )
+    if (planned := _planned_strides.setdefault(plan, strides)) != strides:
+        grad_out, out = _with_strides(grad_out, planned[0]), _with_strides(out, planned[1])
+    seed = offset = _unread_seed(q.device)
+    no_bias = no_boundaries = None
     return torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-        grad_out,
-        q,
-        k,
-        v,
-        out,
-        lse,
-        philox_seed=unread,
-        philox_offset=unread,
-        attn_bias=None,
-        cum_seq_q=None,
-        cum_seq_k=None,
-        max_q=q.shape[2],
-        max_k=k.shape[2],
-        dropout_p=_NO_DROPOUT,
-        is_causal=is_causal,
+        *(grad_out, q, k, v, out, aligned_lse(lse).unsqueeze(3), seed, offset, no_bias),
+        *(no_boundaries, no_boundaries, q.shape[2], k.shape[2], _NO_DROPOUT, is_causal),
         scale=scale,
     )
 
 
 @cache
 def _unread_seed(device: torch.device) -> Tensor:
-    return upload(np.zeros(1, dtype=np.int64), device).squeeze(0)
+    return upload(np.zeros(1, dtype=np.int64), device).squeeze(0)  # Nothing reads it, so any stream will do.
 
 
 def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -12,9 +12,10 @@ from ringattn._torch.private import many_compiles, outside_operator
 from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
 from ringattn.kernels.function import backward_by_autograd
 from ringattn.kernels.launches import Blocks
-from ringattn.kernels.modifiers import BATCH_ROW, INDEX, MASK_ROW, POSITION, Modifiers
+from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.blocks import Block
-from ringattn.rows import upload
+from ringattn.plan.tokens import INDEX, MASK_ROW, POSITION, SAMPLE
+from ringattn.tensors import upload
 
 _TILE = 128
 
@@ -194,7 +195,7 @@ def callbacks(
     """All the modifiers as one `mask_mod` and one `score_mod`, of the rows of the padded q and k."""
     queries, keys, spans = tables.queries, tables.keys, tables.spans
     softcap, user_mask, user_score = modifiers.softcap, modifiers.mask_mod, modifiers.score_mod
-    real_queries, real_keys = modifiers.real_queries, modifiers.real_keys
+    valid_queries, valid_keys = modifiers.valid_queries, modifiers.valid_keys
     tensors = modifiers.alibi, bias, modifiers.mask if bias is None else None
     slope_at, bias_at, shown_at = (None if tensor is None else _lookup(tensor) for tensor in tensors)
     first_head = torch.full((), modifiers.first_head, dtype=torch.int32, device=q.device)
@@ -203,11 +204,11 @@ def callbacks(
         visible = (spans[0][0][i] <= j) & (j < spans[0][1][i])
         for first, last in spans[1:]:
             visible = visible | (first[i] <= j) & (j < last[i])
-        b = b + queries[BATCH_ROW][i]
-        if real_queries is not None:
-            visible = visible & real_queries[b, queries[INDEX][i]]
-        if real_keys is not None:
-            visible = visible & real_keys[b, keys[INDEX][j]]
+        b = b + queries[SAMPLE][i]
+        if valid_queries is not None:
+            visible = visible & valid_queries[b, queries[INDEX][i]]
+        if valid_keys is not None:
+            visible = visible & valid_keys[b, keys[INDEX][j]]
         if shown_at is not None:
             visible = visible & shown_at(b, h, queries[MASK_ROW][i], keys[INDEX][j])
         if user_mask is not None:
@@ -215,7 +216,7 @@ def callbacks(
         return visible
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        b = b + queries[BATCH_ROW][i]
+        b = b + queries[SAMPLE][i]
         if softcap:
             score = softcap * torch.tanh(score / softcap)
         if slope_at is not None:

@@ -9,9 +9,10 @@ from torch import Tensor
 from ringattn._torch.private import outside_operator
 from ringattn.kernels.contract import OPTIONS, Kernel, Support
 from ringattn.kernels.launches import Blocks
-from ringattn.kernels.modifiers import BATCH_ROW, INDEX, MASK_ROW, POSITION, Modifiers, pick
-from ringattn.merge import merge_stacked, wide
+from ringattn.kernels.modifiers import Modifiers, pick
 from ringattn.plan.blocks import Block
+from ringattn.plan.tokens import INDEX, MASK_ROW, POSITION, SAMPLE
+from ringattn.tensors import accum_dtype, merge_stacked
 
 
 class Math(Kernel):
@@ -34,7 +35,7 @@ class Math(Kernel):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, blocks: Blocks, modifiers: Modifiers
     ) -> tuple[Tensor, Tensor]:
-        dtype = wide(q.dtype)
+        dtype = accum_dtype(q.dtype)
         out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=dtype)
         lse = q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
         for tile in self._tiles(q, k, v, blocks, modifiers):
@@ -59,7 +60,7 @@ class Math(Kernel):
         blocks: Blocks,
         modifiers: Modifiers,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dtype = wide(q.dtype)
+        dtype = accum_dtype(q.dtype)
         dq, dk, dv = (torch.zeros_like(tensor, dtype=dtype) for tensor in (q, k, v))
         for tile in self._tiles(q, k, v, blocks, modifiers):
             grad = grad_out[tile.rows].to(dtype)
@@ -111,11 +112,11 @@ class _Tile:
         self.rows = slice(None), slice(None), slice(block.q_start, block.q_stop)
         self.columns = slice(None), slice(None), slice(block.k_start, block.k_stop)
         self.q, self.k, self.v = (
-            t.to(wide(q.dtype)) for t in (q[self.rows], k[self.columns], v[self.columns])
+            t.to(accum_dtype(q.dtype)) for t in (q[self.rows], k[self.columns], v[self.columns])
         )
         self.queries = tokens[0][:, self.rows[2], None].long()
         self.keys = tokens[1][:, self.columns[2]].long()
-        self.batch = torch.arange(len(q), device=q.device).view(-1, 1, 1, 1) + self.queries[BATCH_ROW]
+        self.batch = torch.arange(len(q), device=q.device).view(-1, 1, 1, 1) + self.queries[SAMPLE]
         self.head = torch.arange(q.shape[1], device=q.device).view(-1, 1, 1)
 
     def _grouped(self, tensor: Tensor) -> Tensor:
@@ -154,7 +155,7 @@ class _Tile:
         visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device)
         diagonal = self.block.k_start - self.block.q_start
         visible = visible.tril(self.block.high - diagonal).triu(self.block.low - diagonal)
-        for real, tokens in ((m.real_queries, self.queries), (m.real_keys, self.keys)):
+        for real, tokens in ((m.valid_queries, self.queries), (m.valid_keys, self.keys)):
             if real is not None:
                 visible = visible & real[self.batch, tokens[INDEX]]
         if m.mask is not None and m.mask.dtype == torch.bool:

@@ -1,6 +1,6 @@
-"""ringattn's own Triton kernel: all of a stage's blocks, and every tensor option, in one launch."""
+"""ringattn's own Triton kernel: all of a step's blocks, and every tensor option, in one launch."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -12,22 +12,33 @@ from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support, c
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.blocks import Block
-from ringattn.replay import constant, opaque
-from ringattn.rows import empty_output, expand, is_aligned, upload
+from ringattn.plan.ranges import expand
+from ringattn.tensors import empty_output, is_aligned, upload
 
 
 class Tiling(NamedTuple):
-    own: int  # Rows that a program owns: queries, or keys for dk and dv.
-    step: int  # Rows of the other side that it takes at a time.
+    block_m: int  # Rows that a program owns: queries, or keys for dk and dv.
+    block_n: int  # Rows of the other side that it takes at a time.
     warps: int
     stages: int
-    copy_engine: bool = False  # Hopper's. Its descriptors cost host time, so it must gain more than that.
+    tma: bool = False  # On Hopper. Its descriptors cost CPU time, so it must gain more than that.
 
 
 class Tilings(NamedTuple):
     forward: Tiling
     dq: Tiling
     dkv: Tiling
+
+
+class _Prepared(NamedTuple):
+    """All of a launch that does not depend on the tensors' addresses."""
+
+    programs: int
+    work: Tensor
+    spans: Tensor
+    descriptors: list[tuple[Any, ...]]  # The shape, strides and tile of each tensor that TMA loads.
+    numbers: tuple[Any, ...]
+    tiling: Tiling
 
 
 _HOPPER = Tilings(Tiling(64, 64, 4, 3, True), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2, True))
@@ -40,7 +51,6 @@ class Triton(Kernel):
 
     name = "triton"
     _any_stream = True
-    _shows_its_work = True
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 99),
@@ -59,7 +69,7 @@ class Triton(Kernel):
 
     def load(self) -> None:
         self._programs = import_module(f"{__name__}.programs")
-        self._descriptor = opaque(import_module("triton.tools.tensor_descriptor").TensorDescriptor)
+        self._descriptor = import_module("triton.tools.tensor_descriptor").TensorDescriptor
 
     def misfit(self, problem: Problem) -> str | None:
         if problem.deterministic and "attn_mask gradient" in problem.options:
@@ -102,35 +112,59 @@ class Triton(Kernel):
     ) -> None:
         q, k, v = tensors[:3]
         options = _options(q, k, blocks, m)
+        strides = tuple([tensor.stride() for tensor in tensors])
+        key = program, q.shape, v.shape, strides, options[0] is None, m.scale, m.softcap, m.dropout_p
+        prepared = blocks.derive(key, partial(self._prepare, program, tensors, stats, blocks, m, options))
+        streamed = [q, tensors[3], *stats] if program == "dkv" else [k, v]
+        descriptors = [None] * len(streamed)
+        if prepared.descriptors and not (streamed[0].data_ptr() | streamed[1].data_ptr()) % 16:
+            descriptors = [
+                self._descriptor(t, *d) for t, d in zip(streamed, prepared.descriptors, strict=True)
+            ]
+        getattr(self._programs, program)(
+            prepared.programs,
+            (*tensors, *descriptors, *stats, prepared.work, prepared.spans, *options),
+            prepared.numbers,
+            num_warps=prepared.tiling.warps,
+            num_stages=prepared.tiling.stages,
+        )
+
+    def _prepare(
+        self,
+        program: str,
+        tensors: list[Tensor],
+        stats: list[Tensor],
+        blocks: Blocks,
+        m: Modifiers,
+        options: tuple[Any, ...],
+    ) -> _Prepared:
+        q, k, v = tensors[:3]
         tiling = getattr(self._tilings or _tilings(q, v, options[0] is not None), program)
         by_key = program == "dkv"
         batch, heads, rows, _ = (k if by_key else q).shape
 
-        def tables() -> tuple[Tensor, ...]:
-            work, spans = work_tables(blocks.blocks, rows, tiling.own, by_key)
-            return upload(np.concatenate([work, spans]), q.device).split_with_sizes([len(work), len(spans)])
+        def upload_tables() -> tuple[Tensor, int]:
+            work, spans = work_tables(blocks.blocks, rows, tiling.block_m, by_key)
+            return upload(np.concatenate([work, spans]), q.device), len(work)
 
-        work, spans = blocks.derive((by_key, tiling.own, q.device), tables)
+        tables, tiles = blocks.derive((by_key, tiling.block_m), upload_tables)
         streamed = [q, tensors[3], *stats] if by_key else [k, v]
-        by_engine = tiling.copy_engine and is_aligned(streamed[0]) and is_aligned(streamed[1])
-        descriptors = [self._describe(tensor, tiling.step) if by_engine else None for tensor in streamed]
+        descriptors = []
+        if tiling.tma and is_aligned(streamed[0]) and is_aligned(streamed[1]):
+            for tensor in streamed:
+                tile = (
+                    [1, tiling.block_n]
+                    if tensor.dim() == 2
+                    else [1, 1, tiling.block_n, _width(tensor.shape[3])]
+                )
+                descriptors.append((tensor.shape, tensor.stride(), tile))
         strides = [stride for tensor in tensors for stride in tensor.stride()[:3]]
         _, query_heads, queries, size = q.shape
         _, key_heads, _, value_size = v.shape
-        sizes = size, value_size, _width(size), _width(value_size), tiling.own, tiling.step
+        sizes = size, value_size, _width(size), _width(value_size), tiling.block_m, tiling.block_n
         scales = m.scale, m.softcap or 0.0, m.dropout_gain
-        getattr(self._programs, program)(
-            work.shape[0] * batch * heads,
-            (*tensors, *descriptors, *stats, work, spans, *options),
-            (*strides, batch, query_heads, key_heads, queries, *scales, *sizes),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-        )
-
-    def _describe(self, tensor: Tensor, rows: int) -> Any:
-        shape = tensor.shape
-        tile = [1, rows] if len(shape) == 2 else [1, 1, rows, _width(shape[3])]
-        return self._descriptor(tensor, shape, tensor.stride(), tile)
+        numbers = *strides, batch, query_heads, key_heads, queries, *scales, *sizes
+        return _Prepared(tiles * batch * heads, tables, tables[tiles:], descriptors, numbers, tiling)
 
 
 def _width(size: int) -> int:
@@ -173,7 +207,7 @@ def work_tables(blocks: list[Block], rows: int, tile: int, by_key: bool) -> tupl
 
 def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> tuple[Any, ...]:
     """The programs' tensors for modifiers. Most are switched at run time, to keep variants few."""
-    tensors = m.alibi, m.real_queries, m.real_keys, m.seed
+    tensors = m.alibi, m.valid_queries, m.valid_keys, m.seed
     if not m.softcap and m.mask is None and all(tensor is None for tensor in tensors):
         return (None,) * 9
     numbers = (
@@ -183,8 +217,8 @@ def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> tuple[Any, .
         m.first_head,
         m.dropout_threshold,
         *_broadcast_strides(m.alibi, 2),
-        _broadcast_strides(m.real_queries, 2)[0],
-        _broadcast_strides(m.real_keys, 2)[0],
+        _broadcast_strides(m.valid_queries, 2)[0],
+        _broadcast_strides(m.valid_keys, 2)[0],
         *_broadcast_strides(m.mask, 4),
         *_broadcast_strides(m.mask_grad, 4),
     )
@@ -206,6 +240,5 @@ def _settings(numbers: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 @lru_cache
-@constant
 def _absent(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros(2, dtype=dtype, device=device)
+    return upload(torch.zeros(2, dtype=dtype, device="cpu").numpy(), device)

@@ -10,10 +10,10 @@ INF = tl.constexpr(float("inf"))
 MIX_A, MIX_B = (tl.constexpr(constant) for constant in modifiers.MIX)
 
 # Places in `settings`.
-HAS_ALIBI, HAS_REAL_Q, HAS_REAL_K, HAS_DROPOUT, QUERIES, KEYS, FIRST_HEAD, THRESHOLD = map(
+HAS_ALIBI, HAS_VALID_Q, HAS_VALID_K, HAS_DROPOUT, QUERIES, KEYS, FIRST_HEAD, THRESHOLD = map(
     tl.constexpr, range(8)
 )
-ALIBI_STRIDES, REAL_STRIDES, MASK_STRIDES, GRAD_STRIDES = map(tl.constexpr, (8, 10, 12, 16))
+ALIBI_STRIDES, VALID_STRIDES, MASK_STRIDES, GRAD_STRIDES = map(tl.constexpr, (8, 10, 12, 16))
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def _mix(x):
 
 @triton.jit
 def _tokens(options, batch, q, k):
-    """The batch row, and each side's index and position, and the query's row of the mask."""
+    """The sample, and each side's index and position, and the query's row of the mask."""
     settings, q_table, k_table = options[0], options[1], options[2]
     queries, keys = tl.load(settings + QUERIES), tl.load(settings + KEYS)
     q, k = q_table + tl.minimum(q, queries - 1), k_table + tl.minimum(k, keys - 1)
@@ -52,7 +52,7 @@ def _mask_offsets(strides, batch, head, row, key):
 @triton.jit
 def modify(score, visible, options, mask, batch, head, q, k):
     """Scores in base 2 with -inf where hidden, their slope through the softcap, and 0 where dropped."""
-    settings, _, _, alibi, real_q, real_k, seed, softcap = options
+    settings, _, _, alibi, valid_q, valid_k, seed, softcap = options
     row, q_index, k_index, q_position, k_position, mask_row = _tokens(options, batch, q, k)
     slope = tl.full(score.shape, 1.0, tl.float32)
     kept = tl.full(score.shape, 1.0, tl.float32)
@@ -75,12 +75,12 @@ def modify(score, visible, options, mask, batch, head, q, k):
             score += entry.to(tl.float32)
         else:
             visible &= entry != 0
-    if tl.load(settings + HAS_REAL_Q) != 0:
-        visible &= tl.load(real_q + row * tl.load(settings + REAL_STRIDES) + q_index) != 0
-    if tl.load(settings + HAS_REAL_K) != 0:
-        # The keys' own batch rows, so that this is one load a key and not one a pair.
+    if tl.load(settings + HAS_VALID_Q) != 0:
+        visible &= tl.load(valid_q + row * tl.load(settings + VALID_STRIDES) + q_index) != 0
+    if tl.load(settings + HAS_VALID_K) != 0:
+        # The keys' own samples, so that this is one load a key and not one a pair.
         k_row = batch + tl.load(options[2] + tl.minimum(k, tl.load(settings + KEYS) - 1))
-        visible &= tl.load(real_k + k_row * tl.load(settings + REAL_STRIDES + 1) + k_index) != 0
+        visible &= tl.load(valid_k + k_row * tl.load(settings + VALID_STRIDES + 1) + k_index) != 0
     if tl.load(settings + HAS_DROPOUT) != 0:
         line = _mix((tl.load(seed) ^ row).to(tl.uint32))
         line = _mix(

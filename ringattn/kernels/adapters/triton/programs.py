@@ -21,7 +21,7 @@ from ringattn.kernels.adapters.triton.tiles import (
     table_row,
     tile_start,
 )
-from ringattn.triton_program import Program
+from ringattn.tensors.triton_launcher import Launcher
 
 _jit = triton.jit(
     do_not_specialize=["batches", "heads", "key_heads", "queries"],
@@ -29,116 +29,118 @@ _jit = triton.jit(
 )
 
 
-@Program
+@Launcher
 @_jit
 def forward(
     q, k, v, out, k_tiles, v_tiles, lse, work, spans,
-    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad,
+    settings, q_table, k_table, alibi, valid_q, valid_k, seed, mask, mask_grad,
     q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, out_sb, out_sh, out_st,
     batches, heads, key_heads, queries, scale, softcap, gain,
     D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
-    OWN: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     MODIFIED: tl.constexpr = settings is not None
     item, batch, head = place(batches, heads)
     start, stop, first_span, last_span = table_row(work, item)
-    rows = start + tl.arange(0, OWN)
+    rows = start + tl.arange(0, BLOCK_M)
     key_head = head // (heads // key_heads)
-    q_tile = load_tile(q + batch * q_sb + head * q_sh, q_st, start, stop, OWN, D, W, True)
-    top = tl.full([OWN], -INF, tl.float32)
-    weight = tl.zeros([OWN], tl.float32)
-    total = tl.zeros([OWN, WV], tl.float32)
+    q_tile = load_tile(q + batch * q_sb + head * q_sh, q_st, start, stop, BLOCK_M, D, W, True)
+    row_max = tl.full([BLOCK_M], -INF, tl.float32)
+    row_sum = tl.zeros([BLOCK_M], tl.float32)
+    total = tl.zeros([BLOCK_M, WV], tl.float32)
     for index in range(first_span, last_span):
         span = table_row(spans, index)
         for EDGE in tl.static_range(1 if MODIFIED else 0, 2):
-            walk = plan_walk(start, stop, span, STEP, EDGE, MODIFIED)
+            walk = plan_walk(start, stop, span, BLOCK_N, EDGE, MODIFIED)
             for tile in range(walk[1]):
-                left = tile_start(walk, tile, STEP, EDGE)
+                left = tile_start(walk, tile, BLOCK_N, EDGE)
                 k_tile = stream(
-                    k_tiles, k, k_sb, k_sh, k_st, batch, key_head, left, span[1], STEP, D, W, EDGE
+                    k_tiles, k, k_sb, k_sh, k_st, batch, key_head, left, span[1], BLOCK_N, D, W, EDGE
                 )
                 score = dot(q_tile, tl.trans(k_tile))
                 if EDGE:
-                    columns = left + tl.arange(0, STEP)[None, :]
+                    columns = left + tl.arange(0, BLOCK_N)[None, :]
                     visible = in_band(rows[:, None], columns, stop, span)
                     if MODIFIED:
-                        options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap)
+                        options = (settings, q_table, k_table, alibi, valid_q, valid_k, seed, softcap)
                         score, _, kept = modify(
                             score * scale, visible, options, mask, batch, head, rows[:, None], columns
                         )
                     else:
                         score = tl.where(visible, score * (scale * LOG2E), -INF)
-                    new_top = tl.maximum(top, tl.max(score, 1))
-                    shift = tl.where(new_top == -INF, 0.0, new_top)
+                    new_max = tl.maximum(row_max, tl.max(score, 1))
+                    shift = tl.where(new_max == -INF, 0.0, new_max)
                     p = tl.exp2(score - shift[:, None])
                 else:
-                    new_top = tl.maximum(top, tl.max(score, 1) * (scale * LOG2E))
-                    shift = new_top
+                    new_max = tl.maximum(row_max, tl.max(score, 1) * (scale * LOG2E))
+                    shift = new_max
                     p = tl.exp2(score * (scale * LOG2E) - shift[:, None])
-                decay = tl.exp2(top - shift)
-                weight = weight * decay + tl.sum(p, 1)
+                decay = tl.exp2(row_max - shift)
+                row_sum = row_sum * decay + tl.sum(p, 1)
                 if MODIFIED:
                     p *= kept
                 v_tile = stream(
-                    v_tiles, v, v_sb, v_sh, v_st, batch, key_head, left, span[1], STEP, DV, WV, EDGE
+                    v_tiles, v, v_sb, v_sh, v_st, batch, key_head, left, span[1], BLOCK_N, DV, WV, EDGE
                 )
                 total = dot(p, v_tile, total * decay[:, None])
-                top = new_top
+                row_max = new_max
     # Dropout's gain comes last: rounded with the weights, it would bias them all one way.
-    total *= tl.where(weight == 0, 0.0, gain / weight)[:, None]
+    total *= tl.where(row_sum == 0, 0.0, gain / row_sum)[:, None]
     store_tile(out + batch * out_sb + head * out_sh, out_st, start, stop, total, DV)
-    tl.store(lse + (batch * heads + head) * queries + rows, (top + tl.log2(weight)) / LOG2E, rows < stop)
+    tl.store(lse + (batch * heads + head) * queries + rows, (row_max + tl.log2(row_sum)) / LOG2E, rows < stop)
 
 
-@Program
+@Launcher
 @_jit
 def dq(
     q, k, v, grad, out, dq, k_tiles, v_tiles, lse, stats, work, spans,
-    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad,
+    settings, q_table, k_table, alibi, valid_q, valid_k, seed, mask, mask_grad,
     q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, grad_sb, grad_sh, grad_st,
     out_sb, out_sh, out_st, dq_sb, dq_sh, dq_st,
     batches, heads, key_heads, queries, scale, softcap, gain,
     D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
-    OWN: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Also leaves each row's base-2 log-sum-exp and `grad . out` in `stats`, for `dkv`."""
     MODIFIED: tl.constexpr = settings is not None
     item, batch, head = place(batches, heads)
     start, stop, first_span, last_span = table_row(work, item)
-    rows = start + tl.arange(0, OWN)
+    rows = start + tl.arange(0, BLOCK_M)
     key_head = head // (heads // key_heads)
-    q_tile = load_tile(q + batch * q_sb + head * q_sh, q_st, start, stop, OWN, D, W, True)
-    grad_tile = load_tile(grad + batch * grad_sb + head * grad_sh, grad_st, start, stop, OWN, DV, WV, True)
-    out_tile = load_tile(out + batch * out_sb + head * out_sh, out_st, start, stop, OWN, DV, WV, True)
+    q_tile = load_tile(q + batch * q_sb + head * q_sh, q_st, start, stop, BLOCK_M, D, W, True)
+    grad_tile = load_tile(
+        grad + batch * grad_sb + head * grad_sh, grad_st, start, stop, BLOCK_M, DV, WV, True
+    )
+    out_tile = load_tile(out + batch * out_sb + head * out_sh, out_st, start, stop, BLOCK_M, DV, WV, True)
     line = batch * heads + head
-    mean = tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
+    delta = tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
     shift = tl.load(lse + line * queries + rows, rows < stop, other=-INF) * LOG2E
     shift = tl.where(shift == -INF, INF, shift)
     tl.store(statistics(stats, 2 * line, queries) + rows, shift, rows < stop)
-    tl.store(statistics(stats, 2 * line + 1, queries) + rows, mean, rows < stop)
-    total = tl.zeros([OWN, W], tl.float32)
+    tl.store(statistics(stats, 2 * line + 1, queries) + rows, delta, rows < stop)
+    total = tl.zeros([BLOCK_M, W], tl.float32)
     for index in range(first_span, last_span):
         span = table_row(spans, index)
         for EDGE in tl.static_range(1 if MODIFIED else 0, 2):
-            walk = plan_walk(start, stop, span, STEP, EDGE, MODIFIED)
+            walk = plan_walk(start, stop, span, BLOCK_N, EDGE, MODIFIED)
             for tile in range(walk[1]):
-                left = tile_start(walk, tile, STEP, EDGE)
-                columns = left + tl.arange(0, STEP)[None, :]
+                left = tile_start(walk, tile, BLOCK_N, EDGE)
+                columns = left + tl.arange(0, BLOCK_N)[None, :]
                 k_tile = stream(
-                    k_tiles, k, k_sb, k_sh, k_st, batch, key_head, left, span[1], STEP, D, W, EDGE
+                    k_tiles, k, k_sb, k_sh, k_st, batch, key_head, left, span[1], BLOCK_N, D, W, EDGE
                 )
                 v_tile = stream(
-                    v_tiles, v, v_sb, v_sh, v_st, batch, key_head, left, span[1], STEP, DV, WV, EDGE
+                    v_tiles, v, v_sb, v_sh, v_st, batch, key_head, left, span[1], BLOCK_N, DV, WV, EDGE
                 )
                 score = dot(q_tile, tl.trans(k_tile))
                 dp = dot(grad_tile, tl.trans(v_tile))
                 if MODIFIED:
-                    options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap)
+                    options = (settings, q_table, k_table, alibi, valid_q, valid_k, seed, softcap)
                     visible = in_band(rows[:, None], columns, stop, span)
                     score, slope, kept = modify(
                         score * scale, visible, options, mask, batch, head, rows[:, None], columns
                     )
-                    ds = tl.exp2(score - shift[:, None]) * (dp * kept * gain - mean[:, None])
+                    ds = tl.exp2(score - shift[:, None]) * (dp * kept * gain - delta[:, None])
                     if mask_grad is not None:
                         add_mask_gradient(
                             mask_grad, ds, visible, options, batch, head, rows[:, None], columns
@@ -148,42 +150,42 @@ def dq(
                     p = tl.exp2(score * (scale * LOG2E) - shift[:, None])
                     if EDGE:
                         p = tl.where(in_band(rows[:, None], columns, stop, span), p, 0.0)
-                    ds = p * (dp - mean[:, None])
+                    ds = p * (dp - delta[:, None])
                 total = dot(ds, k_tile, total)
     store_tile(dq + batch * dq_sb + head * dq_sh, dq_st, start, stop, total * scale, D)
 
 
-@Program
+@Launcher
 @_jit
 def dkv(
     q, k, v, grad, dk, dv, q_tiles, grad_tiles, stats_tiles, stats, work, spans,
-    settings, q_table, k_table, alibi, real_q, real_k, seed, mask, mask_grad,
+    settings, q_table, k_table, alibi, valid_q, valid_k, seed, mask, mask_grad,
     q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, grad_sb, grad_sh, grad_st,
     dk_sb, dk_sh, dk_st, dv_sb, dv_sh, dv_st,
     batches, heads, key_heads, queries, scale, softcap, gain,
     D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
-    OWN: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Scores are transposed here: keys are the rows."""
     MODIFIED: tl.constexpr = settings is not None
     item, batch, key_head = place(batches, key_heads)
     start, stop, first_span, last_span = table_row(work, item)
-    rows = start + tl.arange(0, OWN)[:, None]
-    k_tile = load_tile(k + batch * k_sb + key_head * k_sh, k_st, start, stop, OWN, D, W, True)
-    v_tile = load_tile(v + batch * v_sb + key_head * v_sh, v_st, start, stop, OWN, DV, WV, True)
-    k_total = tl.zeros([OWN, W], tl.float32)
-    v_total = tl.zeros([OWN, WV], tl.float32)
+    rows = start + tl.arange(0, BLOCK_M)[:, None]
+    k_tile = load_tile(k + batch * k_sb + key_head * k_sh, k_st, start, stop, BLOCK_M, D, W, True)
+    v_tile = load_tile(v + batch * v_sb + key_head * v_sh, v_st, start, stop, BLOCK_M, DV, WV, True)
+    k_total = tl.zeros([BLOCK_M, W], tl.float32)
+    v_total = tl.zeros([BLOCK_M, WV], tl.float32)
     group = heads // key_heads
     for index in range(first_span, last_span):
         span = table_row(spans, index)
         for EDGE in tl.static_range(1 if MODIFIED else 0, 2):
-            walk = plan_walk(start, stop, span, STEP, EDGE, MODIFIED)
+            walk = plan_walk(start, stop, span, BLOCK_N, EDGE, MODIFIED)
             # One loop over tiles and the group's heads, so that its pipeline fills once.
             for step in range(walk[1] * group):
                 head = key_head * group + step % group
-                left = tile_start(walk, step // group, STEP, EDGE)
-                columns = left + tl.arange(0, STEP)
-                q_tile = stream(q_tiles, q, q_sb, q_sh, q_st, batch, head, left, span[1], STEP, D, W, EDGE)
+                left = tile_start(walk, step // group, BLOCK_N, EDGE)
+                columns = left + tl.arange(0, BLOCK_N)
+                q_tile = stream(q_tiles, q, q_sb, q_sh, q_st, batch, head, left, span[1], BLOCK_N, D, W, EDGE)
                 grad_tile = stream(
                     grad_tiles,
                     grad,
@@ -194,30 +196,30 @@ def dkv(
                     head,
                     left,
                     span[1],
-                    STEP,
+                    BLOCK_N,
                     DV,
                     WV,
                     EDGE,
                 )
                 line = 2 * (batch * heads + head)
-                shift = stream_statistics(stats_tiles, stats, line, queries, left, STEP)
-                mean = stream_statistics(stats_tiles, stats, line + 1, queries, left, STEP)
+                shift = stream_statistics(stats_tiles, stats, line, queries, left, BLOCK_N)
+                delta = stream_statistics(stats_tiles, stats, line + 1, queries, left, BLOCK_N)
                 score = dot(k_tile, tl.trans(q_tile))
                 dp = dot(v_tile, tl.trans(grad_tile))
                 if MODIFIED:
-                    options = (settings, q_table, k_table, alibi, real_q, real_k, seed, softcap)
+                    options = (settings, q_table, k_table, alibi, valid_q, valid_k, seed, softcap)
                     visible = in_band(rows, columns[None, :], stop, span)
                     score, slope, kept = modify(
                         score * scale, visible, options, mask, batch, head, columns[None, :], rows
                     )
                     p = tl.exp2(score - shift)
-                    ds = p * (dp * kept * gain - mean) * slope
+                    ds = p * (dp * kept * gain - delta) * slope
                     p *= kept
                 else:
                     p = tl.exp2(score * (scale * LOG2E) - shift)
                     if EDGE:
                         p = tl.where(in_band(rows, columns[None, :], stop, span), p, 0.0)
-                    ds = p * (dp - mean)
+                    ds = p * (dp - delta)
                 v_total = dot(p, grad_tile, v_total)
                 k_total = dot(ds, q_tile, k_total)
     store_tile(dk + batch * dk_sb + key_head * dk_sh, dk_st, start, stop, k_total * scale, D)

@@ -42,7 +42,7 @@ def stream(
     WIDTH: tl.constexpr,
     EDGE: tl.constexpr,
 ):
-    """A tile of the other side. The copy engine, if there is a descriptor for it, needs no registers."""
+    """A tile of the other side. TMA, if there is a descriptor for it, needs no registers."""
     if descriptor is None:
         tile = load_tile(
             base + batch * by_batch + head * by_head, by_token, start, stop, ROWS, SIZE, WIDTH, EDGE
@@ -94,34 +94,34 @@ def table_row(table, index):
 
 @triton.jit
 def place(batches, heads):
-    """This program's row of `work`, batch row and head. Heads that share keys run side by side."""
+    """This program's row of `work`, sample and head. Heads that share keys run side by side."""
     line = tl.program_id(0) % (batches * heads)
     return tl.program_id(0) // (batches * heads), (line // heads).to(tl.int64), (line % heads).to(tl.int64)
 
 
 @triton.jit
-def plan_walk(start, stop, span, STEP: tl.constexpr, EDGE: tl.constexpr, MODIFIED: tl.constexpr):
+def plan_walk(start, stop, span, BLOCK_N: tl.constexpr, EDGE: tl.constexpr, MODIFIED: tl.constexpr):
     """A span's tiles inside the band, or on its edges: (origin, count, gap start, gap size)."""
     other_start, other_stop, low, high = span
-    origin = tl.maximum(other_start, start + low) // 4 * 4  # The copy engine starts on 16 bytes.
-    count = tl.cdiv(tl.minimum(other_stop, stop + high) - origin, STEP)
-    first = tl.minimum(tl.cdiv(tl.maximum(stop - 1 + low, other_start) - origin, STEP), count)
-    inner = tl.maximum((tl.minimum(other_stop, start + high + 1) - origin) // STEP - first, 0)
+    origin = tl.maximum(other_start, start + low) // 4 * 4  # TMA starts on 16 bytes.
+    count = tl.cdiv(tl.minimum(other_stop, stop + high) - origin, BLOCK_N)
+    first = tl.minimum(tl.cdiv(tl.maximum(stop - 1 + low, other_start) - origin, BLOCK_N), count)
+    inner = tl.maximum((tl.minimum(other_stop, start + high + 1) - origin) // BLOCK_N - first, 0)
     if MODIFIED:
         inner = inner * 0
     if EDGE:
         count -= inner
     else:
-        origin, count = origin + first * STEP, inner
+        origin, count = origin + first * BLOCK_N, inner
     return origin, count, first, inner
 
 
 @triton.jit
-def tile_start(walk, tile, STEP: tl.constexpr, EDGE: tl.constexpr):
+def tile_start(walk, tile, BLOCK_N: tl.constexpr, EDGE: tl.constexpr):
     origin, _, gap_start, gap_size = walk
     if EDGE:
         tile += tl.where(tile >= gap_start, gap_size, 0)
-    return origin + tile * STEP
+    return origin + tile * BLOCK_N
 
 
 @triton.jit

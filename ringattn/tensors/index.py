@@ -1,4 +1,4 @@
-"""Which of a tensor's tokens."""
+"""A selection of a tensor's tokens."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
@@ -7,18 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringattn.plan.ranges import Range, coalesce, length, union
-from ringattn.rows.layout import tokens_first, tokens_third, upload
+from ringattn.plan.ranges import Range, coalesce, expand, length, union
+from ringattn.tensors.layout import tokens_first, tokens_third
+from ringattn.tensors.tables import upload
 
 
-def expand(ranges: Sequence[Range] | np.ndarray) -> np.ndarray:
-    """Every number in the ranges, in order."""
-    starts, stops = np.array(ranges, dtype=np.int64).reshape(-1, 2).T
-    sizes = stops - starts
-    return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
-
-
-class Rows:
+class TokenIndex:
     """Token positions in a tensor: usually one slice, but any order, with repeats, will do."""
 
     def __init__(self, ranges: Iterable[Range], *, reverse: bool = False) -> None:
@@ -32,8 +26,8 @@ class Rows:
 
     @staticmethod
     @lru_cache(maxsize=256)
-    def all(tokens: int) -> "Rows":
-        return Rows([(0, tokens)])
+    def all(tokens: int) -> "TokenIndex":
+        return TokenIndex([(0, tokens)])
 
     @cached_property
     def positions(self) -> np.ndarray:
@@ -41,7 +35,7 @@ class Rows:
 
     @cached_property
     def sources(self) -> np.ndarray:
-        """`[repeats, stop - start]`: where each position of the span comes in these rows, or -1."""
+        """`[repeats, stop - start]`: where each position of the span comes in this index, or -1."""
         order = np.argsort(self.positions, kind="stable")
         columns = self.positions[order] - self.start
         counts = np.bincount(columns)
@@ -69,14 +63,14 @@ class Rows:
             return self.select(tensor, 2)
         return tokens_third(self.select(tokens_first(tensor)))
 
-    def inverse(self) -> "Rows":
-        """The rows that undo these, which must be a permutation."""
+    def inverse(self) -> "TokenIndex":
+        """The index that undoes this one, which must be a permutation."""
         placed, offset = [], 0
         for start, stop in self.ranges:
             placed.append((start, offset, offset + stop - start))
             offset += stop - start
-        return Rows((start, stop) for _, start, stop in sorted(placed))
+        return TokenIndex((start, stop) for _, start, stop in sorted(placed))
 
 
-def are_disjoint(choices: Sequence[Rows]) -> bool:
-    return length(union(r for rows in choices for r in rows.ranges)) == sum(rows.count for rows in choices)
+def are_disjoint(indices: Sequence[TokenIndex]) -> bool:
+    return length(union(r for index in indices for r in index.ranges)) == sum(i.count for i in indices)

@@ -2,22 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ringattn.plan.ranges import Range
-from ringattn.replay import constant
 
 
-@constant
-def upload(array: np.ndarray, device: torch.device | str) -> Tensor:
-    """Copy a table to the device without making the host wait."""
-    with torch.inference_mode(False):  # Tables are cached, and may later be saved for backward.
-        table = torch.from_numpy(np.ascontiguousarray(array))
-        if torch.device(device).type == "cuda" and table.numel():
-            return table.pin_memory().to(device, non_blocking=True)
-        return table.to(device)
+def accum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums and log-sum-exps, for inputs of this one."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def tokens_first(tensor: Tensor) -> Tensor:
@@ -28,10 +21,18 @@ def tokens_third(tensor: Tensor) -> Tensor:
     return tensor.permute(1, 2, 0, 3)
 
 
-def empty_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """A `[batch, heads, tokens, size]` tensor with each token's heads together, as kernels prefer."""
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor with each token's heads together, as kernels prefer, or a contiguous LSE."""
+    if len(shape) == 3:
+        return torch.empty(shape, dtype=dtype, device=device)
     _, heads, tokens, size = shape
-    return like.new_empty_strided(shape, (tokens * heads * size, size, heads * size, 1), dtype=dtype)
+    strides = tokens * heads * size, size, heads * size, 1
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def empty_output(like: Tensor, shape: Sequence[int]) -> Tensor:
+    _, heads, tokens, size = shape
+    return like.new_empty_strided(shape, (tokens * heads * size, size, heads * size, 1))
 
 
 def copy_into(target: Tensor, source: Tensor) -> None:

@@ -23,36 +23,54 @@ class Piece(NamedTuple):
     offset: int
     replicated: bool = False
 
-    def rows(self, start: int, stop: int) -> Range:
+    @property
+    def span(self) -> Range:
+        return self.positions(self.start, self.stop)
+
+    def positions(self, start: int, stop: int) -> Range:
         return self.offset + start - self.start, self.offset + stop - self.start
 
 
-@dataclass
-class Stage:
-    """One exchange of keys, and the blocks that the fetched keys serve. The local stage fetches none."""
+@dataclass(eq=False)
+class Step:
+    """One exchange of keys, and the blocks that the fetched keys serve. The local step fetches none."""
 
-    blocks: list[Block]
-    keys: list[Range]  # The tokens that the blocks' columns stand for.
-    send: list[Range] = field(default_factory=list)  # Local rows, peer after peer.
+    mask: Mask
+    blocks: list[Block]  # In positions of the rank's queries and of the step's keys.
+    queries: list[Range]  # The tokens of the sequence at those positions.
+    keys: list[Range]
+    send: list[Range] = field(default_factory=list)  # Positions of the rank's own keys, peer after peer.
     send_counts: list[int] = field(default_factory=list)
     receive_counts: list[int] = field(default_factory=list)
-    reorder: list[Range] | None = None  # The received rows in the blocks' order, if that differs.
+    reorder: list[Range] | None = None  # The received keys in the blocks' order, if that differs.
+    is_sparse: bool = False  # Whether any two ranks of the ring exchange nothing in this step.
+
+    @cached_property
+    def pairs(self) -> int:
+        return sum(block.pairs for block in self.blocks)
+
+    @cached_property
+    def longest_block(self) -> int:
+        """The most queries of one block that see the same key."""
+        return max((min(b.queries, b.high - b.low + 1) for b in self.blocks), default=0)
 
 
-class RingPlan:
+class Plan:
     """Every rank derives the same plan, so each send meets its receive."""
 
     def __init__(self, mask: Mask, queries: Placement, keys: Placement) -> None:
         self.mask = mask
         self.size = len(queries)
         self._placements = queries, keys
-        self.queries = [_pieces(mask.queries, ranges, mask.rows) for ranges in queries]
+        self._pooled: dict[int, Plan] = {}
+        self._steps: dict[tuple[int, int], list[Step]] = {}
+        self.queries = [_pieces(mask.queries, ranges, mask.samples) for ranges in queries]
         same = keys is queries and mask.keys is mask.queries
-        self.keys = self.queries if same else [_pieces(mask.keys, ranges, mask.rows) for ranges in keys]
+        self.keys = self.queries if same else [_pieces(mask.keys, ranges, mask.samples) for ranges in keys]
 
     @cached_property
     def _seen(self) -> list[list[Block]]:
-        """For each rank, the mask's rows for its sharded queries."""
+        """For each rank, the part of the mask that its sharded queries see."""
         return [
             [
                 block
@@ -93,10 +111,10 @@ class RingPlan:
         np.fill_diagonal(traffic, 0)
         return traffic
 
-    @property
+    @cached_property
     def fetches_a_halo(self) -> bool:
         """Whether no rank fetches more than half a shard: little enough to keep for backward."""
-        return 2 * self.size * int(self.traffic.sum(1).max()) <= self.mask.rows * self.mask.keys.length
+        return 2 * self.size * int(self.traffic.sum(1).max()) <= self.mask.samples * self.mask.keys.length
 
     @property
     def sent(self) -> np.ndarray:
@@ -109,58 +127,66 @@ class RingPlan:
         readers, owners = self.traffic.nonzero()
         return np.flatnonzero(np.bincount((readers - owners) % self.size)).tolist()
 
-    @cached_property
-    def by_distance(self) -> np.ndarray:
-        """`[2, distances, ranks]`: the keys that each rank receives, and sends, over each distance."""
-        ranks, distances = np.arange(self.size), np.array(self.distances, dtype=np.int64)[:, None]
-        return np.stack(
-            [self.traffic[ranks, ranks - distances], self.traffic[(ranks + distances) % self.size, ranks]]
-        )
-
-    def pooled(self, ranks: int) -> "RingPlan":
+    def pooled(self, ranks: int) -> "Plan":
         """The plan once every `ranks` successive ranks have pooled their tokens, as Ulysses has them do."""
+        if ranks not in self._pooled:
+            self._pooled[ranks] = self._pool(ranks)
+        return self._pooled[ranks]
+
+    def _pool(self, ranks: int) -> "Plan":
         if ranks == self.size:
             q, k = (replace(s, replicated=(0, 0)) for s in (self.mask.queries, self.mask.keys))
-            return RingPlan(replace(self.mask, queries=q, keys=k), [[(0, q.length)]], [[(0, k.length)]])
+            return Plan(replace(self.mask, queries=q, keys=k), [[(0, q.length)]], [[(0, k.length)]])
         queries, keys = (
             [union(r for own in placement[i : i + ranks] for r in own) for i in range(0, self.size, ranks)]
             for placement in self._placements
         )
-        return RingPlan(self.mask, queries, keys)
+        return Plan(self.mask, queries, keys)
 
-    def local_stage(self, rank: int) -> Stage:
-        # Replicated queries meet replicated keys on every rank; only the first counts them.
-        blocks = self._blocks(self.queries[rank], self.keys[rank], replicated_pairs=rank == 0)
-        return Stage(blocks, [(piece.start, piece.stop) for piece in self.keys[rank]])
+    def local_step(self, rank: int) -> Step:
+        if (rank, 0) not in self._steps:
+            # Replicated queries meet replicated keys on every rank; only the first counts them.
+            blocks = self._blocks(self.queries[rank], self.keys[rank], replicated_pairs=rank == 0)
+            step = Step(self.mask, blocks, _ranges(self.queries[rank]), _ranges(self.keys[rank]))
+            self._steps[rank, 0] = [step]
+        return self._steps[rank, 0][0]
 
-    def remote_stages(self, rank: int, ranks_a_step: int) -> list[Stage]:
-        starts = range(0, len(self.distances), ranks_a_step)
-        return [self._remote_stage(rank, self.distances[i : i + ranks_a_step]) for i in starts]
+    def remote_steps(self, rank: int, ranks_per_step: int) -> list[Step]:
+        """As many on every rank. Distances over which no rank fetches anything get no step."""
+        if (rank, ranks_per_step) not in self._steps:
+            self._steps[rank, ranks_per_step] = [
+                self._remote_step(rank, self.distances[i : i + ranks_per_step])
+                for i in range(0, len(self.distances), ranks_per_step)
+            ]
+        return self._steps[rank, ranks_per_step]
 
-    def _remote_stage(self, rank: int, distances: list[int]) -> Stage:
+    def _remote_step(self, rank: int, distances: list[int]) -> Step:
         send: list[Range] = []
         keys: list[Range] = []
         send_counts, receive_counts = [0] * self.size, [0] * self.size
         for reader in sorted((rank + distance) % self.size for distance in distances):
-            rows = [piece.rows(*tokens) for piece, tokens in self._transfer(rank, reader)]
-            send += rows
-            send_counts[reader] = length(rows)
+            positions = [piece.positions(*tokens) for piece, tokens in self._transfer(rank, reader)]
+            send += positions
+            send_counts[reader] = length(positions)
         for owner in sorted((rank - distance) % self.size for distance in distances):
             fetched = [tokens for _, tokens in self._transfer(owner, rank)]
             keys += fetched
             receive_counts[owner] = length(fetched)
 
         queries = [piece for piece in self.queries[rank] if not piece.replicated]
-        stage = Stage(
-            self._blocks(queries, _laid_out(keys)), keys, coalesce(send), send_counts, receive_counts
-        )
-        if len(stage.blocks) > 2 and keys != sorted(keys):
+        blocks, reorder = self._blocks(queries, _laid_out(keys)), None
+        if len(blocks) > 2 and keys != sorted(keys):
             # A document's keys arrive scattered over its owners. One copy may save many kernel calls.
-            blocks = self._blocks(queries, _laid_out(sorted(keys)))
-            if len(blocks) < len(stage.blocks):
-                stage.reorder = coalesce(p.rows(p.start, p.stop) for p in sorted(_laid_out(keys)))
-                stage.blocks, stage.keys = blocks, sorted(keys)
-        return stage
+            fewer = self._blocks(queries, _laid_out(sorted(keys)))
+            if len(fewer) < len(blocks):
+                reorder = coalesce(piece.span for piece in sorted(_laid_out(keys)))
+                blocks, keys = fewer, sorted(keys)
+        others = self.size - 1
+        is_sparse = len(distances) < others or np.count_nonzero(self.traffic) < self.size * others
+        own = _ranges(self.queries[rank])
+        return Step(
+            self.mask, blocks, own, keys, coalesce(send), send_counts, receive_counts, reorder, is_sparse
+        )
 
     def _transfer(self, owner: int, reader: int) -> list[tuple[Piece, Range]]:
         if not self.traffic[reader, owner]:
@@ -187,6 +213,10 @@ class RingPlan:
         return [block for blocks in found.values() for block in join(blocks)]
 
 
+def _ranges(pieces: list[Piece]) -> list[Range]:
+    return [(piece.start, piece.stop) for piece in pieces]
+
+
 def _laid_out(ranges: Iterable[Range]) -> list[Piece]:
     pieces, offset = [], 0
     for start, stop in coalesce(ranges):
@@ -195,11 +225,11 @@ def _laid_out(ranges: Iterable[Range]) -> list[Piece]:
     return pieces
 
 
-def _pieces(sequence: Sequence, ranges: list[Range], rows: int) -> list[Piece]:
+def _pieces(sequence: Sequence, ranges: list[Range], samples: int) -> list[Piece]:
     held = sequence.with_replicated(ranges)
     pieces, offset = [], 0
-    for row in range(rows):
-        base = row * sequence.length
+    for sample in range(samples):
+        base = sample * sequence.length
         for i, (start, stop) in enumerate(held):
             if start < stop:
                 pieces.append(Piece(base + start, base + stop, offset, i in (0, len(held) - 1)))

@@ -1,0 +1,1 @@
+"""What a schedule is, and the executor that runs one."""

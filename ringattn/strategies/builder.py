@@ -1,0 +1,186 @@
+"""Write a schedule. A strategy says what to do, and the builder adds the waits and the frees."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from ringattn.plan.ranges import Range
+from ringattn.plan.steps import Step
+from ringattn.runtime.schedule import (
+    Attend,
+    Buffer,
+    Exchange,
+    Free,
+    Operands,
+    Operation,
+    Pack,
+    Schedule,
+    Transfer,
+    Wait,
+)
+
+T = TypeVar("T")
+
+
+class Builder:
+    """With `overlap`, successive attentions run on two side streams."""
+
+    def __init__(self, overlap: bool = False, numbers: Iterator[int] | None = None) -> None:
+        self.operations: list[Operation] = []
+        self.lag = int(overlap)  # How many later attentions start before a result is used.
+        self.numbers = numbers or itertools.count(1)  # For the names of buffers.
+        self._streams = itertools.cycle((1, 2) if overlap else (0,))
+        self._deferred: dict[str, list[Operation]] = {}  # By each buffer that they write.
+        self._outstanding: dict[int, Operation] = {}
+        self._queued: Exchange | None = None
+
+    def add(self, op: Operation) -> None:
+        for name in (*op.reads, *op.writes):
+            if name in self._deferred:
+                self._complete(name)
+        last = self.operations[-1] if self.operations else None
+        if isinstance(op, Wait) and isinstance(last, (Exchange, Attend)) and last.writes == op.writes:
+            # Nothing would run beside it, so it needs no other stream.
+            if isinstance(last, Exchange):
+                last.in_background = False
+            else:
+                last.stream = 0
+        else:
+            self.operations.append(op)
+
+    def defer(self, op: Operation) -> None:
+        """Add the operation as late as possible: just before its results are first used."""
+        self._outstanding[id(op)] = op
+        for name in op.writes:
+            self._deferred.setdefault(name, []).append(op)
+
+    def name(self, kind: str) -> str:
+        return f"{kind}{next(self.numbers)}"
+
+    def like(
+        self,
+        buffer: Buffer,
+        *,
+        heads: Range | None = None,
+        tokens: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Buffer:
+        """A new buffer."""
+        heads, tokens = heads or buffer.heads, buffer.tokens if tokens is None else tokens
+        name = self.name(buffer.name.rstrip("0123456789"))
+        return Buffer(name, buffer.batch, heads, heads, tokens, buffer.size, dtype or buffer.dtype)
+
+    def exchange(
+        self,
+        pack: Pack,
+        send_counts: list[int],
+        receive_counts: list[int],
+        row_size: int,
+        axis: int,
+        *,
+        point_to_point: bool = False,
+        with_next: bool = False,
+    ) -> str:
+        """Pack a message and start its transfer. Returns the name of the message that arrives.
+
+        `with_next` lets a point-to-point transfer leave in one batch with the next, if that starts
+        before the next attention does. Each then fills the direction of the link that the other leaves idle.
+        """
+        self.add(pack)
+        received = self.name("received")
+        transfer = Transfer(
+            pack.message, received, send_counts, receive_counts, row_size, pack.sources[0].dtype
+        )
+        op = Exchange((transfer,), axis, point_to_point)
+        if self._queued and point_to_point and self._queued.axis == axis and not with_next:
+            op.transfers, self._queued = self._queued.transfers + op.transfers, None
+        self._start_queued()
+        self._queued = op
+        self._deferred[received] = []
+        if not (point_to_point and with_next):
+            self._start_queued()
+        return received
+
+    def attend(self, step: Step, x: Operands, mask_rows: np.ndarray | None) -> Buffer:
+        """The partial output of the step's blocks."""
+        out = self.like(x.out)
+        self._attend(Attend(step, Operands(x.q, x.k, x.v, out, None, x.mask), None, mask_rows))
+        return out
+
+    def attend_backward(
+        self, step: Step, x: Operands, grad: Operands, mask_rows: np.ndarray | None
+    ) -> Operands:
+        """`grad`, with the partial gradients of the step's queries, keys and values."""
+        dk, dv = self.like(grad.k, tokens=x.k.tokens), self.like(grad.v, tokens=x.k.tokens)
+        grad = Operands(self.like(grad.q), dk, dv, grad.out, grad.lse, grad.mask)
+        self._attend(Attend(step, x, grad, mask_rows))
+        return grad
+
+    def complete(self, outputs: Iterable[str]) -> None:
+        """Add whatever is still deferred, in the order that these results need it."""
+        self._start_queued()
+        for name in (*outputs, *self._deferred):
+            self._complete(name)
+
+    def inputs(self) -> tuple[str, ...]:
+        """The buffers that are read before anything has written them."""
+        written: set[str] = set()
+        found: dict[str, None] = {}
+        for op in self.operations:
+            found.update((name, None) for name in op.reads if name not in written)
+            written.update(op.writes)
+        return tuple(found)
+
+    def schedule(self, outputs: tuple[str, ...]) -> Schedule:
+        """The operations, with each buffer but the outputs freed after its last use."""
+        operations: list[Operation] = []
+        used_later = set(outputs)
+        for op in reversed(self.operations):
+            if dead := tuple(
+                dict.fromkeys(name for name in (*op.reads, *op.writes) if name not in used_later)
+            ):
+                operations.append(Free(dead))
+                used_later.update(dead)
+            operations.append(op)
+        return Schedule(self.inputs(), operations[::-1], outputs)
+
+    def _attend(self, op: Attend) -> None:
+        self._start_queued()
+        op.stream = next(self._streams)
+        self.add(op)
+        if op.stream:
+            self.defer(Wait(op.writes, op.reads))
+
+    def _start_queued(self) -> None:
+        if op := self._queued:
+            self._queued = None
+            self.operations.append(op)
+            self.defer(Wait(op.writes, op.reads))
+
+    def _complete(self, name: str) -> None:
+        if self._queued and name in self._queued.writes:
+            self._start_queued()
+        for op in self._deferred.pop(name, ()):
+            if self._outstanding.pop(id(op), None):
+                self.add(op)
+
+
+def pipeline(items: Iterable[T], depth: int) -> Iterator[T]:
+    """The same items, each handed over once `depth` later ones have been started.
+
+    `items` is a generator that adds operations as it is advanced. The first `depth` start at once.
+    """
+    items = iter(items)
+    started = deque(itertools.islice(items, depth))
+
+    def hand_over() -> Iterator[T]:
+        for item in items:
+            started.append(item)
+            yield started.popleft()
+        yield from started
+
+    return hand_over()

@@ -1,0 +1,132 @@
+"""The cost model: how long a schedule takes, by playing its operations on a timeline.
+
+It uses nothing that could differ between ranks, not even which kernels they have. The constants
+are fitted to the benchmark on an H100; only their ratios matter for the choice.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ringattn.runtime.schedule import Attend, Exchange, Merge, Operation, Pack, Unpack, Wait
+from ringattn.strategies.job import Job
+
+FLOPS, RAGGED_FLOPS = 560e12, 470e12  # Of cuDNN, and with documents or a window of ringattn's own kernel.
+FORWARD_SHARE = 2 / 7  # Of the arithmetic.
+KERNEL_CALL = 100e-6  # What the GPU loses to one more attention kernel, forward and backward.
+# A kernel's last tiles run alone, unless another stream fills the GPU. Causal tiles differ in length,
+# so the loss grows with the number of keys.
+TAIL, TAIL_PER_KEY = 50e-6, 5e-9
+# From about this many queries, one head's backward no longer fits in the L2 cache.
+CACHED_QUERIES, UNCACHED_SLOWDOWN = 64 * 1024, 0.04
+MEMORY = 2.4e12  # Bytes a second that copies and merges read or write.
+COPY_CALL = 4e-6
+LATENCY = 10e-6  # Of one transfer.
+BACKGROUND_LATENCY = 30e-6  # Until a transfer that starts beside a kernel gets its multiprocessors.
+EMPTY_PART = 12e-6  # Of an all-to-all, for each rank with which nothing is exchanged.
+TRANSFER_SHARE = 0.1  # Of the GPU, which a transfer takes from the attention beside it.
+
+# CPU overhead on a fast machine: of a whole call, and of each operation.
+CPU_CALL = 200e-6
+CPU_OPERATION = {Pack: 25e-6, Unpack: 25e-6, Exchange: 45e-6, Wait: 8e-6, Merge: 20e-6, Attend: 30e-6}
+CPU_KERNEL_CALL = 200e-6  # Forward and backward.
+CPU_SIDE_STREAM = 20e-6
+CPU_PEER = 15e-6  # Of each point-to-point send or receive.
+# The ranks must choose alike, whatever their CPUs. So a price is the mean over a fast and a slow one.
+CPU_SLOWDOWNS = (1, 2.5)
+
+
+class Price(NamedTuple):
+    """Seconds, for forward and backward together."""
+
+    gpu: float  # From the first operation to the last, if the CPU keeps ahead.
+    cpu: float
+    busiest: float  # Of the arithmetic and the link. No other way to cut the work takes less.
+    sent_bytes: int
+
+    @property
+    def seconds(self) -> float:
+        """With a fast CPU."""
+        return max(self.gpu, self.cpu)
+
+    @property
+    def expected(self) -> float:
+        return sum(max(self.gpu, self.cpu * slowdown) for slowdown in CPU_SLOWDOWNS) / len(CPU_SLOWDOWNS)
+
+
+def price(operations: Sequence[Operation], job: Job) -> Price:
+    """`operations` are one rank's forward and then its backward. Other ranks are taken to keep pace."""
+    is_ragged = job.plan.mask.is_ragged
+    now = side_streams = arithmetic = 0.0  # When the main stream, and the side streams, are next idle.
+    links = [0.0] * len(job.link_speeds)
+    link_time, cpu, sent = 0.0, CPU_CALL, 0
+    ready: dict[str, float] = {}
+    for op in operations:
+        cpu += CPU_OPERATION.get(type(op), 0)
+        if isinstance(op, Attend):
+            share = FORWARD_SHARE if op.grad is None else 1 - FORWARD_SHARE
+            calls = len(op.step.blocks[:1] if is_ragged else op.step.blocks)
+            seconds = share * _arithmetic(op, RAGGED_FLOPS if is_ragged else FLOPS)
+            arithmetic += seconds
+            cpu += share * calls * CPU_KERNEL_CALL + CPU_SIDE_STREAM * (op.stream > 0)
+            seconds += share * calls * KERNEL_CALL + TRANSFER_SHARE * min(seconds, max(max(links) - now, 0))
+            if op.stream:
+                side_streams = ready[op.writes[0]] = max(now, side_streams) + seconds
+            else:
+                now = max(now, side_streams) + seconds + share * _tail(op, calls)
+        elif isinstance(op, Exchange):
+            seconds, bytes_out, peers = _transfer(op, job)
+            link_time, sent, cpu = link_time + seconds, sent + bytes_out, cpu + peers * CPU_PEER
+            seconds += LATENCY + BACKGROUND_LATENCY * op.in_background
+            links[op.axis] = ready[op.writes[0]] = max(now, links[op.axis]) + seconds
+            if not op.in_background:
+                now = links[op.axis]
+        elif isinstance(op, Wait):
+            now = max(now, ready[op.writes[0]])
+        elif copied := _copied_bytes(op):
+            seconds = COPY_CALL + copied / MEMORY
+            side_streams += seconds * (side_streams > now)
+            now += seconds
+    return Price(now, cpu, max(arithmetic, link_time / len(links)), sent)
+
+
+def _arithmetic(op: Attend, flops: float) -> float:
+    q, v = op.x.q, op.x.v
+    seconds = 7 * op.step.pairs * q.batch * q.head_count * (q.shape[3] + v.shape[3]) / flops
+    is_long = op.step.longest_block > CACHED_QUERIES
+    return seconds * (1 + UNCACHED_SLOWDOWN * is_long)
+
+
+def _tail(op: Attend, calls: int) -> float:
+    return calls * TAIL + op.step.longest_block * TAIL_PER_KEY
+
+
+def _transfer(op: Exchange, job: Job) -> tuple[float, int, int]:
+    """Its seconds on the link, the bytes that leave, and how many point-to-point operations it takes."""
+    rank = (
+        job.rank % job.mesh_shape[-1]
+        if op.axis == len(job.mesh_shape) - 1
+        else job.rank // job.mesh_shape[-1]
+    )
+    bytes_out = bytes_in = idle = peers = 0
+    for _, _, sends, receives, row_size, dtype in op.transfers:
+        bytes_out += (sum(sends) - sends[rank]) * row_size * dtype.itemsize
+        bytes_in += (sum(receives) - receives[rank]) * row_size * dtype.itemsize
+        if op.point_to_point:
+            peers += 2 * len(sends) - sends.count(0) - receives.count(0)
+        else:
+            idle += sum(not (a or b) for a, b in zip(sends, receives, strict=True)) - (not sends[rank])
+    return max(bytes_out, bytes_in) / job.link_speeds[op.axis] + idle * EMPTY_PART, bytes_out, peers
+
+
+def _copied_bytes(op: Operation) -> float:
+    """Read and written. A message is not copied if its tensor is already laid out as one, nor a lone part."""
+    if isinstance(op, Pack) and (op.heads_by_rank or len(op.sources) > 1 or not op.tokens.is_slice):
+        return 2 * sum(source.nbytes * op.tokens.count / max(source.tokens, 1) for source in op.sources)
+    if isinstance(op, Unpack) and op.heads_by_rank:
+        heads = (sum(b - a for a, b in by_rank) for by_rank in op.heads_by_rank)
+        return 2 * sum(t.nbytes * count / t.head_count for t, count in zip(op.targets, heads, strict=True))
+    if isinstance(op, Unpack) and op.order and not op.order.is_slice:
+        return 2 * sum(target.nbytes for target in op.targets)
+    if isinstance(op, Merge) and len(op.parts) > 1:
+        return op.into.nbytes + sum(part.buffer.nbytes for part in op.parts)
+    return 0
