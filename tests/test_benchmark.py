@@ -1,9 +1,13 @@
 """The benchmark's own logic, on the CPU at tiny sizes. Nothing here depends on how long anything takes."""
 
 import json
+import struct
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from threading import Barrier
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,14 +15,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention.flex_attention import create_block_mask
 
-from scripts.benchmark import kernels
+from scripts.benchmark import kernels, wire
 from scripts.benchmark.__main__ import main
 from scripts.benchmark.cell import ON_GPU, Cell, pack
 from scripts.benchmark.contenders import Contender, plain_ulysses
-from scripts.benchmark.link import LATENCY, Link, emulate
+from scripts.benchmark.link import EMPTY_PART, LATENCY, Link, emulate
 from scripts.benchmark.measure import Effort, measure
 from scripts.benchmark.report import tables
-from scripts.benchmark.suites import SUITES
+from scripts.benchmark.suites import SUITES, Options
 from scripts.benchmark.ulysses import ulysses
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="on a GPU the benchmark picks kernels that compile for long")
@@ -44,10 +48,36 @@ def test_link_echoes_control_messages_and_does_not_count_them():
     assert meter.sent_bytes == 0
 
 
-def test_link_charges_nothing_for_an_empty_exchange():
-    with emulate(0, 2, LINK) as meter:
-        dist.all_to_all_single(torch.empty(0, 4), torch.empty(0, 4), [0, 0], [0, 0])
-    assert (meter.sent_bytes, meter.seconds) == (0, 0)
+def test_link_charges_each_peer_of_an_empty_exchange():
+    with emulate(0, 4, LINK) as meter:
+        dist.all_to_all_single(torch.empty(0, 4), torch.empty(0, 4), [0] * 4, [0] * 4)
+    assert (meter.sent_bytes, meter.seconds) == (0, 3 * EMPTY_PART)
+
+
+def test_link_charges_the_peers_that_a_ring_step_leaves_out():
+    with emulate(1, 8, LINK) as meter:
+        dist.all_to_all_single(torch.empty(250), torch.ones(250), [250] + [0] * 7, [0, 0, 250] + [0] * 5)
+    assert meter.seconds == pytest.approx(1000 / 40e9 + LATENCY + 5 * EMPTY_PART, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("node_speed", "ranks", "speed"),
+    [
+        pytest.param(300, range(32), 300e9, id="eight cards outrun the node's own link"),
+        pytest.param(300, range(0, 32, 4), 80e9, id="two cards a node"),
+        pytest.param(300, range(0, 32, 8), 40e9, id="one card a node"),
+        pytest.param(300, range(8), 300e9, id="one node"),
+        pytest.param(None, range(32), 40e9, id="one speed"),
+    ],
+)
+def test_link_gathers_over_all_of_a_nodes_cards(node_speed, ranks, speed):
+    received = torch.full((len(ranks), 250), torch.nan)
+    with emulate(0, 32, Link(40, node_speed)) as meter:
+        dist.new_group(list(ranks))._allgather_base(received, torch.ones(250)).wait()
+    assert received.isfinite().all()
+    assert (received[0] == 1).all()
+    assert meter.sent_bytes == (len(ranks) - 1) * 1000
+    assert meter.seconds == pytest.approx(meter.sent_bytes / speed + LATENCY, rel=1e-9)
 
 
 def test_link_refuses_splits_that_do_not_fit():
@@ -71,6 +101,151 @@ def test_link_sends_and_receives():
             work.wait()
     assert meter.sent_bytes == 12
     assert received.isfinite().all()
+
+
+def test_link_runs_a_batch_as_one_transfer():
+    received = [torch.full((size,), torch.nan) for size in (100, 200, 300)]
+    received.append(torch.full((600,), torch.nan).to(torch.float8_e4m3fn))
+    original = dist.batch_isend_irecv
+    with emulate(1, 8, LINK) as meter:
+        group = dist.new_group([1, 3, 5, 7])
+        operations = [dist.P2POp(dist.isend, torch.ones(50), peer, group) for peer in (3, 3, 7)]
+        for tensor, peer in zip(received, (1, 1, 2, 3), strict=True):
+            operations.append(dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer))
+        for _ in range(2):
+            (work,) = dist.batch_isend_irecv(operations)
+            work.wait()
+    assert dist.batch_isend_irecv is original
+    assert all(tensor.float().isfinite().all() for tensor in received)
+    assert meter.sent_bytes == 2 * 600
+    assert meter.seconds == pytest.approx(2 * (3000 / 40e9 + LATENCY), rel=1e-9)
+
+
+def test_link_echoes_integers_within_a_batch():
+    sent, received = torch.arange(4), torch.zeros(4, dtype=torch.long)
+    with emulate(1, 4, LINK) as meter:
+        dist.batch_isend_irecv([dist.P2POp(dist.irecv, received, 0), dist.P2POp(dist.isend, sent, 2)])
+        with pytest.raises(ValueError, match="nothing to echo"):
+            dist.irecv(received, 0)
+    assert torch.equal(received, sent)
+    assert (meter.sent_bytes, meter.seconds) == (0, 0)
+
+
+def test_link_goes_on_after_a_refused_batch():
+    with emulate(1, 4, LINK) as meter:
+        with pytest.raises(ValueError, match="p2p_op_list"):
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(3), 2), None])
+        dist.isend(torch.ones(5), 2).wait()
+    assert meter.sent_bytes == 20
+
+
+def test_a_transfer_holds_more_multiprocessors_on_a_fast_link():
+    def blocks(link, peer):
+        sent = [1000 * (rank == peer) for rank in range(16)]
+        with emulate(0, 16, link):
+            return dist.group.WORLD._route([0] * 16, sent).blocks
+
+    assert [blocks(Link(speed), 1) for speed in (40, 100, 300)] == [8, 8, 24]
+    assert [blocks(Link(40, node_speed=300), peer) for peer in (1, 8)] == [24, 8]
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.float32, torch.float64]
+)
+def test_noise_is_finite_in_every_type(dtype):
+    assert wire.noise(2**16, "cpu").view(dtype).double().isfinite().all()
+
+
+class FakeCuda:
+    """Records what a `Wire` asks of CUDA, and refuses the waits that CUDA refuses around a capture."""
+
+    def __init__(self, monkeypatch):
+        self.current, self.captures = 0, {}  # the current stream, and each captured stream's capture
+        self.recorded, self.waits, self.launches = {}, [], []
+        handles = iter(range(100, 10_000))
+        cupy = Mock()
+        cupy.cuda.runtime = SimpleNamespace(
+            setDevice=Mock(),
+            deviceGetAttribute=Mock(return_value=227 * 1024),
+            eventCreateWithFlags=lambda flags: next(handles),
+            streamCreateWithPriority=Mock(side_effect=lambda flags, priority: next(handles)),
+            eventRecord=self.record,
+            streamWaitEvent=self.wait,
+        )
+        cupy.cuda.driver.launchKernel = self.launch
+        self.runtime = cupy.cuda.runtime
+        fake = Mock()
+        fake.randn().data_ptr.return_value = 0
+        fake._C._cuda_getCurrentRawStream = lambda device: self.current
+        fake._C._cuda_isCurrentStreamCapturing = lambda: self.current in self.captures
+        monkeypatch.setitem(sys.modules, "cupy", cupy)
+        monkeypatch.setattr(wire, "torch", fake)
+        monkeypatch.setattr(wire, "_capture_id", lambda stream: self.captures.get(stream, 0))
+        self.wire = wire.Wire()
+
+    def record(self, event, stream):
+        self.recorded[event] = stream, self.captures.get(stream)
+
+    def wait(self, stream, event):
+        source, capture = self.recorded[event]
+        if capture is not None and capture in self.captures.values():
+            self.captures.setdefault(stream, capture)
+        assert self.captures.get(stream) == capture, "a wait crosses a capture's boundary"
+        self.waits.append((stream, source))
+
+    def launch(self, *arguments):
+        nanoseconds, _, _, _, _, count, *fills = struct.unpack("134Q", self.wire._argument.raw)
+        self.launches.append((nanoseconds, fills[: 2 * count]))
+
+    def transfer(self, stream, *resources, fills=()):
+        return self.wire.start(stream, resources, 1e-3, 8, fills, wire.NO_COPY)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return FakeCuda(monkeypatch)
+
+
+def test_wire_gives_each_group_one_stream_of_its_priority(cuda):
+    streams = [cuda.wire.stream(*key) for key in ((0, "high"), (0, "high"), (1, "high"), (0, "normal"))]
+    assert streams[0] == streams[1]
+    assert len(set(streams)) == 3
+    priorities = [call.args[1] for call in cuda.runtime.streamCreateWithPriority.call_args_list]
+    assert priorities[0] == priorities[1] < priorities[2] == 0
+
+
+def test_wire_orders_only_transfers_that_share_a_resource(cuda):
+    cuda.transfer(1, "first group", "in")
+    cuda.transfer(2, "second group", "out")
+    assert cuda.waits == [(1, 0), (2, 0)]
+    cuda.transfer(2, "second group", "in")
+    cuda.transfer(None, "first group")
+    assert cuda.waits[2:] == [(2, 0), (2, 1), (0, 1)]
+
+
+def test_wire_never_waits_across_a_capture(cuda):
+    earlier = cuda.transfer(1, "group")
+    for capture in (1, 2):
+        cuda.current, cuda.captures, cuda.waits = 5, {5: capture}, []
+        cuda.wire.wait(earlier)
+        cuda.transfer(None, "group")
+        earlier = cuda.transfer(1, "group")
+        cuda.current = 6  # This stream joins the capture by waiting.
+        cuda.wire.wait(earlier)
+        assert set(cuda.waits) == {(1, 5), (6, 1)}
+    cuda.current, cuda.captures, cuda.waits = 0, {}, []
+    cuda.wire.wait(earlier)
+    cuda.transfer(None, "group")
+    assert cuda.waits == []
+
+
+@pytest.mark.parametrize(("buffers", "launches"), [(0, 1), (wire.MAX_FILLS, 1), (2 * wire.MAX_FILLS + 1, 3)])
+def test_wire_fills_every_buffer_within_the_time(cuda, buffers, launches):
+    fills = list(range(2 * buffers))
+    cuda.transfer(1, "group", fills=fills)
+    assert len(cuda.launches) == launches
+    assert [number for _, part in cuda.launches for number in part] == fills
+    assert sum(nanoseconds for nanoseconds, _ in cuda.launches) == pytest.approx(1e6, abs=launches)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +344,13 @@ def test_suite_runs(suite, tmp_path, capsys):
     assert json.loads(path.read_text())["suites"][suite]["rows"]
     assert main(["tables", "--json", str(path)]) == 0
     assert capsys.readouterr().out == printed
+
+
+@pytest.mark.parametrize(("flag", "priority"), [("", "high"), ("--priority normal", "normal")])
+def test_priority_reaches_the_link_and_the_tables(flag, priority, capsys):
+    assert main(f"link {QUICK} {flag}".split()) == 0
+    assert f"transfers at {priority} priority" in capsys.readouterr().out
+    assert {cell.link.priority for cell in Options(priority=priority).cells(64)} == {priority}
 
 
 def test_plot_and_profile(tmp_path, capsys):

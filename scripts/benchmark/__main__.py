@@ -24,6 +24,7 @@ import torch
 
 from .cell import ON_GPU
 from .kernels import has_flash_attn_4
+from .link import PRIORITIES
 from .measure import Effort
 from .plot import plot
 from .ranks import REAL, REAL_RANK, real_group
@@ -53,6 +54,7 @@ def parser() -> argparse.ArgumentParser:
         "--lengths", nargs="+", type=length, help="whole sequences, such as 32K (for memory: a rank's tokens)"
     )
     add("--links", nargs="+", type=float, help="GB/s")
+    add("--priority", choices=PRIORITIES, help="of the streams that transfers run on; default: high")
     add("--worlds", nargs="+", type=int, help="numbers of ranks")
     add("--ranks", nargs="+", type=int, help="the ranks to play; -1 is the last")
     add("--workloads", nargs="+", help="as in the tables, such as mixed, short or not-causal")
@@ -70,7 +72,7 @@ def parser() -> argparse.ArgumentParser:
     add("--steps", type=int, help="how many new lengths")
     add("--shrink", type=int, help="divide every length by this, to try things out")
     add("--head-dim", type=int)
-    add("--profile", action="store_true", help="print each contender's longest kernels and host functions")
+    add("--profile", action="store_true", help="print each contender's longest kernels and Python functions")
     return parser
 
 
@@ -80,6 +82,7 @@ def run(names: Sequence[str], options: Options, path: Path | None) -> dict[str, 
         "torch": torch.__version__,
         "flash_attn_4": has_flash_attn_4(),
         "emulated": not REAL,
+        "priority": options.priority,
     }
     results: dict[str, Any] = {"machine": machine, "options": repr(options), "suites": {}}
     for name in names:
@@ -107,8 +110,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands, path, picture = given.pop("commands"), given.pop("json"), given.pop("picture")
     if names := [command for command in commands if command in SUITES]:
         effort = {field.name: given.pop(field.name) for field in fields(Effort) if field.name in given}
-        with real_group():
-            results = run(names, Options(**given, effort_changes=effort), path)
+        options = Options(**given, effort_changes=effort)
+        with real_group(options.priority):
+            results = run(names, options, path)
     elif path is None:
         cli.error("tables and plot need --json")
     else:

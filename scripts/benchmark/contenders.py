@@ -52,7 +52,7 @@ def ours(strategy: str = "auto", *, two_dimensional: bool = False, layout: str =
         if two_dimensional:
             speed = (speed, cell.link.node_speed or speed)
             mesh = init_device_mesh(DEVICE, (cell.world // cell.link.node_size, cell.link.node_size))
-        sharder_type = ringattn.ZigzagSharder if cell.dense else ringattn.BalancedSharder
+        sharder_type: Any = ringattn.ZigzagSharder if cell.dense else ringattn.BalancedSharder
         if cell.window is not None:
             sharder_type = ringattn.EquipartitionSharder
         documents = None if cell.cu_seqlens is None else list(cell.cu_seqlens)

@@ -1,4 +1,4 @@
-"""Where one step's time goes, on the GPU and on the host."""
+"""Where one step's time goes, on the GPU and on the CPU."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ TOP = 10
 
 
 def profile(title: str, step: Callable[[bool], object]) -> None:
-    """Print a step's longest kernels and Python functions. Profiling slows the host, later too."""
-    with cProfile.Profile() as host:
+    """Print a step's longest kernels and Python functions. Profiling adds CPU overhead, later too."""
+    with cProfile.Profile() as python:
         step(True)
     clock()
-    timings = pstats.Stats(host).stats  # type: ignore[attr-defined]
+    timings = pstats.Stats(python).stats  # type: ignore[attr-defined]
     parts = {
-        "host": [
+        "CPU": [
             (own * 1e3, calls, f"{name} {Path(file).name}:{line}".removesuffix(" ~:0"))
             for (file, line, name), (_, calls, own, _, _) in timings.items()
         ]

@@ -21,9 +21,11 @@ REAL_WORLD = int(os.environ["WORLD_SIZE"]) if REAL else None
 
 
 @contextmanager
-def real_group() -> Iterator[None]:
-    """Under torchrun, the default process group."""
+def real_group(priority: str) -> Iterator[None]:
+    """Under torchrun, the default process group. NCCL's streams get `priority`."""
     if REAL:
+        # Unlike a group's own option, this also reaches the groups that meshes make.
+        os.environ["TORCH_NCCL_HIGH_PRIORITY"] = str(int(priority == "high"))
         if ON_GPU:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl" if ON_GPU else "gloo")

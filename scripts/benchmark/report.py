@@ -38,7 +38,7 @@ COLUMNS: list[tuple[str, tuple[str, ...], Callable[..., str]]] = [
     ("tokens/s", ("tokens", "ms"), lambda count, ms: f"{count / ms * 1e3:,.0f}"),
     ("fixed ms", ("fixed_ms",), "{:.3f}".format),
     ("extra cost", ("extra_cost",), "{:+.1%}".format),
-    ("host ms", ("host_ms",), "{:.3f}".format),
+    ("CPU ms", ("host_ms",), "{:.3f}".format),
     ("planning ms", ("planning_ms",), "{:.1f}".format),
     ("MiB sent", ("sent_bytes",), lambda size: f"{size / MIB:.1f}"),
     ("peak MiB", ("peak_bytes",), lambda size: f"{size / MIB:.0f}"),
@@ -131,6 +131,8 @@ def _figures(row: Row, emulated: bool) -> dict[str, str]:
 def section(name: str, suite: dict[str, Any], machine: dict[str, Any]) -> str:
     """A suite's tables, under a heading that says where they were measured."""
     link = "emulated link, one rank at a time" if machine["emulated"] else "real ranks"
+    if "priority" in machine:  # Older results do not record it.
+        link += f", transfers at {machine['priority']} priority"
     software = f"torch {machine['torch']}, {'with' if machine['flash_attn_4'] else 'without'} flash-attn-4"
     body = tables(suite["rows"], machine["emulated"]) if suite["rows"] else "Nothing was measured."
     return f"## {name}: {link}\n\n{suite['about']} {machine['device']}, {software}.\n\n{body}\n"

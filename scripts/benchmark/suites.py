@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from . import kernels, llama
 from .cell import DEVICE, Cell, pack, random_tensor
@@ -31,6 +32,7 @@ class Options:
 
     lengths: Sequence[int] | None = None
     links: Sequence[float] | None = None
+    priority: str = Link.priority
     worlds: Sequence[int] | None = None
     strategies: Sequence[str] | None = None
     workloads: Sequence[str] | None = None
@@ -59,10 +61,10 @@ class Options:
         if self.kernel is not None:
             fields["kernel"] = self.kernel
         return [
-            Cell(length // self.shrink, Link(speed), world, head_dim=self.head_dim, **fields)
+            Cell(length // self.shrink, link, world, head_dim=self.head_dim, **fields)
             for length in self.lengths or lengths
             for world in worlds
-            for speed in links
+            for link in (Link(speed, priority=self.priority) for speed in links)
         ]
 
 
@@ -188,25 +190,48 @@ def lengths(options: Options) -> Iterator[Row]:
 
 
 def link(options: Options) -> Iterator[Row]:
-    """The link itself: all-to-alls back to back. On an emulated one, the ideal is the time it should take."""
+    """The link itself: transfers back to back. On an emulated one, the ideal is the time they should take."""
+    calls = 50
     for cell in options.cells(128 * K):
         sent = random_tensor("key", cell.world, cell.seq_len // cell.world, cell.head_dim)
-        received, calls = torch.full_like(sent, torch.nan), 50
-        with play(cell, cell.world // 2) as (mesh, meter):
-            group, asynchronous = mesh.get_group(), dist.AllToAllOptions()
-            group.alltoall_base(received, sent, [], [], asynchronous).wait()
-            own = torch.equal(received[group.rank()], sent[group.rank()])
-            if not (own and 0.9 < received.float().std() < 1.1):
-                raise RuntimeError("the link did not deliver this rank's own part and normal values")
-            row = describe(cell, "all-to-all")
-            if meter is not None:
-                row |= {"ideal_ms": 1e3 * meter.seconds, "sent_bytes": meter.sent_bytes}
-            start = clock()
-            for _ in range(calls):
-                group.alltoall_base(received, sent, [], [], asynchronous).wait()
-            row["host_ms"] = 1e3 * (time.perf_counter() - start) / calls
-            row["ms"] = 1e3 * worst(clock() - start) / calls
-        yield row
+        for name, transfer in {
+            "all-to-all": _all_to_all,
+            "batched send and receive": _send_and_receive,
+        }.items():
+            received = torch.full_like(sent, torch.nan)
+            with play(cell, cell.world // 2) as (mesh, meter):
+                group = mesh.get_group()
+                if transfer is _send_and_receive:  # It leaves this rank's own part alone.
+                    received[group.rank()] = sent[group.rank()]
+                call = transfer(group, received, sent)
+                call()
+                own = torch.equal(received[group.rank()], sent[group.rank()])
+                if not (own and 0.9 < received.float().std() < 1.1):
+                    raise RuntimeError("the link did not deliver this rank's own part and normal values")
+                row = describe(cell, name)
+                if meter is not None:
+                    row |= {"ideal_ms": 1e3 * meter.seconds, "sent_bytes": meter.sent_bytes}
+                start = clock()
+                for _ in range(calls):
+                    call()
+                row["host_ms"] = 1e3 * (time.perf_counter() - start) / calls
+                row["ms"] = 1e3 * worst(clock() - start) / calls
+            yield row
+
+
+def _all_to_all(group: dist.ProcessGroup, received: Tensor, sent: Tensor) -> Callable[[], object]:
+    asynchronous = dist.AllToAllOptions()
+    return lambda: group.alltoall_base(received, sent, [], [], asynchronous).wait()
+
+
+def _send_and_receive(group: dist.ProcessGroup, received: Tensor, sent: Tensor) -> Callable[[], object]:
+    operations = [
+        dist.P2POp(operation, parts[peer], group=group, group_peer=peer)
+        for peer in range(group.size())
+        if peer != group.rank()
+        for operation, parts in ((dist.isend, sent), (dist.irecv, received))
+    ]
+    return lambda: [work.wait() for work in dist.batch_isend_irecv(operations)] if operations else None
 
 
 def _time_steps(contender: Contender, cells: Sequence[Cell], rank: int) -> list[float]:
