@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention.flex_attention import create_block_mask
 
+import ringattn
 from scripts.benchmark import kernels, wire
 from scripts.benchmark.__main__ import main
 from scripts.benchmark.cell import ON_GPU, Cell, pack
@@ -351,6 +352,22 @@ def test_priority_reaches_the_link_and_the_tables(flag, priority, capsys):
     assert main(f"link {QUICK} {flag}".split()) == 0
     assert f"transfers at {priority} priority" in capsys.readouterr().out
     assert {cell.link.priority for cell in Options(priority=priority).cells(64)} == {priority}
+
+
+def test_planning_is_timed_on_a_new_window_and_then_on_an_equal_sharder(monkeypatch, capsys):
+    calls, attention = [], ringattn.attention
+
+    def spy(*args, sharder, window_size, **options):
+        if not calls or calls[-1][0] is not sharder:
+            calls.append((sharder, window_size))
+        return attention(*args, sharder=sharder, window_size=window_size, **options)
+
+    monkeypatch.setattr(ringattn, "attention", spy)
+    assert main(f"window {QUICK} --lengths 32K --only ringattn --no-ideal".split()) == 0
+    assert "| planning ms | equal sharder ms |" in capsys.readouterr().out
+    sharders, windows = zip(*calls, strict=True)
+    assert windows[:3] == ((15, 0), (31, 0), (31, 0))
+    assert sharders[1] is not sharders[2]
 
 
 def test_plot_and_profile(tmp_path, capsys):

@@ -263,7 +263,8 @@ class EmulatedGroup(dist.ProcessGroup):
     def _point_to_point(self, messages: list[_Message]) -> dist.Work:
         """Run sends and receives as one transfer."""
         on_gpu = messages[0][0].is_cuda
-        shape, fills, sent_bytes, control = [], [], 0, True
+        shape, sent_bytes, control = [], 0, True
+        fills: list[int] = []
         for tensor, peer, incoming in messages:
             if not tensor.is_contiguous():
                 raise ValueError("tensors must be contiguous")

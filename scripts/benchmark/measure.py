@@ -1,6 +1,6 @@
-"""Times contenders on a cell: interleaved, medians after warm-up, host time included.
+"""Times contenders on a cell: interleaved, medians after warm-up, CPU overhead included.
 
-A sample is a burst of calls between two synchronisations, so the host may run ahead as it does from
+A sample is a burst of calls between two synchronisations, so the CPU may run ahead as it does from
 layer to layer. Backward runs on the calling thread, because a model pays for the hand-over to
 autograd's thread once a step and not once a layer. Forward alone is training's forward.
 """
@@ -25,7 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from . import kernels
 from .cell import ON_GPU, Cell, random_tensor
-from .contenders import Attention, Contender, bare_kernel
+from .contenders import OURS, Attention, Contender, bare_kernel
 from .link import Link, Meter
 from .profiling import profile
 from .ranks import REAL, REAL_RANK, clock, play, worst
@@ -36,6 +36,7 @@ Workload = Callable[[Cell, Attention], Step]
 
 MIB = 2**20
 BACKWARD_FACTOR = 3.5  # forward plus backward, in forwards' FLOPs
+GRAPH_WARM_UP = 3  # calls before a capture
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,30 @@ def one_call(cell: Cell, attention: Attention) -> Step:
     return step
 
 
+def one_call_in_a_graph(cell: Cell, attention: Attention) -> Step:
+    """`one_call`, always with backward, replayed from a CUDA graph. On the CPU it stays eager."""
+    eager = one_call(cell, attention)
+    return _Replay(eager) if ON_GPU else eager
+
+
+class _Replay:
+    """A captured step. It keeps the eager one, whose input tensors the graph reads."""
+
+    def __init__(self, eager: Step) -> None:
+        self._eager, self._graph = eager, torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(GRAPH_WARM_UP):
+                eager(True)
+            with torch.cuda.graph(self._graph, stream=stream):
+                self._gradients = eager(True)
+
+    def __call__(self, backward: bool) -> object:
+        self._graph.replay()
+        return self._gradients
+
+
 def prepare(contender: Contender, cell: Cell, mesh: DeviceMesh) -> Attention:
     prepared = contender.prepare(cell, mesh)
     return prepared if isinstance(prepared, Attention) else Attention(prepared)
@@ -127,7 +152,8 @@ class _Run:
     sent_bytes: int | None
     peak_bytes: float | None
     samples: dict[bool, list[float]] = field(default_factory=dict)  # by whether backward ran too
-    host: list[float] = field(default_factory=list)
+    cpu: list[float] = field(default_factory=list)
+    first_of_equal: float | None = None  # `first` again, for an equal sharder built afterwards
 
     def sample(self, backward: bool, effort: Effort) -> None:
         share = 1 if backward else 1 / BACKWARD_FACTOR
@@ -138,14 +164,14 @@ class _Run:
             if samples:
                 estimate = samples[-1]
             else:
-                estimate, host = self._time(backward, 1)
+                estimate, cpu = self._time(backward, 1)
             calls = math.ceil(effort.burst * share / estimate)
             seconds = estimate
             if samples or calls > 1:  # else the call that sized the burst was a sample already
-                seconds, host = self._time(backward, max(calls, 1))
+                seconds, cpu = self._time(backward, max(calls, 1))
         samples.append(seconds)
         if backward:
-            self.host.append(host)
+            self.cpu.append(cpu)
 
     def _time(self, backward: bool, calls: int) -> tuple[float, float]:
         worst(0.0)
@@ -158,14 +184,16 @@ class _Run:
     def result(self, effort: Effort) -> Row:
         seconds = median(self.samples.get(True) or [self.first])
         result = {"ms": 1e3 * seconds, "sent_bytes": self.sent_bytes, "peak_bytes": self.peak_bytes}
-        if self.host:
-            result["host_ms"] = 1e3 * median(self.host)
+        if self.cpu:
+            result["host_ms"] = 1e3 * median(self.cpu)
         if self.samples.get(False):
             result["forward_ms"] = 1e3 * median(self.samples[False])
         if effort.plan_every is not None:
             planning = max(self.first - seconds, 0.0)
             result["planning_ms"] = 1e3 * planning
             result["ms"] = 1e3 * (seconds + planning / effort.plan_every)
+        if self.first_of_equal is not None:
+            result["equal_sharder_ms"] = 1e3 * max(self.first_of_equal - seconds, 0.0)
         return result
 
 
@@ -197,7 +225,10 @@ def _measure_rank(
         runs, order = [], random.Random(0 if REAL else rank)
         for contender, row in entries:
             with reporting(row):
-                runs.append(_start(row, contender, cell, mesh, meter, workload))
+                run = _start(row, contender, cell, mesh, meter, workload)
+                if effort.plan_every is not None and effort.repeats and contender.name.startswith(OURS):
+                    run.first_of_equal = _start(row, contender, cell, mesh, meter, workload).first
+                runs.append(run)
         for backward in (True, False) if effort.forward else (True,):
             # The GPU's clock follows its recent load, so no contender should always follow the same one.
             for run in (run for _ in range(effort.repeats) for run in order.sample(runs, len(runs))):

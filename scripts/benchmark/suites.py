@@ -16,7 +16,7 @@ from . import kernels, llama
 from .cell import DEVICE, Cell, pack, random_tensor
 from .contenders import Contender, bare_kernel, ours, peers, torch_cp
 from .link import Link
-from .measure import Effort, Row, describe, measure, one_call, prepare, reporting
+from .measure import Effort, Row, describe, measure, one_call, one_call_in_a_graph, prepare, reporting
 from .ranks import REAL_WORLD, clock, play, worst
 
 K = 1024
@@ -73,6 +73,16 @@ def dense(options: Options) -> Iterator[Row]:
     for cell in options.cells(16 * K, 32 * K, 64 * K, 128 * K):
         contenders = options.ours("ring", "allgather", "ulysses", "auto")
         yield from measure(cell, [*contenders, *peers(cell)], options.effort())
+
+
+def graph(options: Options) -> Iterator[Row]:
+    """Dense causal attention, forward plus backward, replayed from a CUDA graph (on the CPU, eager)."""
+    effort = replace(options.effort(), forward=False)
+    for cell in options.cells(16 * K):
+        plain = [peer for peer in peers(cell) if peer.name.startswith("plain Ulysses")]
+        for row in measure(cell, [*options.ours("auto"), *plain], effort, one_call_in_a_graph):
+            # A replay bypasses both the link's meter and the allocator.
+            yield {key: value for key, value in row.items() if key not in ("sent_bytes", "peak_bytes")}
 
 
 def variants(options: Options) -> Iterator[Row]:
@@ -161,9 +171,13 @@ def packs(options: Options) -> Iterator[Row]:
 def window(options: Options) -> Iterator[Row]:
     """One document with a causal window of 4,096 tokens, planned once in 32 layers."""
     effort = options.effort(forward=False, plan_every=LAYERS)
-    for cell in options.cells(64 * K, kernel="auto", window=WINDOW // options.shrink, workload="window"):
+    size = WINDOW // options.shrink
+    for cell in options.cells(64 * K, kernel="auto", window=size, workload="window"):
         contenders = [*options.ours("auto"), *peers(cell)]
-        measure(cell, contenders, replace(effort, repeats=0, ideal=False, profile=False))  # compiles
+        # Plans are cached by value, so another window takes the compiling. Triton specialises
+        # on whether 16 divides an integer, so this one compiles the same kernels.
+        spare = replace(cell, window=size - 16 if size > 16 else size + 16)
+        measure(spare, contenders, replace(effort, repeats=0, ideal=False, profile=False))
         yield from measure(cell, contenders, effort)
 
 
@@ -254,7 +268,7 @@ def _time_steps(contender: Contender, cells: Sequence[Cell], rank: int) -> list[
 SUITES: dict[str, Callable[[Options], Iterator[Row]]] = {
     suite.__name__: suite
     for suite in (
-        *(link, dense, variants, hybrid, flash, traffic, memory, million),
+        *(link, dense, graph, variants, hybrid, flash, traffic, memory, million),
         *(lengths, overhead, step, packs, window),
     )
 }
