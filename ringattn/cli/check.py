@@ -1,4 +1,4 @@
-"""Check every strategy and available kernel against the reference, alone or under torchrun."""
+"""Check every strategy and available kernel against the reference, and measure the link between ranks."""
 
 import argparse
 import math
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import ringattn
-from ringattn.cli import common
+from ringattn.cli import common, link
 from ringattn.kernels import conformance, registry
 from ringattn.kernels.contract import Problem
 from ringattn.testing import reference, run_on_ranks
@@ -91,6 +91,10 @@ def _check(arguments: argparse.Namespace, ranks: int) -> int:
                 failures.append(f"{name} under {strategy}: an error above {fit.limit:g} on ranks {wrong}")
             passed += not wrong
         say(common.line(cells, widths) + ("" if fit.backward else "  (forward only)"))
+    try:
+        say("\n" + link.report(ranks, arguments.timeout))
+    except (RuntimeError, TimeoutError) as error:
+        failures.append(f"measuring the link: {error}")
     say("\n".join(["", *failures, f"{passed} passed, {len(failures)} failed."]))
     return 1 if failures or not passed else 0
 

@@ -1,15 +1,17 @@
 """The `ringattn` command."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import ringattn
-from ringattn.cli import main
+from ringattn.cli import link, main
 from ringattn.cli.picture import pixels
 from ringattn.kernels import registry
 from ringattn.plan.sequence import Mask, Sequence
@@ -108,6 +110,67 @@ def test_check_under_torchrun_fails_on_a_named_kernel_that_cannot_run():
 def test_check_on_a_two_by_two_mesh(capsys, alone):
     status, lines = run(capsys, f"check --ranks 4 --kernels math --strategies hybrid {SMALL}")
     assert (status, row(lines, "math")[0]) == (0, "ok")
+
+
+def advice_is_due(ranks):
+    return not 0 < torch.cuda.device_count() < ranks
+
+
+def test_check_measures_the_link(capsys, alone):
+    assert main(f"check --ranks 2 --kernels math --strategies ring {SMALL}".split()) == 0
+    output = capsys.readouterr().out
+    (speed,) = re.findall(r"among all ranks: (\S+) GB/s", output)
+    assert float(speed) > 0
+    assert (f"Pass link_speed={speed} " in output) == advice_is_due(2)
+
+
+def test_check_advises_no_link_speed_for_one_rank(capsys, alone):
+    assert main(f"check --ranks 1 --kernels math --strategies ring {SMALL}".split()) == 0
+    output = capsys.readouterr().out
+    assert "would mean nothing" in output
+    assert "link_speed=" not in output
+
+
+def test_check_fails_if_the_link_cannot_be_measured(capsys, alone, monkeypatch):
+    def hang(ranks, timeout):
+        raise TimeoutError("hung on ranks [1]")
+
+    monkeypatch.setattr(link, "report", hang)
+    assert main(f"check --ranks 2 --kernels math --strategies ring {SMALL}".split()) == 1
+    assert capsys.readouterr().out.endswith("measuring the link: hung on ranks [1]\n1 passed, 1 failed.\n")
+
+
+def pretend_machines(mesh, sizes):
+    os.environ["LOCAL_WORLD_SIZE"] = str(sizes[mesh.get_rank()])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "grid"), [((2, 2, 2, 2), True), ((3, 3, 3, 1), False), ((1, 1, 1, 1), False), ((4,) * 4, False)]
+)
+def test_the_link_is_measured_within_and_between_machines_that_form_a_grid(alone, monkeypatch, sizes, grid):
+    monkeypatch.setattr(link, "_LARGE", link._SMALL)  # The pretence hides that ranks may share a GPU.
+    run_on_ranks(pretend_machines, 4, sizes)
+    try:
+        text = link.report(4, timeout=180)
+    finally:
+        run_on_ranks(pretend_machines, 4, (4,) * 4)
+    assert "among all ranks:" in text
+    assert ("within a machine:" in text) == ("between machines:" in text) == grid
+
+
+def test_link_speed_is_the_median_of_the_slowest_rank():
+    sent = 10**9
+    assert link.speed([link.Timing(sent, [1, 4, 1]), link.Timing(sent, [2, 1, 50])]) == 0.25
+
+
+def test_link_advice():
+    speeds = link.Speeds(overall=51.23, between=40.04, within=1234.5)
+    text = link.describe(speeds, shared_gpu=False)
+    assert "link_speed=51.2 " in text
+    assert "link_speed=(40, 1230)" in text
+    text = link.describe(speeds, shared_gpu=True)
+    assert "means nothing" in text
+    assert "link_speed=" not in text
 
 
 def test_plan_of_a_dense_causal_sequence(capsys):
