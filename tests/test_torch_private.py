@@ -1,24 +1,27 @@
 """The private parts of torch that ringattn relies on, and the scopes built on them."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import ringattn
 from ringattn._torch import private as torch_private
-from ringattn._torch.scope import Scope
+from ringattn._torch.recomputation import Scope
+from tests.checkpoints import CHECKPOINTS
 
 
-def test_a_node_runs_under_the_number_it_was_made_with():
-    x, seen = torch.ones(1, requires_grad=True), []
-    number = torch_private.next_autograd_number()
-    y = x.sin()
-    assert torch_private.next_autograd_number() == number + 1
-    y.grad_fn.register_prehook(lambda _: seen.append(torch_private.running_autograd_number()))
+def test_each_backward_has_its_own_id():
+    y, seen = torch.ones(1, requires_grad=True).sin(), []
+    y.grad_fn.register_prehook(lambda _: seen.append(torch_private.backward_id()))
+    y.backward(retain_graph=True)
     y.backward()
-    assert seen == [number]
-    assert torch_private.running_autograd_number() is None
+    assert len({*seen, -1}) == 3
+    assert torch_private.backward_id() == -1
 
 
 def test_autograd_and_vmap_work_again_inside_an_operator():
@@ -128,6 +131,105 @@ def test_a_context_inside_a_checkpoint_ends_there_in_recomputation_too(reentrant
         y = checkpoint(layer, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
     y.backward()
     assert seen == ["outer", "inner"] * 2
+
+
+every_checkpoint = pytest.mark.parametrize("run", CHECKPOINTS.values(), ids=CHECKPOINTS)
+
+
+def _recorded(scope, seen, x):
+    seen.append(scope.get())
+    return x.sin()
+
+
+@every_checkpoint
+def test_no_context_is_forgotten(run):
+    scope, seen, x = Scope(), [], torch.ones(1, requires_grad=True)
+    with scope.set("first"):
+        y = run(partial(_recorded, scope, seen), x)
+    for other in range(1100):
+        with scope.set(other):
+            x.sin()
+    y.backward()
+    assert seen == ["first", "first"]
+
+
+@every_checkpoint
+@pytest.mark.parametrize("collect", [False, True])
+def test_nested_checkpoints_each_keep_their_value(run, collect):
+    scope, inner, outer = Scope(), [], []
+
+    def layer(x):
+        if collect:
+            gc.collect(1)  # Moves the outer checkpoint's node to the oldest generation.
+        with scope.set("inner"):
+            x = run(partial(_recorded, scope, inner), x)
+        return _recorded(scope, outer, x)
+
+    with scope.set("outer"):
+        y = run(layer, torch.ones(1, requires_grad=True))
+    with scope.set("around backward"):
+        y.backward()
+    assert (inner, outer) == (["inner"] * 3, ["outer"] * 2)
+
+
+@every_checkpoint
+def test_a_value_is_freed_with_its_graph(run):
+    scope, value = Scope(), torch.nn.Identity()
+    with scope.set(value):
+        y = run(lambda x: scope.get()(x).sin(), torch.ones(1, requires_grad=True))
+    alive = weakref.ref(value)
+    del value
+    assert alive() is not None
+    y.backward()
+    del y
+    gc.collect()
+    assert alive() is None
+
+
+@every_checkpoint
+def test_a_failed_backward_leaves_no_value_behind(run):
+    scope, seen = Scope(), []
+
+    def fails_once(x):
+        if len(seen) == 1:
+            raise KeyError
+        return _recorded(scope, seen, x)
+
+    with scope.set("forward"):
+        y = run(fails_once, torch.ones(1, requires_grad=True))
+    with scope.set("around backward"):
+        with pytest.raises(KeyError):
+            y.backward(retain_graph=True)
+        seen.append(scope.get())
+    y.backward()
+    del y
+    gc.collect()
+    assert [*seen, scope.get()] == ["forward", "around backward", "forward", None]
+
+
+@pytest.mark.parametrize("compiled", ["around", "inside reentrant", "inside non-reentrant"])
+def test_compiled_recomputation_keeps_the_kernel(compiled):
+    calls = []
+
+    def kernel(q, k, v, *, is_causal, scale):
+        calls.append(torch_private.backward_id() != -1)
+        scores = q @ k.mT * scale
+        return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+    def layer(x):
+        return ringattn.attention(x.sin(), x.cos(), x.tanh()).sin()
+
+    torch.compiler.reset()
+    compile = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    if compiled == "around":
+        run = compile(lambda x: checkpoint(layer, x, use_reentrant=False))
+    else:
+        run = partial(checkpoint, compile(layer), use_reentrant=compiled == "inside reentrant")
+    with ringattn.use_kernel(kernel):
+        y = run(torch.randn(1, 2, 8, 16, requires_grad=True))
+    with ringattn.use_kernel("sage"):  # It would raise, having no backward.
+        y.sum().backward()
+    assert calls.count(True) >= 2  # The recomputation, and the kernel's backward.
 
 
 def test_sdpa_priority_follows_sdpa_kernel():

@@ -3,14 +3,12 @@
 The attention operators of `torch.ops.aten` are private too; each lives in its kernel's adapter.
 """
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from inspect import currentframe
-from traceback import walk_stack
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import _CheckpointFrame
 
@@ -28,20 +26,31 @@ _AUTOGRAD_AND_VMAP = (
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
-def next_autograd_number() -> int:
-    """The number that this thread's next autograd node will get."""
-    return torch._C._autograd._get_sequence_nr()
+def backward_id() -> int:
+    """A number unique to the running call of `backward`, or -1 outside of one."""
+    return torch._C._current_graph_task_id()
 
 
-def running_autograd_number() -> int | None:
-    """The number of the node whose backward is running, if one is; in a nested backward, the outermost."""
-    node = torch._C._current_autograd_node()
-    if node is None:
-        return None
-    for frame, _ in walk_stack(currentframe()):
-        if frame.f_code is BackwardCFunction.apply.__code__:
-            node = frame.f_locals["self"]
-    return node._sequence_nr()
+def unfinished_nodes(forwards: list[list[Any]]) -> list[Any]:
+    """The nodes of running forwards that show no `ctx`. Each is given as the functions that it may be of.
+
+    Until the forward returns, only C++ refers to its node. But the node is new, so the garbage
+    collector nearly always lists it in a young generation, and those are short.
+    """
+    types = {id(function._backward_cls) for functions in forwards for function in functions}
+    nodes: list[Any] = []
+    for generation in range(3):
+        # A node learns its gradients' shapes when its forward returns.
+        nodes += [o for o in gc.get_objects(generation) if id(type(o)) in types and not o._input_metadata]
+        if len(nodes) >= len(forwards):
+            break
+    return nodes
+
+
+def has_setup_context(node: Any) -> bool:
+    """Whether this is the node of an autograd function that defines `setup_context`."""
+    base = torch.autograd.Function
+    return getattr(node, "_forward_cls", base).setup_context is not base.setup_context
 
 
 @contextmanager
@@ -85,17 +94,40 @@ def many_compiles() -> AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)
 
 
+class _ForeignUnpack:
+    """Wraps another library's unpack hook, which may recompute the forward, as torch's own does."""
+
+    def __init__(self, unpack: Callable[[Any], torch.Tensor]) -> None:
+        self.recompute_fn = unpack
+
+    def __call__(self, packed: Any) -> torch.Tensor:
+        return self.recompute_fn(packed)
+
+
 def open_checkpoints() -> list[Any]:
-    """The non-reentrant checkpoints whose forward is running. Each will later call its `recompute_fn`."""
+    """The non-reentrant checkpoints whose forward is running. Each will later call its `recompute_fn`.
+
+    Saved-tensor hooks from outside torch count as checkpoints, for the tensors saved from now on.
+    """
     autograd: Any = torch._C._autograd
     stack = []
     while hooks := autograd._top_saved_tensors_default_hooks(True):
         stack.append(hooks)
         autograd._pop_saved_tensors_default_hooks()
-    for hooks in reversed(stack):
-        autograd._push_saved_tensors_default_hooks(*hooks)
-    cells = (cell for pack, _ in stack for cell in getattr(pack, "__closure__", None) or ())
-    return [cell.cell_contents for cell in cells if isinstance(cell.cell_contents, _CheckpointFrame)]
+    found: list[Any] = []
+    for pack, unpack in reversed(stack):
+        if isinstance(unpack, _ForeignUnpack):
+            found.append(unpack)
+        elif str(getattr(unpack, "__module__", "")).startswith("torch."):
+            cells = getattr(pack, "__closure__", None) or ()
+            found += [
+                cell.cell_contents for cell in cells if isinstance(cell.cell_contents, _CheckpointFrame)
+            ]
+        else:
+            unpack = _ForeignUnpack(unpack)
+            found.append(unpack)
+        autograd._push_saved_tensors_default_hooks(pack, unpack)
+    return found
 
 
 def never_compiled(function: Function) -> Function:

@@ -4,15 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ringattn._torch.private import never_compiled, traces_a_body
-from ringattn._torch.recomputation import recompute_inside, running_checkpoints
+from ringattn._torch.private import has_setup_context, never_compiled, traces_a_body
+from ringattn._torch.recomputation import Carrier
 from ringattn.api.attention import attention
 from ringattn.integrations.multihead import multi_head_attention
 from ringattn.integrations.options import check_options
@@ -57,9 +56,8 @@ class Reroute(TorchFunctionMode):
     def __init__(self, target: Callable[..., Tensor]) -> None:
         super().__init__()
         self.target, self.calls = target, 0
-        # Checkpoints around the region enter it again by themselves.
-        self._outside = {id(checkpoint) for checkpoint in running_checkpoints()}
-        self._carried: WeakSet[Any] = WeakSet()
+        self._carrier = Carrier()
+        self._carrier.carry(None)  # Checkpoints around the region enter it again by themselves.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _SDPA:
@@ -73,10 +71,12 @@ class Reroute(TorchFunctionMode):
     @never_compiled  # Compiled code would not look for checkpoints on each call.
     def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
         self.calls += 1
-        for checkpoint in running_checkpoints():
-            if id(checkpoint) not in self._outside and checkpoint not in self._carried:
-                recompute_inside(checkpoint, partial(Reroute, self.target))
-                self._carried.add(checkpoint)
+        for checkpoint in self._carrier.carry(partial(Reroute, self.target)):
+            if has_setup_context(checkpoint):
+                raise RuntimeError(
+                    f"Attention ran inside the autograd function of {checkpoint.name()}, which defines "
+                    "setup_context. Enter ringattn.context_parallel inside the function that it recomputes."
+                )
         return self.target(*args, **kwargs)
 
 

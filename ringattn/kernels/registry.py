@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from ringattn._torch.scope import Scope
+from ringattn._torch.recomputation import Scope
 from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.function import Function
 from ringattn.kernels.probe import OWN_PARAMETERS

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import ringattn
 from ringattn._torch.private import open_checkpoints
 from ringattn.testing import run_on_ranks
+from tests.checkpoints import Recompute, hook_checkpoint
 
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
@@ -42,21 +43,6 @@ class Block(nn.Module):
         return x + self.attend(query, key, value, is_causal=True, **options).transpose(1, 2).flatten(2).tanh()
 
 
-class Recompute(torch.autograd.Function):
-    """A reentrant checkpoint of the kind that training libraries bring."""
-
-    @staticmethod
-    def forward(ctx, function, x):
-        ctx.function, ctx.x = function, x.detach().requires_grad_()
-        return function(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        with torch.enable_grad():
-            ctx.function(ctx.x).backward(grad)
-        return None, ctx.x.grad
-
-
 class Opaque(torch.autograd.Function):
     @staticmethod
     def forward(function, x):
@@ -83,6 +69,7 @@ CHECKPOINTS = {
     "reentrant": reentrant,
     "selective": partial(plain, context_fn=keep_products),
     "another library's": Recompute.apply,
+    "another library's hooks": hook_checkpoint,
     "nested": lambda block, x: plain(lambda x: plain(block, x).sin(), x),
     "nested reentrant": lambda block, x: reentrant(lambda x: reentrant(block, plain(block, x)), x),
     "offloaded": lambda block, x: plain(_offloaded, block, x),

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import fully_shard
 
 import ringattn
 from ringattn.testing import run_on_ranks
+from tests.checkpoints import CHECKPOINTS
 from tests.models import zoo
 
 diffusers = pytest.importorskip("diffusers")
@@ -148,7 +149,26 @@ def test_matches_one_process(ranks, family, variants):
     assert error < zoo.TOLERANCE
 
 
-def _handle(mesh):
+def _checkpointed(mesh, name):
+    (reference, inputs), (model, _) = (_build(wan, mesh.device_type) for _ in range(2))
+    ringattn.parallelize(model, mesh)
+    for each in (reference, model):
+        each.enable_gradient_checkpointing(
+            lambda block, x, *rest: CHECKPOINTS[name](lambda x: block(x, *map(_detached, rest)), x)
+        )
+    return _error(model, reference, inputs, _build(wan, mesh.device_type, 9)[1])
+
+
+def _detached(value):
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_any_library_may_checkpoint_the_blocks(name):
+    assert max(run_on_ranks(_checkpointed, 2, name)) < zoo.TOLERANCE
+
+
+def _shards_verifies_and_refuses(mesh):
     model, inputs = _build(flux, mesh.device_type)
     cp = ringattn.parallelize(model, mesh, strategy="ulysses", sharder=ringattn.ZigzagSharder)
     seen = []
@@ -175,7 +195,7 @@ class _Bypass:
 
 
 def test_shards_verifies_and_refuses():
-    run_on_ranks(_handle, 2)
+    run_on_ranks(_shards_verifies_and_refuses, 2)
 
 
 def _adapters(mesh):

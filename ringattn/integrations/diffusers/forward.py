@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringattn._torch.private import never_compiled
-from ringattn._torch.scope import Scope
+from ringattn._torch.recomputation import Scope
 from ringattn.comm import Group, Mesh
 from ringattn.integrations.diffusers.plans import Plan
 from ringattn.integrations.handle import is_wrapped, wrap_forward
