@@ -1,17 +1,22 @@
 """Exact context-parallel attention for PyTorch."""
 
+from ringattn import _moved  # noqa: F401
 from ringattn.api.attention import attention
 from ringattn.api.explain import explain, list_kernels
 from ringattn.integrations.module import ContextParallelAttention
+from ringattn.integrations.parallel_model import ContextParallelModel
 from ringattn.integrations.parallelize import parallelize
 from ringattn.integrations.sdpa import context_parallel
 from ringattn.kernels.contract import Kernel, Support
 from ringattn.kernels.registry import register_kernel, use_kernel
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BalancedSharder",
     "ContextParallelAttention",
+    "ContextParallelModel",
     "EquipartitionSharder",
     "Kernel",
     "Sharder",

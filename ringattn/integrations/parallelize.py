@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ringattn.comm import Group, Mesh, agree
-from ringattn.integrations.handle import Handle
+from ringattn.integrations.parallel_model import ContextParallelModel
 from ringattn.sharders import Sharder
 
 
@@ -18,7 +18,7 @@ def parallelize(
     strategy: str = "auto",
     kernel: Any = "auto",
     sharder: Callable[..., Sharder] | None = None,
-) -> Any:
+) -> ContextParallelModel:
     """Make a transformers or diffusers model context-parallel, in place, and return its handle.
 
     The mean over all ranks of the loss, and of the gradients, is the one-process result, so DDP and
@@ -37,25 +37,25 @@ def parallelize(
     """
     group, error = Group.of(mesh), None
     try:
-        handle = _handle_for(model)(model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder)
+        cp = _class_for(model)(model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder)
     except (TypeError, ValueError) as caught:
         error = caught
     agree(group, {"the model": type(model).__name__}, error)
-    handle._install()
-    return handle
+    cp._install()
+    return cp
 
 
-def _handle_for(model: nn.Module) -> type[Handle]:
+def _class_for(model: nn.Module) -> type[ContextParallelModel]:
     for module in model.modules() if isinstance(model, nn.Module) else ():
         bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__}
         if ("transformers", "PreTrainedModel") in bases:
-            from ringattn.integrations.transformers.handle import TransformersHandle
+            from ringattn.integrations.transformers.model import TransformersModel
 
-            return TransformersHandle
+            return TransformersModel
         if ("diffusers", "ModelMixin") in bases:
-            from ringattn.integrations.diffusers.handle import DiffusersHandle
+            from ringattn.integrations.diffusers.model import DiffusersModel
 
-            return DiffusersHandle
+            return DiffusersModel
     raise TypeError(
         f"parallelize takes a transformers or diffusers model; got {type(model).__name__}. For a diffusers "
         "pipeline pass its transformer; for any other model use ringattn.context_parallel or "

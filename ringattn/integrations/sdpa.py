@@ -97,7 +97,7 @@ def sharded_sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`ringattn.attention`, which needs no flag for grouped heads, behind torch's signature."""
+    """`ringattn.attention` behind torch's signature. It needs no flag for GQA."""
     missing = (None,) * max(0, 4 - query.dim())
     out = attention(
         query[missing],

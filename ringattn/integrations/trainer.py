@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from ringattn.integrations.transformers.handle import TransformersHandle
+from ringattn.integrations.parallel_model import ContextParallelModel
+from ringattn.integrations.transformers.model import TransformersModel
 
 _AVERAGING = (DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
 
@@ -22,8 +23,8 @@ class ContextParallelTrainer(Trainer):
     sharded: each rank takes whole sequences of its own.
     """
 
-    def __init__(self, *args: Any, cp: TransformersHandle, **kwargs: Any) -> None:
-        if not isinstance(cp, TransformersHandle):
+    def __init__(self, *args: Any, cp: ContextParallelModel, **kwargs: Any) -> None:
+        if not isinstance(cp, TransformersModel):
             raise TypeError(f"cp must be what ringattn.parallelize returned for the model; got {cp!r}.")
         self.cp = cp
         super().__init__(*args, **kwargs)
@@ -40,16 +41,17 @@ class ContextParallelTrainer(Trainer):
                 f"averages gradients over {self.args.world_size}. Pass the other ranks to parallelize as "
                 "dp_mesh."
             )
-        self.model_accepts_loss_kwargs = True  # Or the Trainer divides by the accumulation steps again.
+        # Without this, the Trainer would divide the loss by the accumulation steps a second time.
+        self.model_accepts_loss_kwargs = True
 
     def get_train_dataloader(self) -> DataLoader:
         loader = super().get_train_dataloader()
         if self.args.world_size == 1:
             return loader
-        for dealer in (loader.batch_sampler, loader.dataset):
-            if isinstance(dealer, BatchSamplerShard | IterableDatasetShard) and not dealer.split_batches:
-                # It deals batches to every rank; make it deal them to every group.
-                dealer.num_processes, dealer.process_index = self.cp._dp_group.size, self.cp._dp_group.rank
+        for source in (loader.batch_sampler, loader.dataset):
+            if isinstance(source, BatchSamplerShard | IterableDatasetShard) and not source.split_batches:
+                # accelerate gives each rank its own batch. Make it give one to each context-parallel group.
+                source.num_processes, source.process_index = self.cp._dp_group.size, self.cp._dp_group.rank
                 return loader
         raise ValueError(
             "This data loader cannot give a context-parallel group the same batch. Use "

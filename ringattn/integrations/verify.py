@@ -35,16 +35,16 @@ def compare_runs(
         for module, training in modes:
             module.training = training
 
-    norms, gaps = {}, {}
+    norms, differences = {}, {}
     for name in parameters:
         reference = _mean(expected.pop(name), group)
-        norms[name], gaps[name] = (
+        norms[name], differences[name] = (
             reference.norm().item(),
             (_mean(actual.pop(name), group) - reference).norm().item(),
         )
     # A gradient that is zero in theory, such as a key bias's, is all rounding error.
     floor = 1e-3 * max(norms.values(), default=0.0) or 1.0
-    errors = [gaps[name] / max(norms[name], floor) for name in parameters]
+    errors = [differences[name] / max(norms[name], floor) for name in parameters]
     loss_error = (_mean(loss, group) - expected_loss).abs().item() / (expected_loss.abs().item() or 1.0)
 
     # Take the worst of all ranks, so that they all raise or none does.
@@ -55,10 +55,10 @@ def compare_runs(
     error, name = max(zip(errors, parameters, strict=True), default=(0.0, "no parameter"))
 
     if tolerance is None:
-        short = torch.is_autocast_enabled(loss.device.type) or any(
+        low_precision = torch.is_autocast_enabled(loss.device.type) or any(
             p.element_size() < 4 for p in model.parameters()
         )
-        tolerance = 0.1 if short else 1e-4
+        tolerance = 0.1 if low_precision else 1e-4
     if max(loss_error, error) > tolerance:
         raise ValueError(
             f"The sharded model differs from the unsharded one: by {loss_error:.1e} in the loss, and by "

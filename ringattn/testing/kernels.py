@@ -35,8 +35,8 @@ def check_kernel(
     problem = replace(
         problem, backward=supports.backward, options=supports.options, keywords=("is_causal", "scale")
     )
-    name, loaded, fault = registry.judge(requested, problem)
-    if not (fault or loaded.supports.lse or loaded.lse_fault == type(loaded).lse_fault):
-        fault = loaded.lse_fault  # A function returns one, and the probe found it unusable.
-    if fault := fault or conformance.first_fault(loaded, problem):
-        raise AssertionError(f"The kernel {name!r} breaks the contract: {fault}")
+    name, loaded, reason = registry.judge(requested, problem)
+    if not (reason or loaded.supports.lse or loaded.lse_fault == type(loaded).lse_fault):
+        reason = loaded.lse_fault  # The function returns an LSE, but the probe found it unusable.
+    if reason := reason or conformance.first_fault(loaded, problem):
+        raise AssertionError(f"The kernel {name!r} breaks the contract: {reason}")

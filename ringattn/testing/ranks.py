@@ -14,13 +14,17 @@ from datetime import timedelta
 from functools import cache
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-Outcome = tuple[bool, Any]  # A result, or a traceback.
+
+class Outcome(NamedTuple):
+    ok: bool
+    value: Any  # The function's result, or a traceback.
+
 
 _AFTER_FAILURE = 3.0  # Seconds for the other ranks to finish once one has failed.
 
@@ -87,11 +91,11 @@ class _Pool:
         self._folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, size, self._folder.name))
+            parent_end, child_end = context.Pipe()
+            process = context.Process(target=_serve, args=(child_end, rank, size, self._folder.name))
             process.start()
-            theirs.close()
-            self.pipes.append(ours)
+            child_end.close()
+            self.pipes.append(parent_end)
             self.processes.append(process)
 
     def run(self, task: bytes, timeout: float) -> list[Outcome | None]:
@@ -108,8 +112,8 @@ class _Pool:
                 try:
                     outcomes[pipe] = pickle.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
-                    outcomes[pipe] = False, "The process died."
-                if not outcomes[pipe][0]:
+                    outcomes[pipe] = Outcome(False, "The process died.")
+                if not outcomes[pipe].ok:
                     deadline = min(deadline, time.monotonic() + _AFTER_FAILURE)
         return [outcomes.get(pipe) for pipe in self.pipes]
 
@@ -142,7 +146,7 @@ def _run_in_pool(function: Callable[..., Any], size: int, args: tuple[Any, ...],
     pool = _pools.pop(size, None) or _Pool(size)
     try:
         outcomes = pool.run(task, timeout)
-        if None in outcomes and all(ok for ok, _ in filter(None, outcomes)):
+        if None in outcomes and all(outcome.ok for outcome in filter(None, outcomes)):
             hung = [rank for rank, outcome in enumerate(outcomes) if outcome is None]
             raise TimeoutError(
                 f"{_name(function)} hung on ranks {hung} for {timeout:g} s. "
@@ -216,18 +220,18 @@ def _terminal() -> int:
 
 def _attempt(function: Callable[..., Any], *args: Any) -> Outcome:
     try:
-        return True, function(*args)
-    except BaseException:  # pytest's own failures are no `Exception`.
-        return False, traceback.format_exc()
+        return Outcome(True, function(*args))
+    except BaseException:  # pytest's own failures do not derive from `Exception`.
+        return Outcome(False, traceback.format_exc())
 
 
 def _results(function: Callable[..., Any], outcomes: list[Outcome | None]) -> list[Any]:
-    failed = {rank: outcome[1] for rank, outcome in enumerate(outcomes) if outcome and not outcome[0]}
+    failed = {rank: outcome.value for rank, outcome in enumerate(outcomes) if outcome and not outcome.ok}
     if failed:
         texts = {text: rank for rank, text in reversed(failed.items())}
         details = "\n".join(f"Rank {rank}:\n{text}" for text, rank in list(reversed(texts.items()))[:3])
         raise RuntimeError(f"{_name(function)} failed on ranks {list(failed)}.\n{details}")
-    return [outcome[1] for outcome in outcomes if outcome]
+    return [outcome.value for outcome in outcomes if outcome]
 
 
 def _name(function: Callable[..., Any]) -> str:

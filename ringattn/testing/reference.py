@@ -40,16 +40,16 @@ def reference(
         cross or query.shape[2] != key.shape[2] or kv_cu_seqlens is not None or kv_padding_mask is not None
     ):
         kv_cu_seqlens, kv_padding_mask = cu_seqlens, padding_mask
-    q, q_real, q_document, i, q_length = _tokens(query, cu_seqlens, padding_mask)
-    k, k_real, k_document, j, k_length = _tokens(key, kv_cu_seqlens, kv_padding_mask)
+    q, q_valid, q_document, i, q_length = _tokens(query, cu_seqlens, padding_mask)
+    k, k_valid, k_document, j, k_length = _tokens(key, kv_cu_seqlens, kv_padding_mask)
     v = _tokens(value, kv_cu_seqlens, kv_padding_mask)[0]
     batch, heads, queries, size = q.shape
     k, v = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (k, v))
-    k_real, k_document, j, k_length = (tensor.mT for tensor in (k_real, k_document, j, k_length))
+    k_valid, k_document, j, k_length = (tensor.mT for tensor in (k_valid, k_document, j, k_length))
     if align == "bottom_right":
         i = i + k_length - q_length
 
-    visible = q_real & k_real & (q_document == k_document)
+    visible = q_valid & k_valid & (q_document == k_document)
     left, right = window_size or (-1, -1)
     if is_causal:
         visible = visible & (j <= i)
@@ -67,11 +67,11 @@ def reference(
         visible = visible & attn_mask
     elif attn_mask is not None:
         score = score + attn_mask.double()
-    place = [torch.arange(n, device=q.device).view(-1, *[1] * (3 - d)) for d, n in enumerate(score.shape)]
+    indices = [torch.arange(n, device=q.device).view(-1, *[1] * (3 - d)) for d, n in enumerate(score.shape)]
     if mask_mod is not None:
-        visible = visible & mask_mod(*place)
+        visible = visible & mask_mod(*indices)
     if score_mod is not None:
-        score = score_mod(score, *place)
+        score = score_mod(score, *indices)
 
     sink = score.new_full((heads,), -torch.inf) if sinks is None else sinks.double()
     logits = torch.cat(
@@ -85,18 +85,18 @@ def reference(
 
 
 def _tokens(tensor: Tensor, cu_seqlens: Any, padding_mask: Tensor | None) -> tuple[Tensor, ...]:
-    """The tensor with padding zeroed, and each token's realness, document, position and document length."""
+    """The tensor with padding zeroed, and each token's validity, document, position and document length."""
     batch, _, tokens, _ = tensor.shape
-    rows: Any = [0, tokens] if cu_seqlens is None else cu_seqlens
-    if torch.as_tensor(rows[0]).dim() == 0:
-        rows = [rows] * batch
+    boundaries: Any = [0, tokens] if cu_seqlens is None else cu_seqlens
+    if torch.as_tensor(boundaries[0]).dim() == 0:
+        boundaries = [boundaries] * batch
     facts = torch.zeros(3, batch, 1, tokens, 1, dtype=torch.int64)
-    for b, row in enumerate(rows):
-        for n in range(len(row) - 1):
-            start, stop = int(row[n]), int(row[n + 1])
+    for b, edges in enumerate(boundaries):
+        for n in range(len(edges) - 1):
+            start, stop = int(edges[n]), int(edges[n + 1])
             facts[0, b, 0, start:stop, 0] = n
             facts[1, b, 0, start:stop, 0] = torch.arange(stop - start)
             facts[2, b, 0, start:stop, 0] = stop - start
-    real = torch.ones(batch, tokens) if padding_mask is None else torch.as_tensor(padding_mask)
-    real = real.to(tensor.device).bool()[:, None, :, None]
-    return tensor.double().masked_fill(~real, 0), real, *facts.to(tensor.device)
+    valid = torch.ones(batch, tokens) if padding_mask is None else torch.as_tensor(padding_mask)
+    valid = valid.to(tensor.device).bool()[:, None, :, None]
+    return tensor.double().masked_fill(~valid, 0), valid, *facts.to(tensor.device)

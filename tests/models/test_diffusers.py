@@ -177,6 +177,9 @@ def _shards_verifies_and_refuses(mesh):
         fully_shard(module, mesh=mesh)
     assert max(cp.verify(inputs).values()) < zoo.TOLERANCE
     assert seen == [19, ringattn.ZigzagSharder(mesh, 19).local_len]
+    assert isinstance(cp, ringattn.ContextParallelModel)
+    with pytest.raises(TypeError, match="shard_batch is for transformers models"):
+        cp.shard_batch(inputs)
 
     model, inputs = _build(flux, mesh.device_type)
     ringattn.parallelize(model, mesh)

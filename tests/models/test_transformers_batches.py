@@ -1,4 +1,4 @@
-"""What `shard_batch` and the rest of the handle take, give and refuse."""
+"""What `shard_batch` and the other methods of `ContextParallelModel` take, give and refuse."""
 
 import copy
 from functools import partial

@@ -12,14 +12,14 @@ from ringattn._torch.private import never_compiled
 from ringattn._torch.recomputation import Scope
 from ringattn.comm import Group, Mesh
 from ringattn.integrations.diffusers.plans import Plan
-from ringattn.integrations.handle import is_wrapped, wrap_forward
+from ringattn.integrations.parallel_model import is_wrapped, wrap_forward
 from ringattn.integrations.same_inputs import require_same_inputs
 from ringattn.integrations.sdpa import Reroute, sharded_sdpa
 from ringattn.sharders import Sharder
 
 
-class Cutter:
-    """One model's wrappers. Layers take no per-call state, so the token count reaches them by a scope."""
+class ForwardWrappers:
+    """One model's wrappers. Its layers take no extra keywords, so a scope gives them the token count."""
 
     def __init__(
         self, plan: Plan, mesh: Mesh, options: dict[str, Any], build: Callable[..., Sharder]
@@ -29,7 +29,7 @@ class Cutter:
         # Sampling repeats one size many times, and a sharder keeps its plans.
         self._sharder = lru_cache(32)(lambda tokens, text: build(mesh, text + tokens, replicated=(text, 0)))
 
-    def __deepcopy__(self, memo: object) -> "Cutter":
+    def __deepcopy__(self, memo: object) -> "ForwardWrappers":
         return self
 
     def model(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +49,7 @@ class Cutter:
     def outputs(self, dims: dict[int, int], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
         if sharder := self._current():
-            return tuple(_shard(sharder, value, dims.get(place)) for place, value in enumerate(result))
+            return tuple(_shard(sharder, value, dims.get(index)) for index, value in enumerate(result))
         return result
 
     def gather(self, model: Any, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -92,7 +92,7 @@ class Cutter:
     ) -> Tensor:
         sharder = self._sharder(image.seq_len, query.shape[2] - image.local_len)
         if attn_mask is not None:
-            if attn_mask.shape == (len(query), sharder.seq_len):  # diffusers reads this as one row a sample.
+            if attn_mask.shape == (len(query), sharder.seq_len):  # A key padding mask, to diffusers.
                 attn_mask = attn_mask[:, None, None]
             if attn_mask.shape[-1] == sharder.local_len:  # The processor built it from its shard.
                 attn_mask = sharder.unshard(attn_mask, -1)

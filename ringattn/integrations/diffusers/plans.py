@@ -1,4 +1,4 @@
-"""Where each family of models is cut.
+"""Which tensors each family of models shards, and where.
 
 Image or video tokens are sharded; text stays whole on every rank. Joint attention therefore keeps
 the order that masks are written in, and cross-attention to text needs no communication.
@@ -19,7 +19,7 @@ class Plan:
     inputs: dict[str, dict[str, int]]
     """For each module, the arguments to shard and their token dimension."""
     outputs: dict[str, dict[int, int]] = field(default_factory=dict)
-    """Likewise, by place in the module's result."""
+    """For each module, the indices of the results to shard and their token dimension."""
     tokens: Callable[[Any, Mapping[str, Any]], int] = lambda _, inputs: inputs["hidden_states"].shape[1]
     refused: tuple[str, ...] = ()
 

@@ -10,20 +10,15 @@ from ringattn.integrations.transformers.batch import KEY, Shard
 
 NAME = "ringattn"
 
-# What other attention functions would read from the keywords, and ours has no use for.
+# Keywords that change other attention functions' results, and that ours cannot apply.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "head_mask")
 
 
 class Pattern:
-    """Stands in for a layer's mask. Documents and padding are the sharder's business."""
+    """Stands in for a layer's attention mask. The sharder holds the documents and the padding."""
 
     def __init__(self, is_causal: bool, window_size: tuple[int, int] | None) -> None:
         self.is_causal, self.window_size = is_causal, window_size
-
-
-def register() -> None:
-    AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, _mask)
 
 
 def _mask(
@@ -89,3 +84,8 @@ def _attention(
 def _name(module: nn.Module) -> str:
     index = getattr(module, "layer_idx", None)
     return type(module).__name__ + ("" if index is None else f" of layer {index}")
+
+
+# On import, so that a model unpickled in a new process finds them without a call of `parallelize`.
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

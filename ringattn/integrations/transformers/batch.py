@@ -1,4 +1,4 @@
-"""Turn what a collator gives into this rank's share of it."""
+"""Turn what a collator gives into this rank's shard of it."""
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
@@ -29,13 +29,13 @@ _REFUSED = (
 class Shard:
     """One batch's state, which travels inside it as far as the attention function.
 
-    Not a dataclass or a tuple, because DDP and FSDP2 take those apart.
+    It is a plain class, because DDP and FSDP2 take dataclasses and tuples apart.
     """
 
     def __init__(
         self, batch: "WholeBatch", sharder: Sharder, options: dict[str, Any], groups: tuple[Group, ...]
     ) -> None:
-        self.seq_len = batch.seq_len  # Without filler.
+        self.seq_len = batch.seq_len  # Without the filler tokens that `WholeBatch.sharder` may add.
         self.sharder, self.options, self.groups = sharder, options, groups
         self.last_position = batch.tokens["position_ids"].max()
         self.kv_sharder = None
@@ -56,9 +56,9 @@ class WholeBatch:
     def __init__(self, batch: Mapping[str, Any], model: nn.Module, mesh: Any, shift: bool) -> None:
         given = _checked(batch)
         inputs = given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
-        rows, self.seq_len = shape = inputs.shape[:2]
+        batch_size, self.seq_len = shape = inputs.shape[:2]
         self.mesh = mesh
-        self.documents = _documents(given, rows, self.seq_len)
+        self.documents = _documents(given, batch_size, self.seq_len)
         self.num_items_in_batch = given.pop("num_items_in_batch", None)
         if "position_ids" not in given:
             given["position_ids"] = _positions(given, self.documents, model, inputs)
@@ -71,11 +71,11 @@ class WholeBatch:
         self.rest = {name: value for name, value in given.items() if name not in self.tokens}
 
     def boundaries(self, length: int) -> list[list[int]] | None:
-        """`cu_seqlens`, with any filler as a document of its own so that no real token sees it."""
+        """`cu_seqlens`, with any filler as a document of its own so that no valid token sees it."""
         if length == self.seq_len:
             return self.documents
-        rows = self.documents or [[0, self.seq_len]] * len(self.tokens["position_ids"])
-        return [[*row, length] for row in rows]
+        documents = self.documents or [[0, self.seq_len]] * len(self.tokens["position_ids"])
+        return [[*edges, length] for edges in documents]
 
     def filled(self, name: str, length: int) -> Tensor:
         tensor = self.tokens[name]
@@ -85,7 +85,7 @@ class WholeBatch:
         return F.pad(tensor, padding, value=IGNORE if name.endswith("labels") else 0)
 
     def sharder(self, build: Callable[..., Sharder]) -> Sharder:
-        """Models cannot reshape an empty shard, so add filler until every rank has a token."""
+        """Models cannot reshape an empty shard, so append filler tokens until every rank has one."""
         ranks = Group.of(self.mesh).size
         for length in (max(self.seq_len, ranks), self.seq_len + 2 * ranks):
             boundaries = self.boundaries(length)
@@ -139,11 +139,11 @@ def _checked(batch: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _documents(batch: dict[str, Any], rows: int, seq_len: int) -> list[list[int]] | None:
-    """Each row's document boundaries, or None if no row is packed."""
+def _documents(batch: dict[str, Any], batch_size: int, seq_len: int) -> list[list[int]] | None:
+    """Each sample's document boundaries, or None if no sample is packed."""
     if "cu_seq_lens_q" in batch:
         edges = torch.as_tensor(batch["cu_seq_lens_q"]).flatten().tolist()
-        starts = range(0, rows * seq_len + 1, seq_len)
+        starts = range(0, batch_size * seq_len + 1, seq_len)
         if (
             edges != sorted(edges)
             or not set(starts) <= set(edges)
@@ -159,11 +159,11 @@ def _documents(batch: dict[str, Any], rows: int, seq_len: int) -> list[list[int]
             [edge - start for edge in edges if start <= edge <= stop] for start, stop in pairwise(starts)
         ]
     elif "position_ids" in batch and "attention_mask" not in batch:
-        jumps = (batch["position_ids"].diff() != 1).cpu().expand(rows, -1)
-        documents = [[0, *(row.nonzero().flatten() + 1).tolist(), seq_len] for row in jumps]
+        jumps = (batch["position_ids"].diff() != 1).cpu().expand(batch_size, -1)
+        documents = [[0, *(sample.nonzero().flatten() + 1).tolist(), seq_len] for sample in jumps]
     else:
         return None
-    return documents if any(len(row) > 2 for row in documents) else None
+    return documents if any(len(edges) > 2 for edges in documents) else None
 
 
 def _positions(
@@ -172,11 +172,11 @@ def _positions(
     """The positions that the model would give each document by itself."""
     if documents is None:
         return _default_positions(model, inputs, batch.get("attention_mask"))
-    rows = [
-        torch.cat([_default_positions(model, row[None, a:b], None) for a, b in pairwise(edges)], dim=1)
-        for row, edges in zip(inputs, documents, strict=True)
+    positions = [
+        torch.cat([_default_positions(model, sample[None, a:b], None) for a, b in pairwise(edges)], dim=1)
+        for sample, edges in zip(inputs, documents, strict=True)
     ]
-    return torch.cat(rows)
+    return torch.cat(positions)
 
 
 def _default_positions(model: nn.Module, inputs: Tensor, mask: Tensor | None) -> Tensor:
@@ -184,9 +184,9 @@ def _default_positions(model: nn.Module, inputs: Tensor, mask: Tensor | None) ->
     base: Any = model.base_model
     embeddings = getattr(base, "embeddings", None)
     if embeddings is not None and hasattr(embeddings, "create_position_ids_from_inputs_embeds"):
-        # RoBERTa and its kin count real tokens, from one past the padding token's id.
-        real = inputs != embeddings.padding_idx if inputs.dim() == 2 else torch.ones_like(positions)
-        return real.cumsum(1) * real + embeddings.padding_idx
+        # RoBERTa and its kin count valid tokens, from one past the padding token's id.
+        valid = inputs != embeddings.padding_idx if inputs.dim() == 2 else torch.ones_like(positions)
+        return valid.cumsum(1) * valid + embeddings.padding_idx
     if mask is not None and base.config.model_type == "opt":
         return mask.long().cumsum(1) * mask.long() - 1  # OPT skips padding.
     return positions

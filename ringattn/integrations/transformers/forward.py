@@ -26,9 +26,9 @@ def sharded_forward(
         if (value := kwargs.get(name)) is not None and (not isinstance(value, int) or value):
             raise ValueError(f"{name} does not work on a sharded sequence. Drop it, or use cp.disabled().")
     return_dict = kwargs.pop("return_dict", None)
-    real = kwargs["attention_mask"]
+    valid = kwargs["attention_mask"]
     if balances_experts:  # The model's own auxiliary loss would be NaN on a shard that is all padding.
-        kwargs["attention_mask"] = torch.ones_like(real)
+        kwargs["attention_mask"] = torch.ones_like(valid)
     # Causal heads divide their sum by num_items_in_batch. The others take a mean, which is weighted below.
     items = kwargs.pop("num_items_in_batch", None) if head == "token" else None
 
@@ -38,7 +38,7 @@ def sharded_forward(
         count = (kwargs["labels"] != IGNORE).sum()
         output.loss = torch.where(count > 0, output.loss, 0) * (count / items)
     if balances_experts and output.aux_loss is not None:
-        aux_loss = _balancing_loss(output.router_logits, real, model.num_experts_per_tok, kwargs[KEY].groups)
+        aux_loss = _balancing_loss(output.router_logits, valid, model.num_experts_per_tok, kwargs[KEY].groups)
         if output.loss is not None:
             output.loss = output.loss + model.router_aux_loss_coef * (aux_loss - output.aux_loss)
         output.aux_loss = aux_loss
@@ -48,13 +48,13 @@ def sharded_forward(
 
 
 def _balancing_loss(
-    router_logits: tuple[Tensor, ...], real: Tensor, top_k: int, groups: tuple[Group, ...]
+    router_logits: tuple[Tensor, ...], valid: Tensor, top_k: int, groups: tuple[Group, ...]
 ) -> Tensor:
     """Experts times the sum, over experts, of their share of the tokens times their mean probability.
 
     The shares have no gradient, so only they need to come from all ranks.
     """
-    weights = real.reshape(-1, 1).float()
+    weights = valid.reshape(-1, 1).float()
     experts = router_logits[0].shape[-1]
     chosen, probability = weights.new_zeros(experts), weights.new_zeros(experts)
     for logits in router_logits:

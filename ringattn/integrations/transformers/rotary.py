@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringattn.integrations.handle import wrap_forward
+from ringattn.integrations.parallel_model import wrap_forward
 from ringattn.integrations.transformers.batch import KEY
 
 

@@ -7,16 +7,16 @@ from typing import Any
 from diffusers import ModelMixin
 from torch import Tensor
 
-from ringattn.integrations.diffusers.forward import Cutter, parameter_names
+from ringattn.integrations.diffusers.forward import ForwardWrappers, parameter_names
 from ringattn.integrations.diffusers.plans import PLANS
-from ringattn.integrations.handle import Handle, Run, backward, probe_loss, wrap_forward
+from ringattn.integrations.parallel_model import ContextParallelModel, Run, backward, probe_loss, wrap_forward
 from ringattn.sharders import EquipartitionSharder
 
 # What torch.compile and the checkpoint wrapper add to a module's name.
 _WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)\b")
 
 
-class DiffusersHandle(Handle):
+class DiffusersModel(ContextParallelModel):
     """The model takes and returns whole tensors, the same on every rank of the mesh."""
 
     def __init__(self, *args: Any) -> None:
@@ -36,24 +36,26 @@ class DiffusersHandle(Handle):
             is not None
         ):
             raise ValueError("The model already uses diffusers' own context parallelism. Use one of the two.")
-        self._cutter = Cutter(plan, self._mesh, self._options, self._sharder or EquipartitionSharder)
+        self._wrappers = ForwardWrappers(
+            plan, self._mesh, self._options, self._sharder or EquipartitionSharder
+        )
 
     def _install(self) -> None:
-        cutter, plan = self._cutter, self._cutter.plan
+        wrappers, plan = self._wrappers, self._wrappers.plan
         # A wrapper and the module inside it have one name, and the inner comes last.
         modules = {_WRAPPERS.sub("", name): module for name, module in self._inner.named_modules()}
         for name, module in modules.items():
             pattern = re.sub(r"\.\d+\b", ".*", name)
             if pattern in plan.attention:
-                wrap_forward(module, cutter.attention, name, module)
+                wrap_forward(module, wrappers.attention, name, module)
             if dims := plan.inputs.get(name) or plan.inputs.get(pattern):
-                wrap_forward(module, cutter.inputs, dims, parameter_names(module.forward))
+                wrap_forward(module, wrappers.inputs, dims, parameter_names(module.forward))
             if name in plan.outputs:
-                wrap_forward(module, cutter.outputs, plan.outputs[name])
-        wrap_forward(self._inner, cutter.model, self._inner)
+                wrap_forward(module, wrappers.outputs, plan.outputs[name])
+        wrap_forward(self._inner, wrappers.model, self._inner)
 
     def _switch(self, enabled: bool) -> bool:
-        was_enabled, self._cutter.enabled = self._cutter.enabled, enabled
+        was_enabled, self._wrappers.enabled = self._wrappers.enabled, enabled
         return was_enabled
 
     def _runs(self, batch: Mapping[str, Any]) -> tuple[Run, Run]:

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ringattn.comm import Group, agree
-from ringattn.integrations.handle import Handle, Run, backward, probe_loss, wrap_forward
+from ringattn.integrations.parallel_model import ContextParallelModel, Run, backward, probe_loss, wrap_forward
 from ringattn.integrations.same_inputs import require_same_inputs
-from ringattn.integrations.transformers.attention import NAME, register
+from ringattn.integrations.transformers.attention import NAME
 from ringattn.integrations.transformers.batch import IGNORE, KEY, Shard, WholeBatch, targets
 from ringattn.integrations.transformers.forward import sharded_forward
 from ringattn.integrations.transformers.rotary import show_whole_length
@@ -21,7 +21,9 @@ from ringattn.integrations.transformers.support import attention_layers, check_m
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
 
-class TransformersHandle(Handle):
+class TransformersModel(ContextParallelModel):
+    """The model takes this rank's shard of a batch, from `shard_batch`, and returns its tokens' outputs."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._inner: Any = next(m for m in self._model.modules() if isinstance(m, PreTrainedModel))
@@ -38,31 +40,13 @@ class TransformersHandle(Handle):
     def shard_batch(
         self, batch: Mapping[str, Any], *, num_items_in_batch: int | Tensor | None = None
     ) -> dict[str, Any]:
-        """This rank's share of a whole batch, on the mesh's device, for `model(**shard)`.
-
-        Every rank of `mesh` and `dp_mesh` must call it, and those of `mesh` with the same batch.
-        Each tensor of shape `[batch, seq_len, ...]` is sharded. For a causal model `labels` and
-        `shift_labels` both come back shifted. The result's `num_items_in_batch` is what this rank
-        divides its summed token losses by.
-
-        Args:
-            batch: `input_ids` or `inputs_embeds`, and any of `labels`, `attention_mask`,
-                `position_ids` and `cu_seq_lens_q`.
-            num_items_in_batch: For gradient accumulation, the number of labels in the whole step, on
-                all data-parallel ranks: see `count_labels`. By default, those in this batch.
-        """
         return self._shard(batch, num_items_in_batch, self._dp_group)
 
     def count_labels(self, batches: Iterable[Mapping[str, Any]]) -> int:
-        """How many tokens have a loss in these whole batches, on all data-parallel ranks together."""
         labels = (targets(batch, self._shifts) for batch in batches)
-        return _total(sum(int((row != IGNORE).sum()) for row in labels if row is not None), self._dp_group)
+        return _total(sum(int((each != IGNORE).sum()) for each in labels if each is not None), self._dp_group)
 
     def unshard(self, tensor: Tensor, shard: Mapping[str, Any], dim: int = 1) -> Tensor:
-        """A per-token output of `model(**shard)`, whole and in original order, on every rank.
-
-        Differentiable: a loss computed from it alike on every rank gives gradients to be averaged.
-        """
         if KEY not in shard:
             raise ValueError("unshard takes the result of shard_batch, which knows where each token went.")
         return shard[KEY].sharder.unshard(tensor, dim, sum_grad=True).narrow(dim, 0, shard[KEY].seq_len)
@@ -97,7 +81,7 @@ class TransformersHandle(Handle):
         return whole.rest | shard | {"use_cache": False, KEY: state}
 
     def _device(self) -> torch.device:
-        """The mesh's, since offloaded parameters lie elsewhere; but gloo says nothing of the model."""
+        """The mesh's device, since parameters may be offloaded. A gloo mesh may serve a model on any."""
         return (
             self._inner.device if self._group.device_type == "cpu" else torch.device(self._group.device_type)
         )
@@ -108,7 +92,6 @@ class TransformersHandle(Handle):
         return ZigzagSharder if self._is_causal else EquipartitionSharder
 
     def _install(self) -> None:
-        register()
         # The attention function is chosen on the config, which other models may share.
         copies: dict[int, Any] = {}
         for module in self._inner.modules():
@@ -130,9 +113,9 @@ class TransformersHandle(Handle):
         device = self._device()
         inputs = whole.rest | {name: tensor.detach().to(device) for name, tensor in whole.tokens.items()}
         # A padded query may see no key, and there attention implementations differ among themselves.
-        real = inputs["attention_mask"].bool()
+        valid = inputs["attention_mask"].bool()
         for name in inputs.keys() & {"labels", "shift_labels"}:
-            inputs[name] = inputs[name].masked_fill(~real, IGNORE)
+            inputs[name] = inputs[name].masked_fill(~valid, IGNORE)
         has_loss = self._head != "none" and "labels" in inputs and bool((inputs["labels"] != IGNORE).any())
         if batch.get("attention_mask") is None:
             del inputs["attention_mask"]
@@ -141,13 +124,13 @@ class TransformersHandle(Handle):
             with self.disabled():
                 self._inner.config._attn_implementation = "eager"
                 output = self._model(**inputs | {"use_cache": False, "return_dict": True})
-                return backward(output.loss if has_loss else probe_loss(_per_token(output)[real]))
+                return backward(output.loss if has_loss else probe_loss(_per_token(output)[valid]))
 
         def run_sharded() -> Tensor:
             shard = self._shard(inputs, None, Group())
             output = self._model(**shard | {"return_dict": True})
             return backward(
-                output.loss if has_loss else probe_loss(self.unshard(_per_token(output), shard)[real])
+                output.loss if has_loss else probe_loss(self.unshard(_per_token(output), shard)[valid])
             )
 
         return run_whole, run_sharded

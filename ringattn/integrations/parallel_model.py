@@ -1,7 +1,7 @@
-"""What `parallelize` returns, as far as it is the same for every library."""
+"""What `parallelize` returns. Each library of models has a subclass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any
@@ -17,8 +17,10 @@ from ringattn.sharders import Sharder
 
 Run = Callable[[], Tensor]
 
+_TRANSFORMERS_ONLY = "{} is for transformers models. A diffusers model takes and returns whole tensors."
 
-class Handle(ABC):
+
+class ContextParallelModel(ABC):
     """Building one checks the model and changes nothing; `_install` changes it."""
 
     def __init__(
@@ -29,6 +31,7 @@ class Handle(ABC):
         options: dict[str, Any],
         sharder: Callable[..., Sharder] | None,
     ) -> None:
+        # This only checks the model. `_install` changes it, once all ranks have passed the checks.
         self._group, self._dp_group = Group.of(mesh), Group.of(dp_mesh)
         ranks, dp_ranks = (
             {r for axis in g.axes for r in axis.members} for g in (self._group, self._dp_group)
@@ -49,6 +52,17 @@ class Handle(ABC):
                 "The model is already context-parallel. Call parallelize once, and keep its result."
             )
         self._model, self._mesh, self._options, self._sharder = model, mesh, options, sharder
+
+    def shard_batch(
+        self, batch: Mapping[str, Any], *, num_items_in_batch: int | Tensor | None = None
+    ) -> dict[str, Any]:
+        raise TypeError(_TRANSFORMERS_ONLY.format("shard_batch"))
+
+    def count_labels(self, batches: Iterable[Mapping[str, Any]]) -> int:
+        raise TypeError(_TRANSFORMERS_ONLY.format("count_labels"))
+
+    def unshard(self, tensor: Tensor, shard: Mapping[str, Any], dim: int = 1) -> Tensor:
+        raise TypeError(_TRANSFORMERS_ONLY.format("unshard"))
 
     def sampler(self, dataset: Dataset, **options: Any) -> DistributedSampler:
         """A `DistributedSampler` over `dp_mesh`: a context-parallel group gets the same samples."""
@@ -101,8 +115,8 @@ class Handle(ABC):
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *args: Any) -> None:
     """Make `module.forward(...)` call `wrapper(*args, forward, ...)`.
 
-    Not a hook, because PEFT calls `forward` directly. Not a closure, so that a deep copy of the
-    module runs its own weights.
+    A hook would be skipped, because PEFT calls `forward` directly. A closure would make a deep copy
+    of the module run the original's weights, and could not be pickled.
     """
     forward = update_wrapper(partial(wrapper, *args, module.forward), module.forward)
     vars(forward)["ringattn"] = True
