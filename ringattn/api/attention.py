@@ -92,9 +92,11 @@ def attention(  # type: ignore[misc]
         score = score - alibi_slope * |i - j| + additive attn_mask
         out_i = softmax over the visible j (and the head's sink) times v_j
 
-    A row that sees no key gives zeros and zero gradients.
+    A query that sees no key gives zeros and zero gradients.
 
     Args:
+        query, key, value: This rank's shards, by default `[batch, heads, tokens, head size]`. For GQA,
+            the number of key and value heads divides the number of query heads.
         sharder: How the queries are sharded, with their documents and padding. None is one device.
         is_causal: Only j <= i is visible.
         scale: By default `head_size ** -0.5`.
@@ -102,15 +104,32 @@ def attention(  # type: ignore[misc]
         attn_mask: Boolean (true is visible) or additive, broadcastable to
             `[batch, heads, local queries, all keys in original order]`. It may require grad.
         window_size: `(left, right)`: only i - left <= j <= i + right is visible; -1 is unbounded.
+        softcap: A cap on the scores, above 0.
         alibi_slopes: `[heads]` or `[batch, heads]`.
         sinks: `[heads]` logits that take a share of the softmax and have no value. They may require grad.
         mask_mod, score_mod: FlexAttention's callbacks, given indices in the whole sequence.
         kv_sharder: For cross-attention, how keys and values are sharded.
         align: With unequal lengths, "bottom_right" adds key length minus query length to i.
-        strategy: "ring", "allgather", "ulysses", "hybrid" (on a 2-D mesh) or "auto".
-        kernel: A name, a `Kernel`, or a function `f(q, k, v, *, is_causal, scale)`.
+        strategy: "ring" (Ring Attention), "allgather", "ulysses", "hybrid" (on a 2-D mesh) or "auto".
+        kernel: The local attention: a name, a `Kernel`, or a function `f(q, k, v, *, is_causal, scale)`.
         layout: "bhsd", "bshd", "sbhd" or "thd". The output has the same.
-        return_lse: Also return the natural-log log-sum-exp, `[batch, heads, local queries]`.
+        return_lse: Also return the log-sum-exp (LSE) of each query's scores.
+
+    Returns:
+        This rank's shard of the output. With `return_lse`, `(out, lse)`, where `lse` is a natural
+        logarithm of shape `[batch, heads, local queries]`, in float32 or wider.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: The shapes do not fit the sharder, the kernel cannot take the call, or the ranks
+            disagree. On a sharder's first call, every rank raises if one does.
+
+    Example:
+        q, k, v = (torch.randn(1, heads, 100, 32, device=device) for heads in (8, 2, 2))
+        sharder = ringattn.ZigzagSharder(mesh, 100)
+        shards = [sharder.shard(tensor, dim=2) for tensor in (q, k, v)]
+        out = ringattn.attention(*shards, sharder, is_causal=True)
+        assert out.shape == (1, 8, sharder.local_len, 32)
     """
     try:
         prepared = prepare(

@@ -32,9 +32,27 @@ def list_kernels(
     ragged: bool = False,
     backward: bool = True,
 ) -> list[KernelFit]:
-    """Each kernel's fit to long sequences of this configuration, on this machine.
+    """Say which kernels can run long sequences of this configuration on this machine, and why not.
 
-    `options` names the score modifiers in use, and `ragged` stands for documents, padding or a window.
+    Args:
+        device: By default the GPU, if there is one.
+        dtype: The dtype of query, key and value.
+        head_size: The head size of query and key.
+        value_size: The value's head size, if it differs.
+        options: The score modifiers in use, such as "softcap", "attn_mask" and "dropout".
+        ragged: Whether there are packed documents, padding or a sliding window.
+        backward: Whether gradients are needed.
+
+    Returns:
+        A named tuple for each kernel: its `name`, whether it `fits`, the `reason` if it does not, and
+        whether it is `chosen` by `kernel="auto"`.
+
+    Raises:
+        ValueError: An option is unknown, a head size is below 1, or the device is missing.
+
+    Example:
+        for fit in ringattn.list_kernels(dtype=torch.float32, head_size=32, options=["softcap"]):
+            print(fit.name, fit.reason or "fits")
     """
     options = tuple(options)
     if unknown := [option for option in options if option not in OPTIONS]:
@@ -57,7 +75,25 @@ def list_kernels(
 
 
 def explain(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None = None, **options: Any) -> str:
-    """The strategy and kernel that `attention` takes for these arguments, and why. It never communicates."""
+    """Say which strategy and kernel `attention` would take for these arguments, and why.
+
+    It never communicates, so one rank may call it alone.
+
+    Args:
+        query, key, value, sharder: As for `attention`.
+        options: Any keywords of `attention`.
+
+    Returns:
+        Text to print: the strategies' predicted times and traffic, and each kernel's fit.
+
+    Raises:
+        TypeError, ValueError: `attention` would refuse these arguments on this rank.
+
+    Example:
+        sharder = ringattn.ZigzagSharder(mesh, 4096)
+        q, k, v = torch.randn(3, 1, 8, sharder.local_len, 64, device=device)
+        print(ringattn.explain(q, k, v, sharder, is_causal=True))
+    """
     bound = inspect.signature(attention).bind(query, key, value, sharder, **options)
     bound.apply_defaults()
     tensors, settings, objects, _ = prepare(*bound.args, **bound.kwargs)

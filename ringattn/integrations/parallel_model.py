@@ -21,7 +21,20 @@ _TRANSFORMERS_ONLY = "{} is for transformers models. A diffusers model takes and
 
 
 class ContextParallelModel(ABC):
-    """Building one checks the model and changes nothing; `_install` changes it."""
+    """What `parallelize` returns: the operations that a training loop needs around the model.
+
+    It is not a module, and only `parallelize` builds one. A diffusers model takes and returns whole
+    tensors, so `shard_batch`, `count_labels` and `unshard` are for transformers models only.
+
+    Example:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        config = LlamaConfig(vocab_size=100, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        model = LlamaForCausalLM(config).to(device)
+        cp: ringattn.ContextParallelModel = ringattn.parallelize(model, mesh)
+        ids = torch.randint(100, (2, 37))
+        batch = {"input_ids": ids, "labels": ids}
+    """
 
     def __init__(
         self,
@@ -56,26 +69,116 @@ class ContextParallelModel(ABC):
     def shard_batch(
         self, batch: Mapping[str, Any], *, num_items_in_batch: int | Tensor | None = None
     ) -> dict[str, Any]:
+        """Take this rank's shard of a whole batch.
+
+        Every rank of `mesh` and `dp_mesh` must call it, and those of `mesh` with the same batch.
+        Each tensor of shape `[batch, seq_len, ...]` is sharded.
+
+        Args:
+            batch: `input_ids` or `inputs_embeds`, and any of `labels`, `attention_mask`,
+                `position_ids` and `cu_seq_lens_q`.
+            num_items_in_batch: For gradient accumulation, the number of labels in the whole step, on
+                all data-parallel ranks: see `count_labels`. By default, those in this batch.
+
+        Returns:
+            Keywords for `model(**shard)`, on the mesh's device. For a causal model `labels` and
+            `shift_labels` are both shifted. `num_items_in_batch` is what this rank divides its summed
+            token losses by.
+
+        Raises:
+            ValueError: The batch is malformed or holds a cache, or the ranks' batches differ.
+            TypeError: The batch is not a mapping of tensors, or the model is a diffusers model.
+
+        Example:
+            model(**cp.shard_batch(batch)).loss.backward()
+        """
         raise TypeError(_TRANSFORMERS_ONLY.format("shard_batch"))
 
     def count_labels(self, batches: Iterable[Mapping[str, Any]]) -> int:
+        """Count the tokens that have a loss, for gradient accumulation. Every rank must call it.
+
+        Args:
+            batches: The whole batches of one optimizer step on this rank.
+
+        Returns:
+            The count on all data-parallel ranks together.
+
+        Raises:
+            TypeError: The model is a diffusers model.
+
+        Example:
+            batches = [batch, batch]
+            labels = cp.count_labels(batches)
+            for each in batches:
+                model(**cp.shard_batch(each, num_items_in_batch=labels)).loss.backward()
+        """
         raise TypeError(_TRANSFORMERS_ONLY.format("count_labels"))
 
     def unshard(self, tensor: Tensor, shard: Mapping[str, Any], dim: int = 1) -> Tensor:
+        """Gather a per-token output of the model. Every rank of `mesh` must call it.
+
+        It is differentiable: a loss computed from it alike on every rank gives gradients to be averaged.
+
+        Args:
+            tensor: This rank's output, such as logits or hidden states.
+            shard: The result of `shard_batch` that the model was given.
+            dim: The tensor's sequence dimension.
+
+        Returns:
+            The whole tensor in original order, on every rank.
+
+        Raises:
+            ValueError: `shard` did not come from `shard_batch`, or the tensor's length does not fit it.
+            TypeError: The model is a diffusers model.
+
+        Example:
+            shard = cp.shard_batch(batch)
+            assert cp.unshard(model(**shard).logits, shard).shape == (2, 37, 100)
+        """
         raise TypeError(_TRANSFORMERS_ONLY.format("unshard"))
 
     def sampler(self, dataset: Dataset, **options: Any) -> DistributedSampler:
-        """A `DistributedSampler` over `dp_mesh`: a context-parallel group gets the same samples."""
+        """A sampler that gives the ranks of a context-parallel group the same samples.
+
+        Args:
+            dataset: A dataset with a length.
+            options: Keywords of `DistributedSampler`, such as `shuffle` and `seed`.
+
+        Returns:
+            A `DistributedSampler` over `dp_mesh`.
+
+        Example:
+            data = [{"input_ids": sample, "labels": sample} for sample in ids]
+            loader = torch.utils.data.DataLoader(data, batch_size=2, sampler=cp.sampler(data))
+        """
         return DistributedSampler(dataset, self._dp_group.size, self._dp_group.rank, **options)
 
     def global_loss(self, loss: Tensor) -> Tensor:
-        """The mean of a loss over all ranks, detached: the figure to log."""
+        """The loss to log. Every rank of `mesh` and `dp_mesh` must call it.
+
+        Args:
+            loss: This rank's loss.
+
+        Returns:
+            The mean over all ranks, detached and in float32.
+
+        Example:
+            print(cp.global_loss(model(**cp.shard_batch(batch)).loss).item())
+        """
         total = self._dp_group.all_reduce(self._group.all_reduce(loss.detach().float()))
         return total / (self._group.size * self._dp_group.size)
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        """Inside, the model is its ordinary self and takes whole batches: for `generate`."""
+        """Switch context parallelism off for a while, as for `generate`.
+
+        Returns:
+            A context manager, inside which the model takes whole batches and runs on this rank alone.
+
+        Example:
+            with cp.disabled():
+                print(model.generate(ids[:1, :5].to(device), max_new_tokens=3))
+        """
         was_enabled = self._switch(False)
         try:
             yield
@@ -85,7 +188,7 @@ class ContextParallelModel(ABC):
     def verify(self, batch: Mapping[str, Any], *, tolerance: float | None = None) -> dict[str, float]:
         """Compare the loss and gradients with the unsharded model's, on a batch that fits one device.
 
-        Dropout is off during the comparison, and existing gradients are kept.
+        Every rank must call it. Dropout is off during the comparison, and existing gradients are kept.
 
         Args:
             batch: The model's keyword arguments, whole.
@@ -96,6 +199,9 @@ class ContextParallelModel(ABC):
 
         Raises:
             ValueError: They are too large; the message names the worst parameter.
+
+        Example:
+            assert cp.verify(batch)["gradients"] < 1e-4
         """
         whole, sharded = self._runs(batch)
         return compare_runs(self._model, whole, sharded, self._group, self._dp_group, tolerance)

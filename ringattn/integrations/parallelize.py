@@ -19,21 +19,35 @@ def parallelize(
     kernel: Any = "auto",
     sharder: Callable[..., Sharder] | None = None,
 ) -> ContextParallelModel:
-    """Make a transformers or diffusers model context-parallel, in place, and return its handle.
+    """Make a transformers or diffusers model context-parallel, in place.
 
     The mean over all ranks of the loss, and of the gradients, is the one-process result, so DDP and
     FSDP2 over all data- and context-parallel ranks need no scaling. State-dict keys don't change.
 
     Args:
         model: The model, or a wrapper around it such as a `PeftModel`.
-        mesh: The ranks that share a sequence.
+        mesh: The ranks that share a sequence. They must all call it.
         dp_mesh: The ranks that hold different batches.
-        strategy, kernel: As for `ringattn.attention`.
+        strategy, kernel: As for `attention`.
         sharder: A sharder class, or a function with its signature. By default each batch gets
             the one that suits it.
 
+    Returns:
+        A `ContextParallelModel`, which shards batches and gathers outputs. Go on calling `model` itself.
+
     Raises:
-        ValueError: The model cannot be made exact; the message names the layer.
+        TypeError: It is not a transformers or diffusers model.
+        ValueError: The model cannot be made exact, and the message names the layer; or it is already
+            context-parallel; or the meshes overlap.
+
+    Example:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        config = LlamaConfig(vocab_size=100, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        model = LlamaForCausalLM(config).to(device)
+        cp = ringattn.parallelize(model, mesh)
+        ids = torch.randint(100, (2, 37))
+        model(**cp.shard_batch({"input_ids": ids, "labels": ids})).loss.backward()
     """
     group, error = Group.of(mesh), None
     try:

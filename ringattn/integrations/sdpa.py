@@ -25,13 +25,27 @@ _SDPA = (F.scaled_dot_product_attention, _OPERATOR, _OPERATOR.default)
 def context_parallel(
     sharder: Sharder, *, kv_sharder: Sharder | None = None, strategy: str = "auto", kernel: Any = "auto"
 ) -> Iterator[None]:
-    """Inside, `scaled_dot_product_attention` and `nn.MultiheadAttention` take shards and run across the mesh.
+    """Run `scaled_dot_product_attention` and `nn.MultiheadAttention` across the mesh, on shards.
 
     Checkpoints made inside recompute the same way, whenever backward runs. Regions nest, and the
-    innermost decides. The arguments are as for `ringattn.attention`.
+    innermost decides.
+
+    Args:
+        sharder, kv_sharder, strategy, kernel: As for `attention`.
+
+    Returns:
+        A context manager.
 
     Raises:
-        RuntimeError: No attention was rerouted, so the model's own must have seen one shard only.
+        TypeError, ValueError: The sharder, strategy or kernel is not valid.
+        RuntimeError: No attention was rerouted, so the model's own must have seen one shard only; or
+            attention ran inside an autograd function that defines `setup_context`.
+
+    Example:
+        sharder = ringattn.ZigzagSharder(mesh, 100)
+        q, k, v = torch.randn(3, 1, 4, sharder.local_len, 32, device=device)
+        with ringattn.context_parallel(sharder):
+            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     """
     if not isinstance(sharder, Sharder):
         raise TypeError(

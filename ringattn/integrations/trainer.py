@@ -17,10 +17,31 @@ _AVERAGING = (DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
 
 
 class ContextParallelTrainer(Trainer):
-    """Takes `Trainer`'s arguments, and `cp`, the result of `ringattn.parallelize`.
+    """The Hugging Face `Trainer`, for a model that went through `parallelize`.
 
-    `per_device_train_batch_size` is the batch of one context-parallel group. Evaluation is not
+    `per_device_train_batch_size` is the batch size of one context-parallel group. Evaluation is not
     sharded: each rank takes whole sequences of its own.
+
+    Args:
+        cp: What `parallelize` returned for the model.
+        args, kwargs: The arguments of `Trainer`.
+
+    Raises:
+        TypeError: `cp` is not `parallelize`'s result for a transformers model.
+        ValueError: `cp` belongs to another model, its meshes do not cover the Trainer's ranks, or
+            `label_smoothing_factor` or `compute_loss_func` is set.
+
+    Example:
+        from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
+
+        from ringattn.integrations.trainer import ContextParallelTrainer
+
+        config = LlamaConfig(vocab_size=100, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        model = LlamaForCausalLM(config)
+        data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, (8, 37))]
+        training = TrainingArguments("run", max_steps=1, save_strategy="no", use_cpu=device == "cpu")
+        cp = ringattn.parallelize(model, mesh)
+        ContextParallelTrainer(model, training, train_dataset=data, cp=cp).train()
     """
 
     def __init__(self, *args: Any, cp: ContextParallelModel, **kwargs: Any) -> None:

@@ -25,24 +25,32 @@ OPTIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Support:
-    """A kernel's declaration. ringattn never hands a kernel anything outside it.
+    """What a kernel can do. ringattn never hands a kernel anything outside this declaration.
 
-    Attributes:
+    Args:
         devices: Device types.
         capabilities: The lowest and highest major CUDA compute capability.
+        dtypes: The dtypes of query, key and value.
         head_sizes: The head sizes it takes; None for any.
         value_size: Whether the value's head size may differ from the key's.
-        grouped_heads: Whether it takes fewer key heads than query heads. If not, they are repeated.
+        grouped_heads: Whether it takes GQA: fewer key heads than query heads. If not, they are repeated.
         masks: What one call can express. Every mask runs on every kernel, cut into such calls:
             "causal" is a whole rectangle or a causal square, "varlen" many windowed sequences, and
             "blocks" anything. The last two are for built-in kernels.
-        options: The score modifiers it applies, from `OPTIONS`. "softcap" arrives as a keyword of
-            `forward` and `backward`; the others reach only "blocks" kernels.
-        lse: Whether it returns the log-sum-exp, without which partial outputs cannot be merged.
+        options: The score modifiers it applies. "softcap" arrives as a keyword of `forward` and
+            `backward`; the others reach only "blocks" kernels.
+        backward: Whether it has a backward.
+        lse: Whether it returns the log-sum-exp (LSE), without which partial outputs cannot be merged.
         deterministic: Whether it repeats bit for bit under `torch.use_deterministic_algorithms`.
         approximate: Whether it computes in less precision than its inputs'. `kernel="auto"` never takes it.
         tflops: Its rough speed. `kernel="auto"` never takes a kernel that gives none.
         call_seconds: The rough fixed cost of a forward and a backward call.
+
+    Raises:
+        ValueError: `masks` is unknown, or one of `options` would never reach the kernel.
+
+    Example:
+        supports = ringattn.Support(devices=("cuda",), dtypes=(torch.bfloat16,), head_sizes=(64, 128))
     """
 
     devices: tuple[str, ...] = ("cpu", "cuda")
@@ -93,6 +101,31 @@ class Kernel:
 
     Subclass it, set `name` and `supports`, and write `forward` and `backward`. Neither may change
     its inputs. `ringattn.testing.check_kernel` holds a kernel to this contract.
+
+    Attributes:
+        name: What `register_kernel` and error messages call it.
+        supports: A `Support`, which says what it can be given.
+
+    Example:
+        def scores(q, k, is_causal, scale):
+            s = q @ k.mT * scale
+            return s + torch.full_like(s, -torch.inf).triu(1) if is_causal else s
+
+        class Dense(ringattn.Kernel):
+            name = "dense"
+            supports = ringattn.Support(dtypes=(torch.float32,))
+
+            def forward(self, q, k, v, *, is_causal, scale):
+                s = scores(q, k, is_causal, scale)
+                return s.softmax(3) @ v, s.logsumexp(3)
+
+            def backward(self, grad_out, q, k, v, out, lse, *, is_causal, scale):
+                p = (scores(q, k, is_causal, scale) - lse.unsqueeze(3)).exp()
+                ds = p * (grad_out @ v.mT - (grad_out * out).sum(3, keepdim=True)) * scale
+                return ds @ k, ds.mT @ q, p.mT @ grad_out
+
+        q, k, v = torch.randn(3, 1, 4, 100, 32, device=device)
+        out = ringattn.attention(q, k, v, kernel=Dense())
     """
 
     name: str = "custom"
@@ -102,21 +135,57 @@ class Kernel:
     _any_stream = False  # Whether two of its calls may run at once, each on the stream that was current.
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        """`forward(q, k, v, *, is_causal, scale)` gives the output and its natural-log log-sum-exp.
+        """`forward(q, k, v, *, is_causal, scale)`: attend to these keys, which may be only some of all.
 
-        The latter is `[batch, heads, queries]`, in float32 or wider. Causal is aligned top-left.
+        Args:
+            args: `q`, `k` and `v`. Every query sees at least one key.
+            kwargs: `is_causal`, which is aligned top-left, and `scale`. Also `softcap`, if it is
+                declared and in use.
+
+        Returns:
+            The output and its natural-log LSE, `[batch, heads, queries]`, in float32 or wider. The LSE
+            is None if `supports.lse` is false.
+
+        Raises:
+            NotImplementedError: The subclass does not define it.
+
+        Example:
+            out, lse = Dense().forward(q, k, v, is_causal=True, scale=32**-0.5)
         """
         raise NotImplementedError
 
     def backward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """`backward(grad_out, q, k, v, out, lse, *, is_causal, scale)` gives dq, dk and dv.
+        """`backward(grad_out, q, k, v, out, lse, *, is_causal, scale)`: the gradients through these keys.
 
-        `out` and `lse` are merged over all keys, of which `k` and `v` may be only some.
+        Args:
+            args: `grad_out`, `q`, `k`, `v`, `out` and `lse`. The last two are merged over all keys, of
+                which `k` and `v` may be only some.
+            kwargs: As for `forward`.
+
+        Returns:
+            dq, dk and dv.
+
+        Raises:
+            NotImplementedError: The subclass does not define it.
+
+        Example:
+            out, lse = Dense().forward(q, k, v, is_causal=True, scale=0.2)
+            dq, dk, dv = Dense().backward(torch.ones_like(out), q, k, v, out, lse, is_causal=True, scale=0.2)
         """
         raise NotImplementedError
 
     def load(self) -> None:
-        """Import what the kernel needs. Any exception only makes the kernel unavailable."""
+        """Import what the kernel needs, before its first use. Any exception only makes it unavailable.
+
+        Example:
+            class Optional(Dense):
+                def load(self):
+                    import einops
+
+                    self.rearrange = einops.rearrange
+
+            out = ringattn.attention(q, k, v, kernel=Optional())
+        """
 
     def current(self) -> "Kernel":
         """Asked on every call. A kernel that follows outside state gives one object for each state."""

@@ -49,7 +49,24 @@ class Verdict(NamedTuple):
 
 
 def register_kernel(kernel: Kernel) -> None:
-    """Make a kernel available by its name. `"auto"` considers it if it declares its `tflops`."""
+    """Make a kernel available by its name. `"auto"` considers it if it declares its `tflops`.
+
+    Register it on every rank, before the first call of `attention`.
+
+    Args:
+        kernel: A `Kernel`, or any object with its `forward` and `backward`.
+
+    Raises:
+        TypeError: It is a class, or lacks one of the methods.
+        ValueError: Its name is "auto" or a built-in kernel's.
+
+    Example:
+        kernel = ringattn.kernels.configure("math", tile=128)
+        kernel.name = "small_tiles"
+        ringattn.register_kernel(kernel)
+        q, k, v = torch.randn(3, 1, 4, 100, 32, device=device)
+        out = ringattn.attention(q, k, v, kernel="small_tiles")
+    """
     if isinstance(kernel, type) or not _has_methods(kernel):
         raise TypeError(f"register_kernel takes an object with forward and backward; got {kernel!r}.")
     kernel = _object(kernel)
@@ -59,7 +76,24 @@ def register_kernel(kernel: Kernel) -> None:
 
 
 def configure(name: str, /, **settings: Any) -> Kernel:
-    """A built-in kernel with settings of its own, to pass as `kernel=`. Make it once, and reuse it."""
+    """A built-in kernel with settings of its own. Make it once, and reuse it.
+
+    Args:
+        name: A built-in kernel's name, as `list_kernels` gives it.
+        settings: That kernel's settings, such as `tile` for "math" or `kernel_options` for "flex".
+
+    Returns:
+        A kernel to pass as `kernel=`.
+
+    Raises:
+        ValueError: No built-in kernel has this name.
+        TypeError: The kernel has no such setting.
+
+    Example:
+        small_tiles = ringattn.kernels.configure("math", tile=128)
+        q, k, v = torch.randn(3, 1, 4, 100, 32, device=device)
+        out = ringattn.attention(q, k, v, kernel=small_tiles)
+    """
     if name not in BUILT_IN:
         raise ValueError(f"name is {name!r}; expected one of {', '.join(map(repr, BUILT_IN))}.")
     adapter = getattr(import_module(f"ringattn.kernels.adapters.{name}"), BUILT_IN[name])
@@ -72,7 +106,26 @@ def configure(name: str, /, **settings: Any) -> Kernel:
 
 
 def use_kernel(kernel: KernelLike) -> AbstractContextManager[None]:
-    """Within this context, `kernel="auto"` means this kernel. Backward and recomputation keep it."""
+    """Set what `kernel="auto"` means, for code that you cannot edit.
+
+    Backward and checkpointed recomputation keep the forward's kernel, also after the context exits.
+    Contexts nest, and each thread has its own.
+
+    Args:
+        kernel: Any `kernel` of `attention`.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: No kernel has this name.
+        TypeError: It is not a name, a kernel object or a function.
+
+    Example:
+        q, k, v = torch.randn(3, 1, 4, 100, 32, device=device)
+        with ringattn.use_kernel("math"):
+            out = ringattn.attention(q, k, v, is_causal=True)
+    """
     check_kernel_argument(kernel)
     return _override.set(kernel)
 

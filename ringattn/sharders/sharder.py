@@ -32,18 +32,32 @@ class Options(TypedDict, total=False):
 class Sharder:
     """An immutable description of one batch's sequence, and of which rank holds which token.
 
-    Building one is cheap and does not communicate. Use a subclass, or `Sharder.from_ranges`.
+    Building one is cheap and does not communicate. Use a subclass, or `Sharder.from_ranges`: they
+    all take these arguments.
 
     Args:
         mesh: A 1-D `DeviceMesh`, a `ProcessGroup`, a 2-D `DeviceMesh` of shape (ring, Ulysses),
             or None for one device.
         seq_len: The whole sequence's length.
-        cu_seqlens: Boundaries of packed documents, `[0, ..., seq_len]`, or one such list a batch row.
-        padding_mask: `[batch, seq_len]`, true for real tokens.
+        cu_seqlens: Boundaries of packed documents, `[0, ..., seq_len]`, or one such list for each sample.
+        padding_mask: `[batch, seq_len]`, true for valid tokens.
         replicated: How many tokens at the start and at the end every rank holds.
         link_speed: GB/s between ranks in each direction, for `strategy="auto"`; on a 2-D mesh, one
             figure or one a dimension. By default 300 within a machine and 40 between machines.
         check_every_call: Compare the ranks' arguments on every call, not only on the first.
+
+    Attributes:
+        seq_len, local_len: The number of tokens in the whole sequence, and on this rank.
+        indices: `[local_len]`: each local token's index in the whole sequence.
+        position_ids: `[1 or batch, local_len]`: as `indices`, but restarting at each document.
+
+    Raises:
+        TypeError: `Sharder` itself is called, or an argument is unknown or has the wrong type.
+        ValueError: The documents, padding or replicated tokens do not fit `seq_len`.
+
+    Example:
+        sharder = ringattn.ZigzagSharder(mesh, 100, cu_seqlens=[0, 70, 100])
+        assert sharder.position_ids.shape == (1, sharder.local_len)
     """
 
     seq_len: int
@@ -67,9 +81,23 @@ class Sharder:
 
     @staticmethod
     def from_ranges(mesh: Mesh, ranges: Iterable[Iterable[Range]], **options: Unpack[Options]) -> "Sharder":
-        """Any placement: each rank's (start, stop) token ranges, in the order it holds them.
+        """A sharder with any placement of tokens.
 
-        The ranges leave out replicated tokens. On a 2-D mesh, list the ranks row by row.
+        Args:
+            mesh: As for `Sharder`.
+            ranges: For each rank, its `(start, stop)` token ranges, in the order that it holds them. They
+                leave out replicated tokens. On a 2-D mesh, list the ranks in row-major order.
+            options: The keywords of `Sharder`.
+
+        Returns:
+            A sharder whose sequence ends after the last range and any replicated tokens.
+
+        Raises:
+            ValueError: There is not one entry for each rank, or the ranges overlap or leave a gap.
+            TypeError: An argument is unknown or has the wrong type.
+
+        Example:
+            uneven = ringattn.Sharder.from_ranges(mesh, [[(0, 70)], [(70, 100)]])
         """
         group = Group.of(mesh)
         prefix, suffix = replicated_counts(options.get("replicated", (0, 0)))
@@ -79,7 +107,23 @@ class Sharder:
         return sharder
 
     def shard(self, tensor: Tensor, dim: int) -> Tensor:
-        """This rank's tokens of a whole tensor. Differentiable; no communication."""
+        """Take this rank's tokens from a whole tensor. It is differentiable and does not communicate.
+
+        Args:
+            tensor: A tensor of any dtype, the same on every rank.
+            dim: Its sequence dimension.
+
+        Returns:
+            A copy with `local_len` tokens along `dim`, in the order of `indices`.
+
+        Raises:
+            ValueError: `dim` is out of range, or does not have `seq_len` tokens.
+            TypeError: `tensor` is not a tensor.
+
+        Example:
+            tokens = torch.arange(100, device=device)
+            assert torch.equal(sharder.shard(tokens, dim=0), sharder.indices)
+        """
         dim = _checked_dim(tensor, dim)
         if tensor.shape[dim] != self.seq_len:
             raise ValueError(
@@ -94,11 +138,26 @@ class Sharder:
         return tensor.index_select(dim, index)
 
     def unshard(self, tensor: Tensor, dim: int, *, sum_grad: bool = False) -> Tensor:
-        """The whole tensor in original order, on every rank.
+        """Gather the ranks' shards. Every rank of the mesh must call it.
 
         Every rank then computes the same loss. Backward takes this rank's slice, so parameter
-        gradients must be summed over ranks; with `sum_grad=True` they must be averaged, as DDP
-        and FSDP2 do.
+        gradients must be summed over ranks.
+
+        Args:
+            tensor: This rank's shard.
+            dim: Its sequence dimension.
+            sum_grad: Sum the ranks' gradients in backward. Parameter gradients must then be averaged
+                over ranks, as DDP and FSDP2 do.
+
+        Returns:
+            The whole tensor in original order, on every rank.
+
+        Raises:
+            ValueError: `dim` does not have `local_len` tokens, or the ranks' arguments disagree.
+            TypeError: An argument has the wrong type.
+
+        Example:
+            assert torch.equal(sharder.unshard(sharder.indices, dim=0), torch.arange(100, device=device))
         """
         dims = None
         try:
@@ -196,14 +255,39 @@ class Sharder:
 
 
 class EquipartitionSharder(Sharder):
-    """Rank r holds chunk r of W. The least traffic for sliding windows."""
+    """Contiguous shards: rank r of W holds chunk r. It sends the least for sliding windows.
+
+    Args:
+        mesh, seq_len: As for `Sharder`.
+        options: The keywords of `Sharder`.
+
+    Raises:
+        TypeError, ValueError: As for `Sharder`.
+
+    Example:
+        sharder = ringattn.EquipartitionSharder(mesh, 8)
+        assert sharder.indices.tolist() in ([0, 1, 2, 3], [4, 5, 6, 7])
+    """
 
     def __init__(self, mesh: Mesh, seq_len: int, **options: Unpack[Options]) -> None:
         self._build_by_rule(mesh, seq_len, placements.equipartition, options)
 
 
 class ZigzagSharder(Sharder):
-    """Rank r holds chunks r and 2W-1-r of 2W, of the sequence or of each document. Balances causal work."""
+    """Rank r of W holds chunks r and 2W-1-r of 2W, as in Megatron. It balances causal attention.
+
+    Args:
+        mesh, seq_len: As for `Sharder`.
+        per_document: Split each packed document this way, instead of the whole sequence.
+        options: The keywords of `Sharder`.
+
+    Raises:
+        TypeError, ValueError: As for `Sharder`.
+
+    Example:
+        sharder = ringattn.ZigzagSharder(mesh, 8)
+        assert sharder.indices.tolist() in ([0, 1, 6, 7], [2, 3, 4, 5])
+    """
 
     def __init__(
         self, mesh: Mesh, seq_len: int, *, per_document: bool = False, **options: Unpack[Options]
@@ -213,7 +297,21 @@ class ZigzagSharder(Sharder):
 
 
 class BalancedSharder(Sharder):
-    """Keeps short documents whole and splits long ones: equal tokens, nearly equal work, little traffic."""
+    """For packed documents: it keeps short ones whole and splits long ones.
+
+    The ranks' token counts differ by at most one, their work is nearly equal, and little is sent.
+
+    Args:
+        mesh, seq_len: As for `Sharder`.
+        options: The keywords of `Sharder`.
+
+    Raises:
+        TypeError, ValueError: As for `Sharder`.
+
+    Example:
+        sharder = ringattn.BalancedSharder(mesh, 100, cu_seqlens=[0, 70, 75, 100])
+        assert sharder.local_len == 50
+    """
 
     def __init__(self, mesh: Mesh, seq_len: int, **options: Unpack[Options]) -> None:
         self._build_by_rule(mesh, seq_len, balanced, options)
@@ -227,7 +325,23 @@ class BalancedSharder(Sharder):
         padding_mask: Any = None,
         replicated: tuple[int, int] = (0, 0),
     ) -> list[list[Range]]:
-        """Every rank's ranges, for `Sharder.from_ranges`. Needs no mesh, so a data loader can call it."""
+        """Compute the balanced placement without a mesh, as in a data loader's worker.
+
+        Args:
+            ranks: The number of ranks.
+            seq_len, cu_seqlens, padding_mask, replicated: As for `Sharder`.
+
+        Returns:
+            Each rank's `(start, stop)` token ranges, for `Sharder.from_ranges`.
+
+        Raises:
+            TypeError, ValueError: As for `Sharder`, or `ranks` is below 1.
+
+        Example:
+            ranges = ringattn.BalancedSharder.ranges(2, 100, cu_seqlens=[0, 70, 75, 100])
+            same = ringattn.Sharder.from_ranges(mesh, ranges, cu_seqlens=[0, 70, 75, 100])
+            assert torch.equal(same.indices, sharder.indices)
+        """
         if integer(ranks, "ranks") < 1:
             raise ValueError(f"ranks is {ranks}; expected at least 1.")
         return balanced(describe(seq_len, cu_seqlens, padding_mask, replicated).sequence, ranks)

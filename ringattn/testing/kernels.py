@@ -15,15 +15,25 @@ def check_kernel(
     dtype: torch.dtype | None = None,
     head_size: int = 128,
 ) -> None:
-    """Run a kernel (a name, an object or a function) on small problems, against float64 results.
+    """Run a kernel on small problems, and compare it with float64 results. It needs no process group.
 
-    It checks the output, the log-sum-exp's base, shape and dtype, causal alignment, empty rows,
-    strides, backward from a merged log-sum-exp, that one's gradient, and that no input changes.
-    It needs no process group. By default it runs in bfloat16 on a GPU, and else in float32.
+    It checks the output, the LSE's base, shape and dtype, causal alignment, queries that see no key,
+    strides, backward from a merged LSE, the LSE's gradient, and that no input changes.
+
+    Args:
+        kernel: A name, a kernel object or a function.
+        device: By default the GPU, if there is one.
+        dtype: By default bfloat16 on a GPU, and float32 elsewhere.
+        head_size: The head size of query, key and value.
 
     Raises:
-        AssertionError: On the first fault, which it names.
-        ValueError: If the kernel is unavailable, or declares that it does not take this configuration.
+        AssertionError: The kernel breaks the contract; the message names the first check that failed.
+        ValueError: The kernel is unavailable, or declares that it does not take this configuration.
+
+    Example:
+        from ringattn.testing import check_kernel
+
+        check_kernel("math", dtype=torch.float32, head_size=32)
     """
     device = usable_device(device)
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)

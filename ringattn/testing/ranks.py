@@ -32,15 +32,33 @@ _AFTER_FAILURE = 3.0  # Seconds for the other ranks to finish once one has faile
 def run_on_ranks(
     function: Callable[..., Any], world_size: int, *args: Any, timeout: float = 180.0
 ) -> list[Any]:
-    """Call `function(mesh, *args)` on each rank of a 1-D mesh, and return the ranks' results.
+    """Call `function(mesh, *args)` on each rank of a 1-D mesh, from an ordinary process.
 
     The ranks are started on first use and reused. They use NCCL if there is a GPU, sharing it if
     there are too few, and otherwise gloo. Under `torchrun` with `world_size` processes, those are
-    the ranks. The function must be importable, and its arguments and result picklable.
+    the ranks. A script must call it under `if __name__ == "__main__":`.
+
+    Args:
+        function: A function that the ranks can import. Its result must be picklable.
+        world_size: The number of ranks.
+        args: Further arguments, which must be picklable.
+        timeout: How many seconds the ranks may take.
+
+    Returns:
+        The ranks' results, in rank order.
 
     Raises:
-        RuntimeError: If a rank raises or dies.
-        TimeoutError: If a rank hangs.
+        RuntimeError: A rank raised or died; the message has its traceback.
+        TimeoutError: A rank hung; the message has its stack.
+        ValueError: `world_size` is below 1.
+
+    Example:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        from ringattn.testing import run_on_ranks
+
+        if __name__ == "__main__":
+            assert run_on_ranks(DeviceMesh.get_local_rank, 2) == [0, 1]
     """
     if not dist.is_torchelastic_launched():
         return _run_in_pool(function, world_size, args, timeout)

@@ -30,11 +30,28 @@ def reference(
     dropout_factor: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """`ringattn.attention` on whole `[batch, heads, tokens, size]` tensors. Differentiable.
+    """The definition of `attention`: dense, differentiable, in float64 and on one device.
 
-    Documents and padding are the queries'. They are the keys' too, unless the lengths differ, a
-    `kv_` argument is given or `cross` is true. `dropout_factor` multiplies the probabilities.
-    Callbacks are given index tensors that broadcast against each other.
+    Args:
+        query, key, value: Whole tensors, `[batch, heads, tokens, head size]`.
+        is_causal, scale, attn_mask, window_size, softcap, alibi_slopes, sinks, align: As for `attention`.
+        mask_mod, score_mod: As for `attention`, but given index tensors that broadcast against each other.
+        cu_seqlens, padding_mask: The queries' documents and padding, as for `Sharder`. They are the keys'
+            too, unless the lengths differ, a `kv_` argument is given or `cross` is true.
+        kv_cu_seqlens, kv_padding_mask: The keys' documents and padding.
+        cross: Treat the keys as another sequence, even if it has the queries' length.
+        dropout_factor: A tensor that multiplies the probabilities.
+        return_lse: Also return the LSE.
+
+    Returns:
+        The output in float64, or `(out, lse)`.
+
+    Example:
+        from ringattn.testing import reference
+
+        q, k, v = torch.randn(3, 1, 4, 100, 32, device=device)
+        out = ringattn.attention(q, k, v, window_size=(7, 0), kernel="math")
+        torch.testing.assert_close(out, reference(q, k, v, window_size=(7, 0)).float())
     """
     if not (
         cross or query.shape[2] != key.shape[2] or kv_cu_seqlens is not None or kv_padding_mask is not None
