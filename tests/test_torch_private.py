@@ -229,7 +229,9 @@ def test_compiled_recomputation_keeps_the_kernel(compiled):
         y = run(torch.randn(1, 2, 8, 16, requires_grad=True))
     with ringattn.use_kernel("sage"):  # It would raise, having no backward.
         y.sum().backward()
-    assert calls.count(True) >= 2  # The recomputation, and the kernel's backward.
+    # The kernel's backward calls it once. So does recomputation, which torch 2.11's compiler leaves out.
+    recomputes = compiled != "around" or torch.__version__ >= "2.13"
+    assert calls.count(True) >= 1 + recomputes
 
 
 def test_sdpa_priority_follows_sdpa_kernel():
