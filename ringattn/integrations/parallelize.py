@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ringattn.comm import Group, Mesh, agree
-from ringattn.integrations.handle import Handle
+from ringattn.integrations.parallel_model import ContextParallelModel
 from ringattn.sharders import Sharder
 
 
@@ -18,44 +18,58 @@ def parallelize(
     strategy: str = "auto",
     kernel: Any = "auto",
     sharder: Callable[..., Sharder] | None = None,
-) -> Any:
-    """Make a transformers or diffusers model context-parallel, in place, and return its handle.
+) -> ContextParallelModel:
+    """Make a transformers or diffusers model context-parallel, in place.
 
     The mean over all ranks of the loss, and of the gradients, is the one-process result, so DDP and
     FSDP2 over all data- and context-parallel ranks need no scaling. State-dict keys don't change.
 
     Args:
         model: The model, or a wrapper around it such as a `PeftModel`.
-        mesh: The ranks that share a sequence.
+        mesh: The ranks that share a sequence. They must all call it.
         dp_mesh: The ranks that hold different batches.
-        strategy, kernel: As for `ringattn.attention`.
+        strategy, kernel: As for `attention`.
         sharder: A sharder class, or a function with its signature. By default each batch gets
             the one that suits it.
 
+    Returns:
+        A `ContextParallelModel`, which shards batches and gathers outputs. Go on calling `model` itself.
+
     Raises:
-        ValueError: The model cannot be made exact; the message names the layer.
+        TypeError: It is not a transformers or diffusers model.
+        ValueError: The model cannot be made exact, and the message names the layer; or it is already
+            context-parallel; or the meshes overlap.
+
+    Example:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        config = LlamaConfig(vocab_size=100, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        model = LlamaForCausalLM(config).to(device)
+        cp = ringattn.parallelize(model, mesh)
+        ids = torch.randint(100, (2, 37))
+        model(**cp.shard_batch({"input_ids": ids, "labels": ids})).loss.backward()
     """
     group, error = Group.of(mesh), None
     try:
-        handle = _handle_for(model)(model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder)
+        cp = _class_for(model)(model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder)
     except (TypeError, ValueError) as caught:
         error = caught
     agree(group, {"the model": type(model).__name__}, error)
-    handle._install()
-    return handle
+    cp._install()
+    return cp
 
 
-def _handle_for(model: nn.Module) -> type[Handle]:
+def _class_for(model: nn.Module) -> type[ContextParallelModel]:
     for module in model.modules() if isinstance(model, nn.Module) else ():
         bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__}
         if ("transformers", "PreTrainedModel") in bases:
-            from ringattn.integrations.transformers.handle import TransformersHandle
+            from ringattn.integrations.transformers.model import TransformersModel
 
-            return TransformersHandle
+            return TransformersModel
         if ("diffusers", "ModelMixin") in bases:
-            from ringattn.integrations.diffusers.handle import DiffusersHandle
+            from ringattn.integrations.diffusers.model import DiffusersModel
 
-            return DiffusersHandle
+            return DiffusersModel
     raise TypeError(
         f"parallelize takes a transformers or diffusers model; got {type(model).__name__}. For a diffusers "
         "pipeline pass its transformer; for any other model use ringattn.context_parallel or "

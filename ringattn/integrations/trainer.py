@@ -10,20 +10,42 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from ringattn.integrations.transformers.handle import TransformersHandle
+from ringattn.integrations.parallel_model import ContextParallelModel
+from ringattn.integrations.transformers.model import TransformersModel
 
 _AVERAGING = (DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
 
 
 class ContextParallelTrainer(Trainer):
-    """Takes `Trainer`'s arguments, and `cp`, the result of `ringattn.parallelize`.
+    """The Hugging Face `Trainer`, for a model that went through `parallelize`.
 
-    `per_device_train_batch_size` is the batch of one context-parallel group. Evaluation is not
+    `per_device_train_batch_size` is the batch size of one context-parallel group. Evaluation is not
     sharded: each rank takes whole sequences of its own.
+
+    Args:
+        cp: What `parallelize` returned for the model.
+        args, kwargs: The arguments of `Trainer`.
+
+    Raises:
+        TypeError: `cp` is not `parallelize`'s result for a transformers model.
+        ValueError: `cp` belongs to another model, its meshes do not cover the Trainer's ranks, or
+            `label_smoothing_factor` or `compute_loss_func` is set.
+
+    Example:
+        from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
+
+        from ringattn.integrations.trainer import ContextParallelTrainer
+
+        config = LlamaConfig(vocab_size=100, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        model = LlamaForCausalLM(config)
+        data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, (8, 37))]
+        training = TrainingArguments("run", max_steps=1, save_strategy="no", use_cpu=device == "cpu")
+        cp = ringattn.parallelize(model, mesh)
+        ContextParallelTrainer(model, training, train_dataset=data, cp=cp).train()
     """
 
-    def __init__(self, *args: Any, cp: TransformersHandle, **kwargs: Any) -> None:
-        if not isinstance(cp, TransformersHandle):
+    def __init__(self, *args: Any, cp: ContextParallelModel, **kwargs: Any) -> None:
+        if not isinstance(cp, TransformersModel):
             raise TypeError(f"cp must be what ringattn.parallelize returned for the model; got {cp!r}.")
         self.cp = cp
         super().__init__(*args, **kwargs)
@@ -40,16 +62,17 @@ class ContextParallelTrainer(Trainer):
                 f"averages gradients over {self.args.world_size}. Pass the other ranks to parallelize as "
                 "dp_mesh."
             )
-        self.model_accepts_loss_kwargs = True  # Or the Trainer divides by the accumulation steps again.
+        # Without this, the Trainer would divide the loss by the accumulation steps a second time.
+        self.model_accepts_loss_kwargs = True
 
     def get_train_dataloader(self) -> DataLoader:
         loader = super().get_train_dataloader()
         if self.args.world_size == 1:
             return loader
-        for dealer in (loader.batch_sampler, loader.dataset):
-            if isinstance(dealer, BatchSamplerShard | IterableDatasetShard) and not dealer.split_batches:
-                # It deals batches to every rank; make it deal them to every group.
-                dealer.num_processes, dealer.process_index = self.cp._dp_group.size, self.cp._dp_group.rank
+        for source in (loader.batch_sampler, loader.dataset):
+            if isinstance(source, BatchSamplerShard | IterableDatasetShard) and not source.split_batches:
+                # accelerate gives each rank its own batch. Make it give one to each context-parallel group.
+                source.num_processes, source.process_index = self.cp._dp_group.size, self.cp._dp_group.rank
                 return loader
         raise ValueError(
             "This data loader cannot give a context-parallel group the same batch. Use "

@@ -14,13 +14,17 @@ from datetime import timedelta
 from functools import cache
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-Outcome = tuple[bool, Any]  # A result, or a traceback.
+
+class Outcome(NamedTuple):
+    ok: bool
+    value: Any  # The function's result, or a traceback.
+
 
 _AFTER_FAILURE = 3.0  # Seconds for the other ranks to finish once one has failed.
 
@@ -28,15 +32,33 @@ _AFTER_FAILURE = 3.0  # Seconds for the other ranks to finish once one has faile
 def run_on_ranks(
     function: Callable[..., Any], world_size: int, *args: Any, timeout: float = 180.0
 ) -> list[Any]:
-    """Call `function(mesh, *args)` on each rank of a 1-D mesh, and return the ranks' results.
+    """Call `function(mesh, *args)` on each rank of a 1-D mesh, from an ordinary process.
 
     The ranks are started on first use and reused. They use NCCL if there is a GPU, sharing it if
     there are too few, and otherwise gloo. Under `torchrun` with `world_size` processes, those are
-    the ranks. The function must be importable, and its arguments and result picklable.
+    the ranks. A script must call it under `if __name__ == "__main__":`.
+
+    Args:
+        function: A function that the ranks can import. Its result must be picklable.
+        world_size: The number of ranks.
+        args: Further arguments, which must be picklable.
+        timeout: How many seconds the ranks may take.
+
+    Returns:
+        The ranks' results, in rank order.
 
     Raises:
-        RuntimeError: If a rank raises or dies.
-        TimeoutError: If a rank hangs.
+        RuntimeError: A rank raised or died; the message has its traceback.
+        TimeoutError: A rank hung; the message has its stack.
+        ValueError: `world_size` is below 1.
+
+    Example:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        from ringattn.testing import run_on_ranks
+
+        if __name__ == "__main__":
+            assert run_on_ranks(DeviceMesh.get_local_rank, 2) == [0, 1]
     """
     if not dist.is_torchelastic_launched():
         return _run_in_pool(function, world_size, args, timeout)
@@ -87,11 +109,11 @@ class _Pool:
         self._folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, size, self._folder.name))
+            parent_end, child_end = context.Pipe()
+            process = context.Process(target=_serve, args=(child_end, rank, size, self._folder.name))
             process.start()
-            theirs.close()
-            self.pipes.append(ours)
+            child_end.close()
+            self.pipes.append(parent_end)
             self.processes.append(process)
 
     def run(self, task: bytes, timeout: float) -> list[Outcome | None]:
@@ -108,8 +130,8 @@ class _Pool:
                 try:
                     outcomes[pipe] = pickle.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
-                    outcomes[pipe] = False, "The process died."
-                if not outcomes[pipe][0]:
+                    outcomes[pipe] = Outcome(False, "The process died.")
+                if not outcomes[pipe].ok:
                     deadline = min(deadline, time.monotonic() + _AFTER_FAILURE)
         return [outcomes.get(pipe) for pipe in self.pipes]
 
@@ -142,7 +164,7 @@ def _run_in_pool(function: Callable[..., Any], size: int, args: tuple[Any, ...],
     pool = _pools.pop(size, None) or _Pool(size)
     try:
         outcomes = pool.run(task, timeout)
-        if None in outcomes and all(ok for ok, _ in filter(None, outcomes)):
+        if None in outcomes and all(outcome.ok for outcome in filter(None, outcomes)):
             hung = [rank for rank, outcome in enumerate(outcomes) if outcome is None]
             raise TimeoutError(
                 f"{_name(function)} hung on ranks {hung} for {timeout:g} s. "
@@ -216,18 +238,18 @@ def _terminal() -> int:
 
 def _attempt(function: Callable[..., Any], *args: Any) -> Outcome:
     try:
-        return True, function(*args)
-    except BaseException:  # pytest's own failures are no `Exception`.
-        return False, traceback.format_exc()
+        return Outcome(True, function(*args))
+    except BaseException:  # pytest's own failures do not derive from `Exception`.
+        return Outcome(False, traceback.format_exc())
 
 
 def _results(function: Callable[..., Any], outcomes: list[Outcome | None]) -> list[Any]:
-    failed = {rank: outcome[1] for rank, outcome in enumerate(outcomes) if outcome and not outcome[0]}
+    failed = {rank: outcome.value for rank, outcome in enumerate(outcomes) if outcome and not outcome.ok}
     if failed:
         texts = {text: rank for rank, text in reversed(failed.items())}
         details = "\n".join(f"Rank {rank}:\n{text}" for text, rank in list(reversed(texts.items()))[:3])
         raise RuntimeError(f"{_name(function)} failed on ranks {list(failed)}.\n{details}")
-    return [outcome[1] for outcome in outcomes if outcome]
+    return [outcome.value for outcome in outcomes if outcome]
 
 
 def _name(function: Callable[..., Any]) -> str:
