@@ -20,9 +20,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import ringattn
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
-from ringattn.strategies.choice import Links, choose
-from ringattn.strategies.job import Job
-from ringattn.strategies.passes import Heads, Passes
+from ringattn.strategies.choice import choose
+from ringattn.strategies.job import Heads, Job, Links
+from ringattn.strategies.passes import schedules
 
 MIXED, SHORT = (256, 32_768), (128, 4_096)
 HEADS = Heads(batch=1, heads=32, key_heads=8, head_size=128, value_size=128, dtype=torch.bfloat16)
@@ -61,7 +61,7 @@ def milliseconds(mesh: DeviceMesh, kind: str, boundaries: list[int]) -> float:
     plan = Plan(Mask(sharding.sequence, sharding.sequence, CAUSAL), sharding.placement, sharding.placement)
     links = Links((plan.size,), (300e9,))
     strategy, tuning, _ = choose("auto", plan, HEADS, links)
-    Passes(strategy, Job(plan, sharding.group.rank, *links, tuning), HEADS).schedules()
+    list(schedules(strategy, Job(plan, HEADS, links, sharding.group.rank, tuning)))
     return (time.process_time() - start) * 1e3
 
 

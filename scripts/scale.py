@@ -14,7 +14,7 @@ from ringattn.plan.sequence import Mask, Sequence
 from ringattn.plan.steps import Plan
 from ringattn.sharders.placements import split_ring_shards, zigzag
 from ringattn.strategies import choice, cost
-from ringattn.strategies.passes import Heads
+from ringattn.strategies.job import Heads, Links
 
 HEADS = Heads(batch=1, heads=32, key_heads=8, head_size=128, value_size=128, dtype=torch.bfloat16)
 NODE, WITHIN, BETWEEN = 8, 300e9, 40e9
@@ -33,9 +33,9 @@ def predictions() -> None:
         for tokens in (M, 4 * M, 16 * M):
             plan = causal_plan(tokens, ranks)
             ideal = fmean(plan.pairs) * HEADS.flops_per_pair / cost.FLOPS
-            grid = choice.Links((ranks // NODE, NODE), (BETWEEN, WITHIN))
+            grid = Links((ranks // NODE, NODE), (BETWEEN, WITHIN))
             hybrid = choice.estimate("hybrid", causal_plan(tokens, ranks, NODE), HEADS, grid)
-            flat = choice.estimates(plan, HEADS, choice.Links((ranks,), (BETWEEN,)))
+            flat = choice.estimates(plan, HEADS, Links((ranks,), (BETWEEN,)))
             shares = [f"{ideal / e.price.seconds:.0%}" for e in (*flat, hybrid)]
             print(f"| {ranks} | {tokens // M}M | {ideal:.3g} | {' | '.join(shares)} |")
 
@@ -46,9 +46,7 @@ def errors(paths: list[str]) -> None:
     found = []
     for row in (row for suite in suites if "dense" in suite for row in suite["dense"]["rows"]):
         plan = causal_plan(row["seq_len"], row["world"])
-        for estimate in choice.estimates(
-            plan, HEADS, choice.Links((row["world"],), (float(row["link"]) * 1e9,))
-        ):
+        for estimate in choice.estimates(plan, HEADS, Links((row["world"],), (float(row["link"]) * 1e9,))):
             if row["contender"] == f"ringattn: {estimate.strategy}" and "ms" in row:
                 found.append(estimate.price.seconds * 1e3 / row["ms"] - 1)
     spread = f"{min(found):+.0%} to {max(found):+.0%}"

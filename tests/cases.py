@@ -1,7 +1,6 @@
 """One description of an attention problem, run through ringattn and through the reference."""
 
 import inspect
-from collections import OrderedDict
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, wraps
@@ -248,7 +247,7 @@ def tuned(**changes):
         chosen = choose(*arguments)
         return chosen._replace(tuning=chosen.tuning._replace(**changes))
 
-    calls = _calls_by_tuning.setdefault(tuple(sorted(changes.items())), OrderedDict())
+    calls = _calls_by_tuning.setdefault(tuple(sorted(changes.items())), {})
     with patch.object(choice, "choose", overruled), patch.object(call_cache, "_calls", calls):
         yield
 

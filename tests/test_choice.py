@@ -9,6 +9,7 @@ from ringattn.kernels import registry
 from ringattn.sharders import placements
 from ringattn.sharders.balanced import balanced
 from ringattn.strategies import choice
+from ringattn.strategies.job import Links
 from scripts.planning import HEADS, SHORT
 from tests.cases import leaves, on_ranks, random_qkv
 from tests.kernels.samples import declared
@@ -18,7 +19,7 @@ either_link = pytest.mark.parametrize("speed", [300e9, 40e9])
 
 
 def links(speed, ranks=8):
-    return choice.Links((ranks,), (speed,))
+    return Links((ranks,), (speed,))
 
 
 @either_link

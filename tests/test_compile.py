@@ -1,5 +1,6 @@
 """`torch.compile` takes a block that calls attention as one graph, and keeps it for new sharders."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -197,6 +198,28 @@ def test_one_ranks_mistake_raises_on_every_rank(mesh, fullgraph):
     with pytest.raises(ValueError, match="On rank 1: align is 'middle'"):
         fast(*qkv, sharder, "middle" if wrong else "top_left")
     assert_same_as_eager(fast, attend, qkv, sharder, "top_left")
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+@on_ranks(2)
+def test_a_checkpointed_graph_outlives_its_sharder(mesh, strategy):
+    def layer(q, k, v, sharder):
+        return ringattn.attention(q.cos(), k, v, sharder, strategy=strategy).sin()
+
+    fast, _ = compiled(lambda *arguments: checkpoint(layer, *arguments, use_reentrant=False))
+    whole, sharder = leaves(random_qkv(12)), ringattn.ZigzagSharder(mesh, 12)
+    shards = leaves(whole, sharder)
+    out = fast(*shards, ringattn.ZigzagSharder(mesh, 12))
+    gc.collect()
+    assert_shards_equal(sharder, with_gradients(out, shards), with_gradients(layer(*whole, None), whole))
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+@on_ranks(2)
+def test_saved_tensors_may_be_copied(mesh, strategy):
+    fast, sharder = compiled(block)[0], ringattn.ZigzagSharder(mesh, 12)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        assert_same_as_eager(fast, block, random_qkv(12), sharder, strategy)
 
 
 def test_without_a_sharder_under_autocast_and_without_grad():

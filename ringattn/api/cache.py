@@ -1,6 +1,5 @@
 """Find the `Call` for some arguments, and have the ranks compare them when they must."""
 
-from collections import OrderedDict
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +15,7 @@ from ringattn.sharders.describe import describe
 from ringattn.sharders.sharding import Sharding
 
 _CALLS_CACHED = 32
-_calls: OrderedDict[Any, Call] = OrderedDict()  # By value, with the least recently used first.
+_calls: dict[Any, Call] = {}  # By value, with the least recently used first.
 
 
 def resolve(
@@ -76,11 +75,10 @@ def _cached(
         torch.are_deterministic_algorithms_enabled(),
         registry.generation(),
     )
-    call = _calls[key] = _calls.pop(key, None) or Call(
-        inputs, queries, keys, config, callbacks, saves_received
-    )
+    cached = _calls.pop(key, None)
+    call = _calls[key] = cached or Call(inputs, queries, keys, config, callbacks, saves_received)
     if len(_calls) > _CALLS_CACHED:
-        _calls.popitem(last=False)
+        del _calls[next(iter(_calls))]
     return call
 
 

@@ -1,6 +1,7 @@
 """A call, planned once and reused by every layer, and every batch, that makes an equal one."""
 
 import logging
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -18,11 +19,11 @@ from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
 from ringattn.runtime.executor import Executor, Program
-from ringattn.runtime.schedule import Attend, Buffer
+from ringattn.runtime.schedule import Attend, Buffer, Operands, Schedule
 from ringattn.sharders.sharding import Sharding
 from ringattn.strategies import choice
-from ringattn.strategies.job import Job
-from ringattn.strategies.passes import Heads, Passes
+from ringattn.strategies.job import Heads, Job, Links
+from ringattn.strategies.passes import schedules
 from ringattn.tensors import accum_dtype, are_disjoint, is_aligned, upload
 
 logger = logging.getLogger("ringattn")
@@ -47,73 +48,56 @@ class Call:
         self.config, self.batch, self.dtype, self.device = config, len(q), q.dtype, q.device
         self.requested = callbacks.kernel  # Held, because the cache knows it by its id.
         mask = Mask(queries.sequence, keys.sequence, config.window, config.align == "bottom_right")
-        self.plan = Plan(mask, queries.placement, keys.placement)
-        self.heads = Heads(len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype)
-        self.links = choice.Links(queries.group.shape, tuple(speed * 1e9 for speed in queries.link_speed))
-
+        heads = Heads(len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype)
+        self._flattens = mask.samples > 1
+        bias, learns_mask = inputs.attn_mask, config.needs_gradient("attn_mask")
         # A learned bias that is the same for every key gets its gradient here, from the results.
-        learned = inputs.attn_mask if config.needs_gradient("attn_mask") else None
-        self._shifts_rows = (
-            learned is not None and not callbacks.score_mod and learned.shape[-1:] in ((), (1,))
-        )
-        one_mask_row = shapes.has_one_row(inputs.attn_mask, queries)
+        is_shift = bias is not None and not callbacks.score_mod and bias.shape[-1:] in ((), (1,))
+        self._shifts_rows = learns_mask and is_shift
+        one_mask_row = shapes.has_one_row(bias, queries)
         self._mask_rows = 1 if one_mask_row else q.shape[2]
         # Backward then starts from this rank's shards and results, and forward saves nothing else.
         from_shards = not saves_received or self._shifts_rows
-        job = Job(
-            self.plan,
+        self.job = Job(
+            Plan(mask, queries.placement, keys.placement),
+            heads,
+            Links(queries.group.shape, tuple(speed * 1e9 for speed in queries.link_speed)),
             queries.group.rank,
-            *self.links,
-            axis=0 if len(self.links.shape) == 1 else None,
+            saves=config.gradients > 0 and not from_shards,
             has_sinks=inputs.sinks is not None,
             returns_lse=config.return_lse or from_shards,
             has_lse_gradient=config.return_lse,
+            mask=None if bias is None else _buffer_for(self._mask(bias)),
             one_mask_row=one_mask_row,
-            saves=config.gradients > 0 and not from_shards,
+            learns_mask=learns_mask and not is_shift,
         )
-        mask_buffer = None if inputs.attn_mask is None else _buffer_for(self._mask(inputs.attn_mask))
-
-        def write_schedules(has_lse: bool) -> None:
-            self.choice = choice.choose(config.strategy, self.plan, self.heads, self.links, has_lse)
-            tuned, learns_mask = (
-                job._replace(tuning=self.choice.tuning),
-                learned is not None and not self._shifts_rows,
-            )
-            self.schedules = Passes(
-                self.choice.strategy, tuned, self.heads, mask_buffer, learns_mask
-            ).schedules()
 
         # The strategy comes first, since small steps want a kernel that is cheap to call.
-        write_schedules(has_lse=True)
-        self.problem = shapes.problem(inputs, queries, keys, config, callbacks, mask, len(self._attentions()))
+        attentions = self._choose_strategy(has_lse=True)
+        self.problem = shapes.problem(inputs, queries, keys, config, callbacks, self.job, len(attentions))
         self.kernel = registry.choose(callbacks.kernel or "auto", self.problem)
         self._executor = Executor(self.kernel, q.device)
         if not self.kernel.supports.lse:
-            write_schedules(has_lse=False)
-            self._check_nothing_merges(inputs)
-        forward, backward = self.schedules
-        self.saved_names = [name for name in forward.outputs if name not in ("out", "lse")]
-        self._saves_shards = "q" in backward.inputs
+            self._check_nothing_merges(self._choose_strategy(has_lse=False)[0])
+        outputs = self.forward_schedule.outputs
+        self.saved_names = [name for name in outputs if name not in Operands._fields]
+        self._saves_shards = "q" in outputs
 
         self._padded = [_padded(sharding, q.device) for sharding in (queries, keys)]
-        valid = [
-            upload(s.valid, q.device) if s.has_holes and s.valid is not None else None
-            for s in (queries, keys)
-        ]
         scale = q.shape[3] ** -0.5 if config.scale is None else config.scale
         # Kernels take the largest score before scaling it, so the sign goes into the query.
         self._sign = int(np.sign(scale))
         self._fixed_modifiers = Modifiers(
             abs(scale) or 1.0,
             softcap=config.softcap,
-            valid_queries=valid[0],
-            valid_keys=valid[1],
+            valid_queries=_holes(queries, q.device),
+            valid_keys=_holes(keys, q.device),
             dropout_p=config.dropout_p,
             first_head=config.first_head,
         )
         logger.info(
             "%d tokens on %d ranks: strategy %s with %s, because %s; kernel %s",
-            *(mask.queries.length, self.plan.size, *self.choice, self.kernel.name),
+            *(mask.queries.length, queries.group.size, *self.choice, self.kernel.name),
         )
 
     def forward(
@@ -150,9 +134,7 @@ class Call:
         if modifiers.sinks is not None and self.config.needs_gradient("sinks"):
             modifiers = modifiers._replace(sinks_grad=torch.zeros_like(modifiers.sinks))
         grad_out = _for_kernels(to_bhsd(grad_out, layout), self._padded[0])
-        buffers: dict[str, Any] = dict(
-            zip(self.saved_names, received, strict=True), dout=self._flatten(grad_out)
-        )
+        buffers = dict(zip(self.saved_names, received, strict=True)) | {"dout": self._flatten(grad_out)}
         if self._saves_shards:
             out = to_bhsd(out, layout)
             buffers |= self._buffers(inputs) | {"out": self._flatten(out), "lse": self._flatten(lse)}
@@ -172,15 +154,24 @@ class Call:
         return [dq, dk, dv, _like(mask_grad, inputs.attn_mask), _like(modifiers.sinks_grad, inputs.sinks)]
 
     @cached_property
+    def backward_schedule(self) -> Schedule:
+        return next(self._schedules)
+
+    @cached_property
     def _forward(self) -> Program:
-        return self._executor.prepare(self.schedules[0])
+        return self._executor.prepare(self.forward_schedule)
 
     @cached_property
     def _backward(self) -> Program:
-        return self._executor.prepare(self.schedules[1])
+        return self._executor.prepare(self.backward_schedule)
 
-    def _attentions(self) -> list[Attend]:
-        return [op for op in self.schedules[0].operations if isinstance(op, Attend)]
+    def _choose_strategy(self, has_lse: bool) -> list[Attend]:
+        """Write the forward schedule, and return its attentions."""
+        job = self.job
+        self.choice = choice.choose(self.config.strategy, job.plan, job.heads, job.links, has_lse)
+        self._schedules = schedules(self.choice.strategy, job._replace(tuning=self.choice.tuning))
+        self.forward_schedule = next(self._schedules)
+        return [op for op in self.forward_schedule.operations if isinstance(op, Attend)]
 
     def _buffers(self, inputs: Inputs) -> dict[str, Any]:
         """The inputs as a schedule names them."""
@@ -210,30 +201,25 @@ class Call:
 
     def _flatten(self, tensor: Tensor) -> Tensor:
         """Lay the samples end to end, if their masks differ."""
-        if self.heads.batch == self.batch:
+        if not self._flattens:
             return tensor
         return rearrange(tensor, "b h s ... -> 1 (b s) h ...").transpose(1, 2)
 
     def _unflatten(self, tensor: Tensor) -> Tensor:
-        if self.heads.batch == self.batch:
+        if not self._flattens:
             return tensor
         return tensor[0].unflatten(1, (self.batch, tensor.shape[2] // self.batch)).transpose(0, 1)
 
-    def _check_nothing_merges(self, inputs: Inputs) -> None:
-        mask, strategy = self.plan.mask, self.choice.strategy
-        ring_ranks = {"ulysses": 1, "hybrid": self.links.shape[0] if self.links.shape else 1}.get(
-            strategy, self.plan.size
-        )
+    def _check_nothing_merges(self, local: Attend) -> None:
+        mask, strategy, shape = self.job.plan.mask, self.choice.strategy, self.job.links.shape
+        ring_ranks = math.prod(shape[:-1] if strategy in ("ulysses", "hybrid") else shape)
         keys_stay = mask.keys.all_replicated and not any(mask.queries.replicated)
-        local = self._attentions()[0]
-        if self.config.return_lse or inputs.sinks is not None:
+        if self.config.return_lse or self.job.has_sinks:
             need, hint = "return_lse and sinks need one", "Drop them, or use another kernel."
         elif ring_ranks > 1 and not keys_stay:
             need = f"strategy {strategy!r} merges by one"
             hint = "Use strategy='ulysses' on a 1-D mesh, or another kernel."
-        elif not are_disjoint(
-            [launch.queries for launch in self._executor.launches(local.step, local.mask_rows)]
-        ):
+        elif not are_disjoint([launch.queries for launch in self._executor.launches(local)]):
             need = "this window or alignment takes several calls a query, merged by one"
             hint = "Use another kernel."
         else:
@@ -250,9 +236,13 @@ def _buffer_for(mask: Tensor) -> Buffer:
 
 
 def _padded(sharding: Sharding, device: torch.device) -> Tensor | None:
-    return (
-        None if sharding.valid is None else upload(~sharding.valid[:, None, sharding.indices, None], device)
-    )
+    valid = sharding.valid
+    return None if valid is None else upload(~valid[:, None, sharding.indices, None], device)
+
+
+def _holes(sharding: Sharding, device: torch.device) -> Tensor | None:
+    """Which tokens are valid, if there is padding inside a document. Blocks leave out any other."""
+    return upload(sharding.valid, device) if sharding.has_holes and sharding.valid is not None else None
 
 
 def _for_kernels(tensor: Tensor, padded: Tensor | None) -> Tensor:

@@ -110,14 +110,18 @@ def explain(
     inputs, config, callbacks, _ = prepare(*bound.args, **bound.kwargs)
     queries, keys = (None if s is None else s._sharding for s in (sharder, options.get("kv_sharder")))
     call, _ = resolve(inputs, queries, keys, config, callbacks or Callbacks(), compare=False)
+    plan, heads, links = call.job.plan, call.job.heads, call.job.links
     lines = [f"strategy: {call.choice.strategy}, because {call.choice.reason}"]
-    for strategy, tuning, price, _ in estimates(call.plan, call.heads, call.links) if call.plan.size > 1 else ():
-        sent, cut = price.sent_bytes / 2**20, f"{tuning.head_chunks} head chunk(s)" + ", overlapped" * tuning.overlap
+    for strategy, tuning, price, _ in estimates(plan, heads, links) if plan.size > 1 else ():
+        sent, cut = (
+            price.sent_bytes / 2**20,
+            f"{tuning.head_chunks} head chunk(s)" + ", overlapped" * tuning.overlap,
+        )
         lines.append(f"  {strategy}: predicted {price.seconds * 1e3:.2f} ms, {sent:.1f} MiB sent, {cut}")
     lines.append(f"kernel: {call.kernel.name}")
     lines += [f"  {fit.name}: {fit.reason or 'fits'}" for fit in _fits(call.problem)]
     if schedule:
-        for name, own in zip(("forward", "backward"), call.schedules, strict=True):
+        for name, own in (("forward", call.forward_schedule), ("backward", call.backward_schedule)):
             lines += [f"{name} schedule:", indent(str(own), "  ")]
     return "\n".join(lines)
 

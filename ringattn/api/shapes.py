@@ -8,8 +8,8 @@ from torch import Tensor
 from ringattn._torch.private import outside_operator
 from ringattn.api.arguments import Callbacks, Config, Inputs
 from ringattn.kernels.contract import FLOATS, Problem
-from ringattn.plan.sequence import Mask
 from ringattn.sharders.sharding import Sharding, digest
+from ringattn.strategies.job import Job
 
 
 def check_shapes(inputs: Inputs, queries: Sharding, keys: Sharding, config: Config) -> None:
@@ -148,13 +148,11 @@ def problem(
     keys: Sharding,
     config: Config,
     callbacks: Callbacks,
-    mask: Mask,
+    job: Job,
     steps: int,
 ) -> Problem:
     """What the call asks of a kernel, if a rank's work is cut into so many steps."""
-    batch, heads, _, head_size = inputs.query.shape
-    value_size = inputs.value.shape[3]
-    flops_per_pair = 7.0 * batch // mask.samples * heads * (head_size + value_size)
+    mask, heads = job.plan.mask, job.heads
     asked = {
         "softcap": config.softcap,
         "alibi_slopes": inputs.alibi_slopes is not None,
@@ -168,19 +166,19 @@ def problem(
     tiles = sum(3 * -(-b.queries // (b.high - b.low + 1)) if b.cut_left else 1 for b in mask.blocks)
     keywords = {
         "is_causal": any(b.cut_left or b.cut_right for b in mask.blocks),
-        "scale": config.scale is not None and abs(config.scale**2 * head_size - 1) > 1e-6,
+        "scale": config.scale is not None and abs(config.scale**2 * heads.head_size - 1) > 1e-6,
     }
     ranks = queries.group.size
     return Problem(
         device=inputs.query.device,
         dtype=inputs.query.dtype,
-        head_size=head_size,
-        value_size=value_size,
+        head_size=heads.head_size,
+        value_size=heads.value_size,
         options=tuple(name for name, given in asked.items() if given),
         keywords=tuple(name for name, needed in keywords.items() if needed),
         backward=config.gradients > 0,
         deterministic=torch.are_deterministic_algorithms_enabled(),
-        flops=sum(block.pairs for block in mask.blocks) * flops_per_pair / ranks / steps,
+        flops=sum(block.pairs for block in mask.blocks) * heads.flops_per_pair / ranks / steps,
         tiles=max(1, tiles // ranks),
         ragged=tiles > 1 or queries.valid is not None or keys.valid is not None,
     )

@@ -15,7 +15,7 @@ from ringattn.sharders.balanced import balanced
 from ringattn.sharders.describe import describe
 from ringattn.sharders.sharding import BETWEEN_NODES, WITHIN_NODE
 from ringattn.strategies import choice
-from ringattn.strategies.passes import Heads
+from ringattn.strategies.job import Heads, Links
 
 _SHARDERS = {
     "equipartition": placements.equipartition,
@@ -80,10 +80,10 @@ def run(arguments: argparse.Namespace) -> int:
     for name, plan in plans.items():
         print(f"\n{name}\n{_ranks(plan, heads)}")
     print(f"\nPredicted, not measured: ms of forward and backward on H100s at {a.link_speed:g} GB/s.")
-    print(_times(plans, heads, choice.Links((a.ranks,), (a.link_speed * 1e9,))))
+    print(_times(plans, heads, Links((a.ranks,), (a.link_speed * 1e9,))))
     if a.ulysses_ranks:
         shape = a.ranks // a.ulysses_ranks, a.ulysses_ranks
-        links = choice.Links(shape, (a.ring_link_speed * 1e9, a.link_speed * 1e9))
+        links = Links(shape, (a.ring_link_speed * 1e9, a.link_speed * 1e9))
         print(f"\nPredicted for hybrid on a mesh of shape {shape}, its ring at {a.ring_link_speed:g} GB/s.")
         print(_hybrid(mask, a.sharders, heads, links))
     return 0
@@ -114,7 +114,7 @@ def _shares(work: np.ndarray) -> list[str]:
     return [f"{share:.2f}" for share in work / work.mean()]
 
 
-def _times(plans: dict[str, Plan], heads: Heads, links: choice.Links) -> str:
+def _times(plans: dict[str, Plan], heads: Heads, links: Links) -> str:
     rows = []
     for name, plan in plans.items():
         estimates = choice.estimates(plan, heads, links)
@@ -123,7 +123,7 @@ def _times(plans: dict[str, Plan], heads: Heads, links: choice.Links) -> str:
     return common.table([["sharder", *(e.strategy for e in estimates), '"auto" takes'], *rows])
 
 
-def _hybrid(mask: Mask, sharders: list[str], heads: Heads, links: choice.Links) -> str:
+def _hybrid(mask: Mask, sharders: list[str], heads: Heads, links: Links) -> str:
     rows = [["sharder", "ms", "ring: most work", "MiB sent by rank 0"]]
     ring_ranks, ulysses_ranks = links.shape
     for name in sharders:

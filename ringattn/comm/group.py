@@ -60,9 +60,6 @@ class Group:
             axes.append(Axis(group, members, coordinate[dim], places, int(np.ptp(ranks, dim).max())))
         return Group(axes, mesh.device_type)
 
-    def along(self, dim: int) -> "Group":
-        return Group([self.axes[dim]], self.device_type)
-
     def same_ranks(self, other: "Group") -> bool:
         return [axis.members for axis in self.axes] == [axis.members for axis in other.axes]
 

@@ -15,20 +15,26 @@ _ADVICE = (
 
 
 def require_same_inputs(
-    group: Group, inputs: Mapping[str, Any], error: Exception | None, facts: dict[str, str]
+    group: Group,
+    inputs: Mapping[str, Any],
+    error: Exception | None,
+    facts: dict[str, str],
+    device: torch.device | None,
 ) -> None:
     """Raise on every rank if one has an error, or if their tensors or `facts` differ."""
     if group.size == 1:
         return agree(group, {}, error)
     tensors = {name: value.detach() for name, value in sorted(inputs.items()) if isinstance(value, Tensor)}
     fields = {f"the batch's {name}": _describe(tensor) for name, tensor in tensors.items()}
-    agree(group, {} if error else {"the batch's tensors": str(list(tensors))} | fields | facts, error)
+    agree(group, {} if error else {"the batch's tensors": str(list(tensors))} | fields | facts, error, device)
 
     # Floats may come out of kernels that round differently on each rank, so they need only be close.
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.numel():
             sample = tensor[..., 0] if tensor.dim() > 2 else tensor
-            samples = group.all_gather(sample.flatten().to(group.device_type, torch.float32)).nan_to_num()
+            samples = group.all_gather(
+                sample.flatten().to(group.control_device(device), torch.float32)
+            ).nan_to_num()
             differs = (samples - samples[0]).abs().amax(1) > 0.02 * samples[0].abs().max()
             if ranks := differs.nonzero().flatten().tolist():
                 raise ValueError(

@@ -19,7 +19,7 @@ NO_HEADS = HeadChunk((0, 0), (0, 0))
 
 
 @lru_cache(maxsize=1024)
-def head_chunks(queries: Range, per_key: int, count: int, *, share_keys: bool) -> list[HeadChunk]:
+def head_chunks(queries: Range, per_key: int, count: int, share_keys: bool) -> list[HeadChunk]:
     """Cut a range of query heads into about `count` chunks.
 
     The range may begin or end inside a key head's queries, which then form a chunk of their own.
@@ -46,10 +46,8 @@ def head_chunks(queries: Range, per_key: int, count: int, *, share_keys: bool) -
 
 @lru_cache(maxsize=256)
 def ulysses_chunks(
-    heads: int, key_heads: int, ranks: int, count: int, *, share_keys: bool
+    heads: int, key_heads: int, ranks: int, count: int, share_keys: bool
 ) -> list[list[HeadChunk]]:
     """Every rank's first chunk, then every rank's second, and so on. Some ranks may run out of heads."""
-    by_rank = [
-        head_chunks(own, heads // key_heads, count, share_keys=share_keys) for own in chunks(0, heads, ranks)
-    ]
+    by_rank = [head_chunks(own, heads // key_heads, count, share_keys) for own in chunks(0, heads, ranks)]
     return [[own[i] if i < len(own) else NO_HEADS for own in by_rank] for i in range(max(map(len, by_rank)))]

@@ -146,8 +146,10 @@ class Plan:
     def local_step(self, rank: int) -> Step:
         if (rank, 0) not in self._steps:
             # Replicated queries meet replicated keys on every rank; only the first counts them.
-            blocks = self._blocks(self.queries[rank], self.keys[rank], replicated_pairs=rank == 0)
-            step = Step(self.mask, blocks, _ranges(self.queries[rank]), _ranges(self.keys[rank]))
+            queries, keys = self.queries[rank], self.keys[rank]
+            is_whole = all(piece.start == piece.offset for piece in (*queries, *keys)) and self.size == 1
+            blocks = self.mask.blocks if is_whole else self._blocks(queries, keys, replicated_pairs=rank == 0)
+            step = Step(self.mask, blocks, _ranges(queries), _ranges(keys))
             self._steps[rank, 0] = [step]
         return self._steps[rank, 0][0]
 
@@ -182,7 +184,7 @@ class Plan:
                 reorder = coalesce(piece.span for piece in sorted(_laid_out(keys)))
                 blocks, keys = fewer, sorted(keys)
         others = self.size - 1
-        is_sparse = len(distances) < others or np.count_nonzero(self.traffic) < self.size * others
+        is_sparse = len(distances) < others or int(np.count_nonzero(self.traffic)) < self.size * others
         own = _ranges(self.queries[rank])
         return Step(
             self.mask, blocks, own, keys, coalesce(send), send_counts, receive_counts, reorder, is_sparse

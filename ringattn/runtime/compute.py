@@ -90,7 +90,11 @@ def merge(op: Merge, has_lse: bool) -> Action:
         parts: list[Partial] = []
         for name, first_head, tokens in sources:
             if tokens is None:
-                parts += [Partial(*p[:4], first_head) for p in buffers[name]] if first_head else buffers[name]
+                parts += (
+                    [p._replace(first_head=first_head) for p in buffers[name]]
+                    if first_head
+                    else buffers[name]
+                )
             elif tokens.count:
                 parts.append(Partial(tokens, buffers[name], first_head=first_head))
         if into.heads != into.all_heads:

@@ -7,7 +7,6 @@ Running a schedule is then one loop over those functions.
 from collections.abc import Callable
 from functools import cache, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,12 +36,12 @@ class Executor:
         """A function from the schedule's inputs to its outputs, both by name."""
         return partial(self._run, schedule, [self._prepare(op) for op in schedule.operations])
 
-    def launches(self, step: Step, mask_rows: np.ndarray | None = None) -> list[Launch]:
+    def launches(self, op: ops.Attend) -> list[Launch]:
         """A step's kernel calls, which all head chunks and both passes share."""
-        if step not in self._launches:
-            tables = cache(partial(token_tables, step, mask_rows))
-            self._launches[step] = launches(self.kernel, step.blocks, tables)
-        return self._launches[step]
+        if op.step not in self._launches:
+            tables = cache(partial(token_tables, op.step, op.x.mask.rows if op.x.mask else None))
+            self._launches[op.step] = launches(self.kernel, op.step.blocks, tables)
+        return self._launches[op.step]
 
     def _prepare(self, op: ops.Operation) -> Action:
         match op:
@@ -55,7 +54,7 @@ class Executor:
             case ops.AllReduce():
                 return transfers.all_reduce(op)
             case ops.Attend():
-                return compute.attend(op, self.kernel, self.launches(op.step, op.mask_rows))
+                return compute.attend(op, self.kernel, self.launches(op))
             case ops.Sinks():
                 return compute.sinks(op)
             case ops.Merge():

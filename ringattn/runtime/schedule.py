@@ -4,7 +4,7 @@ It is plain data. Operations name their buffers, and `str` prints one as a line.
 an attention on a side stream, runs in the background until the `Wait` for its results.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,6 +29,7 @@ class Buffer(NamedTuple):
     tokens: int
     size: int | None  # An LSE has no last dimension.
     dtype: torch.dtype
+    rows: np.ndarray | None = None  # For attn_mask, each query's row, if that is not its own position.
 
     def narrow(self, heads: Range) -> "Buffer":
         return Buffer(self.name, self.batch, heads, *self[3:])
@@ -36,7 +37,7 @@ class Buffer(NamedTuple):
     @property
     def first_head(self) -> int:
         """Where `heads` begin in the tensor."""
-        return self.heads[0] - self.all_heads[0]
+        return self.heads[0] - self.all_heads[0] if self.heads[0] < self.heads[1] else 0
 
     @property
     def head_count(self) -> int:
@@ -149,9 +150,8 @@ class Exchange:
     writes = property(lambda self: tuple([transfer.received for transfer in self.transfers]))
 
     def __str__(self) -> str:
-        how = ("send and receive" if self.point_to_point else "all-to-all") + ", blocking" * (
-            not self.in_background
-        )
+        how = "send and receive" if self.point_to_point else "all-to-all"
+        how += "" if self.in_background else ", blocking"
         return f"exchange  {'; '.join(map(str, self.transfers))} ({how})"
 
 
@@ -167,7 +167,6 @@ class Attend:
     step: Step
     x: Operands
     grad: Operands | None = None
-    mask_rows: np.ndarray | None = field(default=None, compare=False)  # Each query's row of `x.mask`.
     stream: int = 0  # 0 is the caller's.
 
     @property
@@ -234,7 +233,7 @@ class AllReduce:
 
     buffer: Buffer
     tokens: TokenIndex
-    axis: int | None  # None is the whole mesh.
+    axes: int  # Along how many of the mesh's first dimensions.
     lse: Buffer | None = None  # To merge by. Without it the total is a sum.
 
     reads = writes = property(lambda self: _names(self.buffer, self.lse))

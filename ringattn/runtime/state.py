@@ -61,7 +61,8 @@ class State:
         Memory that a side stream has allocated is safe to reuse, because each of its actions first
         waits for the main stream, which is where its results are read.
         """
-        assert self._main is not None
+        if self._main is None:
+            return action(self)
         side = _side_stream(self._main, get_ident(), stream)
         side.wait_stream(self._main)
         torch.accelerator.set_stream(side)

@@ -2,6 +2,7 @@
 
 import torch
 
+from ringattn.comm import Group
 from ringattn.comm.transport import Parcel, all_to_all, point_to_point
 from ringattn.plan.ranges import Range
 from ringattn.runtime.schedule import AllReduce, Buffer, Exchange, Pack, Unpack
@@ -63,7 +64,7 @@ def unpack(op: Unpack) -> Action:
 
 def all_reduce(op: AllReduce) -> Action:
     def action(state: State) -> None:
-        group = state.group if op.axis is None else state.group.along(op.axis)
+        group = Group(state.group.axes[: op.axes])
         tensor, tokens = state.read(op.buffer), op.tokens.on(state.device)
         local = tensor.index_select(2, tokens)
         # Nothing is changed in place: these may be the caller's tensors, or views of them.

@@ -5,7 +5,7 @@ reduce-scatters their gradients. Here only the keys that the mask shows are gath
 in chunks of heads, so that later chunks arrive while earlier ones are computed.
 """
 
-from ringattn.runtime.schedule import Operands
+from ringattn.runtime.schedule import Buffer, Operands
 from ringattn.strategies.builder import Builder, pipeline
 from ringattn.strategies.job import Job
 from ringattn.strategies.kv_exchange import Fetched, exchanges
@@ -18,15 +18,16 @@ class AllGather:
         self._exchanges = exchanges(job, job.plan.size)  # One, or none if no rank needs another's keys.
         self._saved: list[Fetched] = []
 
-    def forward(self, build: Builder, x: Operands) -> None:
+    def forward(self, build: Builder, x: Operands) -> list[Buffer | None]:
         job, output = self.job, Output(build, self.job, x)
         gathered = self._gather(build, x)
-        output.add(build.attend(job.local_step, x, job.mask_rows))
+        output.add(build.attend(job.local_step, x))
         for fetched in gathered:
-            output.add(build.attend(fetched.step, fetched.x, job.mask_rows))
+            output.add(build.attend(fetched.step, fetched.x))
         output.finish()
         if job.saves and job.plan.fetches_a_halo:
             self._saved = gathered
+        return [*x, *(buffer for fetched in self._saved for buffer in (fetched.x.k, fetched.x.v))]
 
     def backward(self, build: Builder, x: Operands, grad: Operands) -> None:
         job, totals = self.job, Gradients(build, self.job, x, grad)
@@ -38,7 +39,7 @@ class AllGather:
         partials = (
             (
                 fetched,
-                build.attend_backward(fetched.step, fetched.x, grad.narrow(fetched.chunk), job.mask_rows),
+                build.attend_backward(fetched.step, fetched.x, grad.narrow(fetched.chunk)),
             )
             for fetched in gathered
         )

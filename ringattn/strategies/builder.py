@@ -1,12 +1,9 @@
 """Write a schedule. A strategy says what to do, and the builder adds the waits and the frees."""
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
-import numpy as np
-import torch
+from typing import Any, TypeVar
 
 from ringattn.plan.ranges import Range
 from ringattn.plan.steps import Step
@@ -31,6 +28,7 @@ class Builder:
 
     def __init__(self, overlap: bool = False, numbers: Iterator[int] | None = None) -> None:
         self.operations: list[Operation] = []
+        self.outputs: tuple[str, ...] = ()
         self.lag = int(overlap)  # How many later attentions start before a result is used.
         self.numbers = numbers or itertools.count(1)  # For the names of buffers.
         self._streams = itertools.cycle((1, 2) if overlap else (0,))
@@ -61,18 +59,11 @@ class Builder:
     def name(self, kind: str) -> str:
         return f"{kind}{next(self.numbers)}"
 
-    def like(
-        self,
-        buffer: Buffer,
-        *,
-        heads: Range | None = None,
-        tokens: int | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> Buffer:
-        """A new buffer."""
-        heads, tokens = heads or buffer.heads, buffer.tokens if tokens is None else tokens
-        name = self.name(buffer.name.rstrip("0123456789"))
-        return Buffer(name, buffer.batch, heads, heads, tokens, buffer.size, dtype or buffer.dtype)
+    def like(self, buffer: Buffer, heads: Range | None = None, **changes: Any) -> Buffer:
+        """A new buffer, for the heads that `buffer` uses unless others are given."""
+        heads = heads or buffer.heads
+        new = Buffer(self.name(buffer.name.rstrip("0123456789")), buffer.batch, heads, heads, *buffer[4:])
+        return new._replace(**changes) if changes else new
 
     def exchange(
         self,
@@ -80,7 +71,7 @@ class Builder:
         send_counts: list[int],
         receive_counts: list[int],
         row_size: int,
-        axis: int,
+        axis: int = 0,
         *,
         point_to_point: bool = False,
         with_next: bool = False,
@@ -105,48 +96,42 @@ class Builder:
             self._start_queued()
         return received
 
-    def attend(self, step: Step, x: Operands, mask_rows: np.ndarray | None) -> Buffer:
+    def attend(self, step: Step, x: Operands) -> Buffer:
         """The partial output of the step's blocks."""
         out = self.like(x.out)
-        self._attend(Attend(step, Operands(x.q, x.k, x.v, out, None, x.mask), None, mask_rows))
+        self._attend(Attend(step, Operands(x.q, x.k, x.v, out, None, x.mask)))
         return out
 
-    def attend_backward(
-        self, step: Step, x: Operands, grad: Operands, mask_rows: np.ndarray | None
-    ) -> Operands:
+    def attend_backward(self, step: Step, x: Operands, grad: Operands) -> Operands:
         """`grad`, with the partial gradients of the step's queries, keys and values."""
+        dq = self.like(grad.q)
         dk, dv = self.like(grad.k, tokens=x.k.tokens), self.like(grad.v, tokens=x.k.tokens)
-        grad = Operands(self.like(grad.q), dk, dv, grad.out, grad.lse, grad.mask)
-        self._attend(Attend(step, x, grad, mask_rows))
+        grad = Operands(dq, dk, dv, grad.out, grad.lse, grad.mask)
+        self._attend(Attend(step, x, grad))
         return grad
 
-    def complete(self, outputs: Iterable[str]) -> None:
+    def complete(self, *outputs: Buffer | None) -> None:
         """Add whatever is still deferred, in the order that these results need it."""
+        self.outputs = tuple(dict.fromkeys(buffer.name for buffer in outputs if buffer))
         self._start_queued()
-        for name in (*outputs, *self._deferred):
+        for name in (*self.outputs, *self._deferred):
             self._complete(name)
 
-    def inputs(self) -> tuple[str, ...]:
-        """The buffers that are read before anything has written them."""
-        written: set[str] = set()
-        found: dict[str, None] = {}
-        for op in self.operations:
-            found.update((name, None) for name in op.reads if name not in written)
-            written.update(op.writes)
-        return tuple(found)
-
-    def schedule(self, outputs: tuple[str, ...]) -> Schedule:
-        """The operations, with each buffer but the outputs freed after its last use."""
+    def schedule(self) -> Schedule:
+        """The operations, with every buffer that is no output freed after its last use."""
+        inputs: list[str] = []
+        last_use: dict[str, int] = {}
+        for i, op in enumerate(self.operations):
+            inputs += [name for name in op.reads if name not in last_use]
+            last_use.update(dict.fromkeys((*op.reads, *op.writes), i))
+        inputs += [name for name in self.outputs if last_use.pop(name, None) is None]
+        dead = defaultdict(list)
+        for name, i in last_use.items():
+            dead[i].append(name)
         operations: list[Operation] = []
-        used_later = set(outputs)
-        for op in reversed(self.operations):
-            if dead := tuple(
-                dict.fromkeys(name for name in (*op.reads, *op.writes) if name not in used_later)
-            ):
-                operations.append(Free(dead))
-                used_later.update(dead)
-            operations.append(op)
-        return Schedule(self.inputs(), operations[::-1], outputs)
+        for i, op in enumerate(self.operations):
+            operations += [op, Free(tuple(dead[i]))] if i in dead else [op]
+        return Schedule(tuple(inputs), operations, self.outputs)
 
     def _attend(self, op: Attend) -> None:
         self._start_queued()

@@ -1,7 +1,5 @@
 """Choose a strategy and its tuning, the same on every rank, by pricing the busiest rank's schedules."""
 
-import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,24 +8,17 @@ from ringattn.comm import Group
 from ringattn.plan.ranges import length
 from ringattn.plan.steps import Plan
 from ringattn.strategies import cost
-from ringattn.strategies.job import Job, Tuning
-from ringattn.strategies.passes import Heads, Passes
+from ringattn.strategies.job import Heads, Job, Links, Tuning
+from ringattn.strategies.passes import BY_NAME, write_passes
 
-STRATEGIES = ("auto", "ring", "allgather", "ulysses", "hybrid")
+STRATEGIES = ("auto", *BY_NAME)
 
 ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to the ring's fixed memory.
 # Bytes. Only such queries run on side streams, which keep memory of their own, and a ring step may
 # fetch this much even if it is more than a shard.
 SMALL = 32 << 20
-HEAD_CHUNKS = (1, 2, 4, 8)
+NEARLY_EVEN = 1.2  # The busiest rank's work over the mean.
 ALLGATHER_CHUNKS = 4  # More were never faster.
-
-
-class Links(NamedTuple):
-    """A mesh, as the cost model sees it."""
-
-    shape: tuple[int, ...]
-    speeds: tuple[float, ...]  # Bytes a second, along each dimension.
 
 
 class Estimate(NamedTuple):
@@ -64,22 +55,27 @@ def choose(name: str, plan: Plan, heads: Heads, links: Links, has_lse: bool = Tr
     elif not has_lse:
         name, reason = "ulysses", "the kernel gives no log-sum-exp to merge by"
     else:
-        best = fastest(plan, heads, links)
-        return Choice(
-            best.strategy, best.tuning, f"it is predicted fastest at {links.speeds[0] / 1e9:g} GB/s"
-        )
-    return Choice(name, estimate(name, plan, heads, links).tuning, reason)
+        return fastest(plan, heads, links)
+    return Choice(name, _tuning(name, plan, heads, links), reason)
 
 
-def fastest(plan: Plan, heads: Heads, links: Links) -> Estimate:
-    """What "auto" takes on a 1-D mesh."""
+def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
+    """What "auto" takes on a 1-D mesh. To save planning time, it prices only those that could win."""
+    names = ["allgather"] if _fetched("allgather", Tuning(), plan, heads) <= ALLGATHER_LIMIT else []
     # Allgather moves the ring's bytes in fewer steps. The ring can win only on memory, or where
     # allgather has too few key heads to cut into chunks.
-    names = ["allgather"] if _fetched("allgather", Tuning(), plan, heads) <= ALLGATHER_LIMIT else []
-    if not names or (heads.key_heads < ALLGATHER_CHUNKS and plan.distances):
+    if not names or (heads.key_heads < ALLGATHER_CHUNKS and not plan.fetches_a_halo):
         names.append("ring")
-    best = min((estimate(name, plan, heads, links) for name in names), key=_expected)
-    return min(best, estimate("ulysses", plan, heads, links, to_beat=_expected(best)), key=_expected)
+    # Beside a halo, Ulysses moves far more and makes every rank wait. It can only even out the work.
+    if not plan.fetches_a_halo or max(plan.pairs) * plan.size > NEARLY_EVEN * sum(plan.pairs):
+        names.append("ulysses")
+    best = (
+        min(names, key=lambda name: estimate(name, plan, heads, links).price.expected)
+        if names[1:]
+        else names[0]
+    )
+    reason = f"it is predicted fastest at {links.speeds[0] / 1e9:g} GB/s"
+    return Choice(best, _tuning(best, plan, heads, links), reason)
 
 
 def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
@@ -88,47 +84,31 @@ def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
     return [estimate(name, plan, heads, links) for name in names]
 
 
-def estimate(strategy: str, plan: Plan, heads: Heads, links: Links, to_beat: float = math.inf) -> Estimate:
-    """The strategy with its best tuning. The search gives up once none could take less than `to_beat`."""
-    job = Job(plan, _busiest_rank(strategy, plan, heads, links), *links)
-    best = None
-    for tuning in _tunings(strategy, plan, heads, links):
-        passes = Passes(strategy, job._replace(tuning=tuning), heads)
-        price = cost.price(passes.forward.operations + passes.backward.operations, job)
-        if best is not None and price.expected >= best.price.expected:
-            break
-        best = Estimate(strategy, tuning, price, _fetched(strategy, tuning, plan, heads))
-        if price.busiest >= to_beat or price.cpu * max(cost.CPU_SLOWDOWNS) > 1.5 * price.gpu:
-            break
-    assert best is not None
-    return best
+def estimate(strategy: str, plan: Plan, heads: Heads, links: Links) -> Estimate:
+    tuning = _tuning(strategy, plan, heads, links)
+    job = Job(plan, heads, links, _busiest_rank(strategy, plan, heads, links), tuning)
+    operations = [op for builder in write_passes(strategy, job) for op in builder.operations]
+    return Estimate(strategy, tuning, cost.price(operations, job), _fetched(strategy, tuning, plan, heads))
 
 
-def _expected(estimate: Estimate) -> float:
-    return estimate.price.expected
-
-
-def _tunings(strategy: str, plan: Plan, heads: Heads, links: Links) -> Iterator[Tuning]:
-    """From the fewest operations to the most."""
+def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
     tokens = max(length(piece.span for piece in pieces) for pieces in plan.queries)
-    query_bytes = tokens * heads.heads * heads.head_bytes // 2
+    query_bytes, key_bytes = tokens * heads.heads * heads.head_bytes // 2, heads.key_heads * heads.head_bytes
     if strategy == "ring":
         overlap = query_bytes <= SMALL and bool(plan.distances)
-        if len(plan.distances) >= 4:  # Two ranks a step halve the merges.
-            if 2 * int(plan.traffic.max()) * heads.key_heads * heads.head_bytes <= SMALL:
-                yield Tuning(1, 2, overlap)
-            elif heads.key_heads % 2 == 0:
-                yield Tuning(2, 2, overlap)  # Half the heads, to hold no more than with one rank a step.
-        yield Tuning(1, 1, overlap)
-        return
-    most = {
-        "allgather": min(heads.key_heads, ALLGATHER_CHUNKS) if plan.distances else 1,
-        "ulysses": -(-heads.heads // plan.size),
-        "hybrid": -(-heads.key_heads // links.shape[-1]) if links.shape[-1] > 1 else 1,
-    }[strategy]
-    for count in HEAD_CHUNKS:
-        if count <= most:
-            yield Tuning(count, overlap=count > 1 and query_bytes <= count * SMALL and strategy != "hybrid")
+        # Two ranks a step halve the merges. Large shards then go in two chunks, to hold no more than before.
+        chunks = 1 if 2 * int(plan.traffic.max()) * key_bytes <= SMALL else 2
+        in_pairs = len(plan.distances) >= 4 and heads.key_heads % chunks == 0
+        return Tuning(chunks, 2, overlap) if in_pairs else Tuning(1, 1, overlap)
+    if strategy == "allgather":
+        most = min(heads.key_heads, ALLGATHER_CHUNKS)
+        moved = 0 if plan.fetches_a_halo else 3 * int(plan.traffic.sum(1).max()) * key_bytes
+    else:
+        most = -(-(heads.heads if strategy == "ulysses" else heads.key_heads) // links.shape[-1])
+        moved = 4 * query_bytes * (links.shape[-1] - 1) // links.shape[-1]
+    arithmetic = sum(plan.pairs) / plan.size * heads.flops_per_pair / cost.FLOPS
+    chunks = cost.head_chunks(moved / links.speeds[-1], arithmetic, most)
+    return Tuning(chunks, overlap=chunks > 1 and query_bytes <= chunks * SMALL and strategy != "hybrid")
 
 
 def _busiest_rank(strategy: str, plan: Plan, heads: Heads, links: Links) -> int:

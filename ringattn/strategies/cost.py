@@ -7,6 +7,8 @@ are fitted to the benchmark on an H100; only their ratios matter for the choice.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ringattn.runtime.schedule import Attend, Exchange, Merge, Operation, Pack, Unpack, Wait
 from ringattn.strategies.job import Job
 
@@ -18,6 +20,7 @@ KERNEL_CALL = 100e-6  # What the GPU loses to one more attention kernel, forward
 TAIL, TAIL_PER_KEY = 50e-6, 5e-9
 # From about this many queries, one head's backward no longer fits in the L2 cache.
 CACHED_QUERIES, UNCACHED_SLOWDOWN = 64 * 1024, 0.04
+CHUNK = 100e-6  # What the GPU loses to one more chunk of heads.
 MEMORY = 2.4e12  # Bytes a second that copies and merges read or write.
 COPY_CALL = 4e-6
 LATENCY = 10e-6  # Of one transfer.
@@ -30,6 +33,7 @@ CPU_CALL = 200e-6
 CPU_OPERATION = {Pack: 25e-6, Unpack: 25e-6, Exchange: 45e-6, Wait: 8e-6, Merge: 20e-6, Attend: 30e-6}
 CPU_KERNEL_CALL = 200e-6  # Forward and backward.
 CPU_SIDE_STREAM = 20e-6
+CPU_CHUNK = 550e-6  # All the operations of one chunk of heads.
 CPU_PEER = 15e-6  # Of each point-to-point send or receive.
 # The ranks must choose alike, whatever their CPUs. So a price is the mean over a fast and a slow one.
 CPU_SLOWDOWNS = (1, 2.5)
@@ -40,7 +44,6 @@ class Price(NamedTuple):
 
     gpu: float  # From the first operation to the last, if the CPU keeps ahead.
     cpu: float
-    busiest: float  # Of the arithmetic and the link. No other way to cut the work takes less.
     sent_bytes: int
 
     @property
@@ -56,9 +59,9 @@ class Price(NamedTuple):
 def price(operations: Sequence[Operation], job: Job) -> Price:
     """`operations` are one rank's forward and then its backward. Other ranks are taken to keep pace."""
     is_ragged = job.plan.mask.is_ragged
-    now = side_streams = arithmetic = 0.0  # When the main stream, and the side streams, are next idle.
-    links = [0.0] * len(job.link_speeds)
-    link_time, cpu, sent = 0.0, CPU_CALL, 0
+    now = side_streams = 0.0  # When the main stream, and the side streams, are next idle.
+    links = [0.0] * len(job.links.speeds)
+    cpu, sent = CPU_CALL, 0
     ready: dict[str, float] = {}
     for op in operations:
         cpu += CPU_OPERATION.get(type(op), 0)
@@ -66,7 +69,6 @@ def price(operations: Sequence[Operation], job: Job) -> Price:
             share = FORWARD_SHARE if op.grad is None else 1 - FORWARD_SHARE
             calls = len(op.step.blocks[:1] if is_ragged else op.step.blocks)
             seconds = share * _arithmetic(op, RAGGED_FLOPS if is_ragged else FLOPS)
-            arithmetic += seconds
             cpu += share * calls * CPU_KERNEL_CALL + CPU_SIDE_STREAM * (op.stream > 0)
             seconds += share * calls * KERNEL_CALL + TRANSFER_SHARE * min(seconds, max(max(links) - now, 0))
             if op.stream:
@@ -75,7 +77,7 @@ def price(operations: Sequence[Operation], job: Job) -> Price:
                 now = max(now, side_streams) + seconds + share * _tail(op, calls)
         elif isinstance(op, Exchange):
             seconds, bytes_out, peers = _transfer(op, job)
-            link_time, sent, cpu = link_time + seconds, sent + bytes_out, cpu + peers * CPU_PEER
+            sent, cpu = sent + bytes_out, cpu + peers * CPU_PEER
             seconds += LATENCY + BACKGROUND_LATENCY * op.in_background
             links[op.axis] = ready[op.writes[0]] = max(now, links[op.axis]) + seconds
             if not op.in_background:
@@ -86,7 +88,21 @@ def price(operations: Sequence[Operation], job: Job) -> Price:
             seconds = COPY_CALL + copied / MEMORY
             side_streams += seconds * (side_streams > now)
             now += seconds
-    return Price(now, cpu, max(arithmetic, link_time / len(links)), sent)
+    return Price(now, cpu, sent)
+
+
+def head_chunks(link: float, arithmetic: float, most: int) -> int:
+    """Into how many chunks to cut so many seconds of transfers and of arithmetic.
+
+    With n chunks, 1 / n of the transfers is not hidden. Doubling n must hide more than the new
+    chunks cost the GPU, and a slow CPU must still keep ahead.
+    """
+    chunks = 1
+    while 2 * chunks <= most and link / (2 * chunks) > chunks * CHUNK:
+        if (CPU_CALL + 2 * chunks * CPU_CHUNK) * max(CPU_SLOWDOWNS) > arithmetic + link:
+            break
+        chunks *= 2
+    return chunks
 
 
 def _arithmetic(op: Attend, flops: float) -> float:
@@ -102,11 +118,7 @@ def _tail(op: Attend, calls: int) -> float:
 
 def _transfer(op: Exchange, job: Job) -> tuple[float, int, int]:
     """Its seconds on the link, the bytes that leave, and how many point-to-point operations it takes."""
-    rank = (
-        job.rank % job.mesh_shape[-1]
-        if op.axis == len(job.mesh_shape) - 1
-        else job.rank // job.mesh_shape[-1]
-    )
+    rank = int(np.unravel_index(job.rank, job.links.shape)[op.axis]) if job.links.shape[1:] else job.rank
     bytes_out = bytes_in = idle = peers = 0
     for _, _, sends, receives, row_size, dtype in op.transfers:
         bytes_out += (sum(sends) - sends[rank]) * row_size * dtype.itemsize
@@ -115,7 +127,7 @@ def _transfer(op: Exchange, job: Job) -> tuple[float, int, int]:
             peers += 2 * len(sends) - sends.count(0) - receives.count(0)
         else:
             idle += sum(not (a or b) for a, b in zip(sends, receives, strict=True)) - (not sends[rank])
-    return max(bytes_out, bytes_in) / job.link_speeds[op.axis] + idle * EMPTY_PART, bytes_out, peers
+    return max(bytes_out, bytes_in) / job.links.speeds[op.axis] + idle * EMPTY_PART, bytes_out, peers
 
 
 def _copied_bytes(op: Operation) -> float:

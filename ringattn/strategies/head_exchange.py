@@ -1,99 +1,180 @@
-"""The all-to-alls of Ulysses: from all heads of some tokens to some heads of all tokens, and back."""
+"""The all-to-alls of Ulysses: from all heads of some tokens to some heads of all tokens, and back.
 
-from collections.abc import Iterator
+A *shard* is one of the call's own tensors, with all heads of this rank's tokens.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ringattn.plan.ranges import Range, length
+import numpy as np
+
+from ringattn.plan.heads import ulysses_chunks
+from ringattn.plan.ranges import Range, chunks, length
 from ringattn.plan.steps import Piece
-from ringattn.runtime.schedule import Buffer, Pack, Unpack
+from ringattn.runtime.schedule import Buffer, Merge, Operands, Pack, Part, Unpack, Zero
 from ringattn.strategies.builder import Builder
-from ringattn.tensors import TokenIndex
+from ringattn.strategies.job import Job
+from ringattn.tensors import TokenIndex, accum_dtype
+
+_NO_HEADS = (0, 0)
 
 
-class TokenOrder(NamedTuple):
+class _Order(NamedTuple):
     """How the tokens that arrive from the ranks, end to end, relate to the order of computation."""
 
     counts: list[int]  # Each rank's tokens.
     inward: TokenIndex  # Picks the arrived tokens in the order to compute in.
     outward: TokenIndex  # Picks, from that order, what goes back to each rank.
 
-    @staticmethod
-    def of_sequence(pieces_by_rank: list[list[Piece]], rank: int) -> "TokenOrder":
-        """The sequence's own order, with this rank's copy of the replicated tokens."""
-        counts = [length(piece.span for piece in pieces) for pieces in pieces_by_rank]
-        arrived = sorted(
-            (piece.start, base + piece.offset, piece.stop - piece.start)
-            for peer, (base, pieces) in enumerate(zip([0, *accumulate(counts)], pieces_by_rank, strict=False))
-            for piece in pieces
-            if peer == rank or not piece.replicated
-        )
-        stops = accumulate(size for _, _, size in arrived)
-        computed = {token: (stop - size, stop) for (token, _, size), stop in zip(arrived, stops, strict=True)}
-        inward = TokenIndex((start, start + size) for _, start, size in arrived)
-        return TokenOrder(
-            counts, inward, TokenIndex(computed[p.start] for own in pieces_by_rank for p in own)
-        )
 
-    @staticmethod
-    def of_arrival(counts: list[int]) -> "TokenOrder":
-        return TokenOrder(counts, TokenIndex.all(sum(counts)), TokenIndex.all(sum(counts)))
+class _Route(NamedTuple):
+    """How one tensor travels. With GQA, a key head arrives with its first chunk and leaves with its last."""
 
-
-class Move(NamedTuple):
-    """One tensor's part in an all-to-all."""
-
-    shard: Buffer  # All heads of this rank's tokens.
-    heads_by_rank: tuple[Range, ...]
-    order: TokenOrder
-    adds: bool = False  # On the way back, whether several ranks return the same head.
+    order: _Order
+    arrivals: list[tuple[Range, ...]]  # For each chunk, the heads that each rank gets.
+    departures: list[tuple[Range, ...]]
+    rows: np.ndarray | None = None  # For attn_mask, each query's row of what arrives.
 
 
 class HeadExchange:
-    """Tensors with the same tokens and dtype travel as one message."""
+    """Among the ranks of the mesh's last dimension. `chunks` are the heads that this rank computes."""
 
-    def __init__(self, axis: int, rank: int) -> None:
-        self._axis, self._rank = axis, rank
-
-    def seq_to_head(self, build: Builder, moves: list[Move]) -> list[Buffer]:
-        """Start sending each rank its heads. Returns, for each move, this rank's heads of all tokens."""
-        results = [
-            build.like(move.shard, heads=move.heads_by_rank[self._rank], tokens=move.order.inward.count)
-            for move in moves
+    def __init__(self, job: Job) -> None:
+        plan, heads, ranks = job.plan, job.heads, job.links.shape[-1]
+        self.rank, self._axis = job.rank % ranks, len(job.links.shape) - 1
+        # Under hybrid, chunks don't share a key head: the ring would fetch it again for each.
+        table = ulysses_chunks(
+            heads.heads, heads.key_heads, ranks, job.tuning.head_chunks, ranks == plan.size
+        )
+        self.chunks = [by_rank[self.rank] for by_rank in table]
+        peers = slice(job.rank - self.rank, job.rank - self.rank + ranks)
+        queries = _sequence_order(plan.queries[peers], self.rank)
+        keys = queries if plan.keys is plan.queries else _sequence_order(plan.keys[peers], self.rank)
+        query_heads = [tuple(chunk.queries for chunk in by_rank) for by_rank in table]
+        arrivals = [tuple(chunk.keys if chunk.first else _NO_HEADS for chunk in by_rank) for by_rank in table]
+        departures = [
+            tuple(chunk.keys if chunk.last else _NO_HEADS for chunk in by_rank) for by_rank in table
         ]
-        for together, targets in _by_message(moves, results):
-            shards, heads_by_rank = tuple(m.shard for m in together), tuple(m.heads_by_rank for m in together)
-            pack = Pack(build.name("to_heads"), shards, TokenIndex.all(shards[0].tokens), heads_by_rank)
-            received = build.exchange(pack, *self._counts(together), shards[0].batch, self._axis)
-            build.defer(Unpack(received, targets, together[0].order.inward))
-        return results
+        self._routes = dict.fromkeys(("q", "out", "lse"), _Route(queries, query_heads, query_heads))
+        self._routes |= dict.fromkeys(("k", "v"), _Route(keys, arrivals, departures))
+        if job.mask:
+            self._routes["mask"] = _mask_route(job, job.mask, queries, len(table))
+        self.by_head: dict[tuple[str, int], Buffer] = {}  # For a shard and a chunk, its heads of all tokens.
+        self._totals: dict[str, Buffer] = {}
 
-    def head_to_seq(self, build: Builder, moves: list[Move], results: list[Buffer]) -> None:
-        """Start returning each result's tokens to their ranks, where they fill the move's shard."""
-        for together, sources in _by_message(moves, results):
-            shards, heads_by_rank = tuple(m.shard for m in together), tuple(m.heads_by_rank for m in together)
-            pack = Pack(build.name("to_tokens"), sources, together[0].order.outward)
-            by_head, by_token = self._counts(together)
-            received = build.exchange(pack, by_token, by_head, shards[0].batch, self._axis)
-            adds_to = tuple(move.shard.name for move in together if move.adds)
-            build.defer(Unpack(received, shards, None, heads_by_rank, adds_to))
+    def seq_to_head(self, build: Builder, chunk: int, shards: Iterable[Buffer | None]) -> None:
+        """Start sending each rank its heads of the shards, unless the forward pass has saved them."""
+        moves = []
+        for shard in shards:
+            if shard and (shard.name, chunk) not in self.by_head:
+                route = self._route(shard)
+                arriving = self._new(build, shard, route.arrivals[chunk][self.rank])
+                is_new = arriving.head_count or not chunk
+                self.by_head[shard.name, chunk] = arriving if is_new else self.by_head[shard.name, chunk - 1]
+                moves.append((route.order, shard, arriving, route.arrivals[chunk]))
+        for order, sources, targets, heads, sends, receives in self._messages(moves):
+            pack = Pack(build.name("to_heads"), sources, TokenIndex.all(sources[0].tokens), heads)
+            received = build.exchange(pack, sends, receives, sources[0].batch, self._axis)
+            build.defer(Unpack(received, targets, order.inward))
 
-    def _counts(self, moves: list[Move]) -> tuple[list[int], list[int]]:
-        """Elements of a sample for each rank: our tokens of its heads, and its tokens of our heads."""
-        counts = moves[0].order.counts
-        widths = [0] * len(counts)
-        for move in moves:
-            size = move.shard.size or 1
-            widths = [
-                width + (b - a) * size for width, (a, b) in zip(widths, move.heads_by_rank, strict=True)
-            ]
-        return [counts[self._rank] * width for width in widths], [n * widths[self._rank] for n in counts]
+    def operands(self, build: Builder, chunk: int, shards: Operands) -> Operands:
+        """The chunk's heads of all tokens. Those that have not arrived are new, for attention to write."""
+        heads = self.chunks[chunk]
+        for name, shard in shards._asdict().items():
+            if shard and (shard.name, chunk) not in self.by_head:
+                if name != "mask":
+                    new = self._new(build, shard, heads.keys if name in ("k", "v") else heads.queries)
+                elif chunk:  # All chunks add to one gradient of attn_mask.
+                    new = self.by_head[shard.name, 0]
+                else:
+                    build.add(Zero(new := self._new(build, shard, self._route(shard).arrivals[0][self.rank])))
+                self.by_head[shard.name, chunk] = new
+        buffers: list[Any] = [shard and self.by_head[shard.name, chunk] for shard in shards]
+        return Operands(*buffers).narrow(heads)
+
+    def head_to_seq(self, build: Builder, chunk: int, shards: Iterable[Buffer | None]) -> None:
+        """Start returning the chunk's results to their tokens' ranks, where they fill the shards."""
+        moves = []
+        for shard in filter(None, shards):
+            route = self._route(shard)
+            # With fewer key heads than ranks, several ranks use one, and its owner sums their gradients.
+            if not chunk and sum(map(length, route.departures)) > shard.head_count:
+                self._totals[shard.name] = build.like(shard, dtype=accum_dtype(shard.dtype))
+                build.add(Zero(self._totals[shard.name]))
+            leaving = self._sum_over_chunks(build, shard, chunk, route.departures[chunk][self.rank])
+            moves.append((route.order, self._totals.get(shard.name, shard), leaving, route.departures[chunk]))
+        for order, targets, sources, heads, receives, sends in self._messages(moves):
+            pack = Pack(build.name("to_tokens"), sources, order.outward)
+            received = build.exchange(pack, sends, receives, sources[0].batch, self._axis)
+            adds_to = tuple(target.name for target in targets if target in self._totals.values())
+            build.defer(Unpack(received, targets, None, heads, adds_to))
+        for shard in filter(None, shards):
+            if chunk == len(self.chunks) - 1 and shard.name in self._totals:
+                build.defer(Merge(shard, (Part(self._totals[shard.name], TokenIndex.all(shard.tokens)),)))
+
+    def _route(self, shard: Buffer) -> _Route:
+        return self._routes[shard.name.removeprefix("d")]  # A gradient travels as its tensor does.
+
+    def _new(self, build: Builder, shard: Buffer, heads: Range) -> Buffer:
+        route = self._route(shard)
+        return build.like(shard, heads=heads, tokens=route.order.inward.count, rows=route.rows)
+
+    def _sum_over_chunks(self, build: Builder, shard: Buffer, chunk: int, heads: Range) -> Buffer:
+        results = {(result := self.by_head[shard.name, i]).name: result for i in range(chunk + 1)}
+        parts = [Part(r, TokenIndex.all(r.tokens)) for r in results.values() if r.heads == heads != _NO_HEADS]
+        if len(parts) < 2:
+            return self.by_head[shard.name, chunk].narrow(heads)
+        build.add(Merge(total := build.like(parts[0].buffer), tuple(parts)))
+        return total
+
+    def _messages(self, moves: list[tuple[_Order, Buffer, Buffer, tuple[Range, ...]]]) -> Iterable[Any]:
+        """Group the tensors that can share a message. Counts are of one sample's elements, for each rank."""
+        groups = defaultdict(list)
+        for order, shard, by_head, heads in moves:
+            if length(heads):
+                # An LSE travels apart even in float32, or the heads beside it would lose their alignment.
+                groups[id(order), by_head.dtype, shard.size is None].append((order, shard, by_head, heads))
+        for group in groups.values():
+            (order, *_), shards, by_heads, heads = zip(*group, strict=True)
+            sizes = [shard.size or 1 for shard in shards]
+            widths = [sum(map(_width, own, sizes)) for own in zip(*heads, strict=True)]
+            of_my_tokens = [order.counts[self.rank] * width for width in widths]
+            of_my_heads = [count * widths[self.rank] for count in order.counts]
+            yield order, shards, by_heads, heads, of_my_tokens, of_my_heads
 
 
-def _by_message(moves: list[Move], results: list[Buffer]) -> Iterator[tuple[list[Move], tuple[Buffer, ...]]]:
-    messages: dict[object, list[int]] = {}
-    for i, (move, result) in enumerate(zip(moves, results, strict=True)):
-        # An LSE travels apart even in float32, or the heads beside it would lose their alignment.
-        messages.setdefault((id(move.order), result.dtype, result.size is None), []).append(i)
-    for members in messages.values():
-        yield [moves[i] for i in members], tuple(results[i] for i in members)
+def _width(heads: Range, size: int) -> int:
+    return (heads[1] - heads[0]) * size
+
+
+def _sequence_order(pieces_by_rank: list[list[Piece]], rank: int) -> _Order:
+    """The sequence's own order, with this rank's copy of the replicated tokens."""
+    counts = [length(piece.span for piece in pieces) for pieces in pieces_by_rank]
+    arrived = sorted(
+        piece._replace(offset=base + piece.offset)
+        for peer, (base, pieces) in enumerate(zip([0, *accumulate(counts)], pieces_by_rank, strict=False))
+        for piece in pieces
+        if peer == rank or not piece.replicated
+    )
+    stops = accumulate(piece.stop - piece.start for piece in arrived)
+    computed = {p.start: (stop - (p.stop - p.start), stop) for p, stop in zip(arrived, stops, strict=True)}
+    outward = TokenIndex(computed[piece.start] for pieces in pieces_by_rank for piece in pieces)
+    return _Order(counts, TokenIndex(piece.span for piece in arrived), outward)
+
+
+def _mask_route(job: Job, mask: Buffer, queries: _Order, chunk_count: int) -> _Route:
+    """attn_mask arrives with the first chunk, and its rows stay in the order of their arrival."""
+    heads = tuple(chunks(0, job.heads.heads, len(queries.counts)))
+    if mask.head_count == 1:
+        heads = tuple((0, int(first < last)) for first, last in heads)
+    samples, rows = job.plan.mask.samples, []
+    counts: list[int] = []
+    for tokens in queries.counts:
+        own = np.arange(tokens // samples) * (not job.one_mask_row)
+        rows.append(sum(counts) + np.tile(own, samples))
+        counts.append(1 if job.one_mask_row else len(own))
+    order = _Order(counts, TokenIndex.all(sum(counts)), TokenIndex.all(sum(counts)))
+    later = [(_NO_HEADS,) * len(heads)] * (chunk_count - 1)
+    return _Route(order, [heads, *later], [*later, heads], np.concatenate(rows)[queries.inward.positions])

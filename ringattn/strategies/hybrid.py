@@ -7,16 +7,15 @@ After its row's all-to-all, a rank holds some heads of all that row's tokens. Th
 hold the same heads, and run Ring Attention on them.
 """
 
-from ringattn.runtime.schedule import Operands
-from ringattn.strategies.job import Job, Strategy
+from ringattn.strategies.job import Job, Links, Strategy
 from ringattn.strategies.ring import Ring
 from ringattn.strategies.ulysses import Ulysses
 
 
-def hybrid(job: Job, x: Operands) -> Strategy:
-    _, row_length = job.mesh_shape
-    if row_length == 1:
-        return Ring(job._replace(axis=0))
+def hybrid(job: Job) -> Strategy:
+    (rows, row_length), (ring_speed, _) = job.links
     # The ring sees each row as one rank, which holds all of that row's tokens.
-    column = job._replace(plan=job.plan.pooled(row_length), rank=job.rank // row_length, axis=0)
-    return Ulysses(job, x, column)
+    column = job._replace(
+        plan=job.plan.pooled(row_length), links=Links((rows,), (ring_speed,)), rank=job.rank // row_length
+    )
+    return Ring(job) if row_length == 1 else Ulysses(job, column)

@@ -1,14 +1,42 @@
 """What a strategy is given, and what it must do."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
+import torch
 
 from ringattn.plan.heads import HeadChunk, head_chunks
-from ringattn.plan.steps import Plan, Step
-from ringattn.runtime.schedule import Operands
+from ringattn.plan.steps import Piece, Plan, Step
+from ringattn.runtime.schedule import Buffer, Operands
 from ringattn.strategies.builder import Builder
 from ringattn.tensors import TokenIndex
+
+
+class Heads(NamedTuple):
+    """A call's shapes, apart from its tokens."""
+
+    batch: int  # One, where the plan lays the samples end to end.
+    heads: int
+    key_heads: int
+    head_size: int
+    value_size: int
+    dtype: torch.dtype
+
+    @property
+    def flops_per_pair(self) -> float:
+        return 7.0 * self.batch * self.heads * (self.head_size + self.value_size)
+
+    @property
+    def head_bytes(self) -> int:
+        """Of one token's key and value, or query and output, for one head."""
+        return self.batch * (self.head_size + self.value_size) * self.dtype.itemsize
+
+
+class Links(NamedTuple):
+    """A mesh's shape, and the bytes a second along each of its dimensions."""
+
+    shape: tuple[int, ...]
+    speeds: tuple[float, ...]
 
 
 class Tuning(NamedTuple):
@@ -23,37 +51,36 @@ class Job(NamedTuple):
     """One rank's share of a call."""
 
     plan: Plan
+    heads: Heads
+    links: Links
     rank: int
-    mesh_shape: tuple[int, ...]
-    link_speeds: tuple[float, ...]  # Bytes a second, along each dimension of the mesh.
     tuning: Tuning = Tuning()
-    axis: int | None = 0  # The dimension of the mesh that the plan's ranks lie along; None is all of it.
+    saves: bool = True  # Whether forward may keep what it received, to spare backward the transfers.
     has_sinks: bool = False
     returns_lse: bool = False
     has_lse_gradient: bool = False
-    one_mask_row: bool = False  # Whether each rank has one row of attn_mask for all its queries.
-    saves: bool = True  # Whether forward may keep what it received, to spare backward the transfers.
-    mask_rows: np.ndarray | None = None  # Each query's row of attn_mask, if that is not its own position.
+    mask: Buffer | None = None  # attn_mask
+    one_mask_row: bool = False  # Whether each rank has one row of it for all its queries.
+    learns_mask: bool = False
 
     @property
     def local_step(self) -> Step:
         return self.plan.local_step(self.rank)
 
-    @property
-    def replicated_queries(self) -> TokenIndex:
-        return TokenIndex(p.span for p in self.plan.queries[self.rank] if p.replicated and self.plan.size > 1)
-
     def head_chunks(self, x: Operands) -> list[HeadChunk]:
-        """A ring's. With nothing to fetch there is nothing to hide, and so one chunk."""
+        """For ring and allgather. With nothing to fetch there is nothing to hide, and so one chunk."""
         if self.tuning.head_chunks == 1 or not self.plan.distances:
             return [HeadChunk(x.q.heads, x.k.heads)]
-        per_key = x.q.head_count // x.k.head_count
-        return head_chunks(x.q.heads, per_key, self.tuning.head_chunks, share_keys=False)
+        return head_chunks(x.q.heads, x.q.head_count // x.k.head_count, self.tuning.head_chunks, False)
 
 
 class Strategy(Protocol):
-    """`forward` writes `x.out` and `x.lse`. `backward` comes after it, and writes the inputs' gradients."""
+    def forward(self, build: Builder, x: Operands) -> Sequence[Buffer | None]:
+        """Write `x.out` and `x.lse`, and return what backward will need."""
 
-    def forward(self, build: Builder, x: Operands) -> None: ...
+    def backward(self, build: Builder, x: Operands, grad: Operands) -> None:
+        """Write the gradients of q, k, v and attn_mask."""
 
-    def backward(self, build: Builder, x: Operands, grad: Operands) -> None: ...
+
+def replicated(pieces: list[Piece]) -> TokenIndex:
+    return TokenIndex(piece.span for piece in pieces if piece.replicated)

@@ -33,40 +33,27 @@ class KVExchange:
     """The transfers of one step."""
 
     def __init__(self, job: Job, step: Step) -> None:
-        assert job.axis is not None
-        self.step, self._axis = step, job.axis
-        slow = job.link_speeds[job.axis] <= _SLOW_LINK or job.plan.size > _FEW_RANKS
-        self._point_to_point = step.is_sparse and slow
-        self._sent = TokenIndex(step.send)
-        self._received = sum(step.receive_counts)
+        is_slow = job.links.speeds[0] <= _SLOW_LINK or job.plan.size > _FEW_RANKS
+        self.step, self._point_to_point = step, step.is_sparse and is_slow
+        self._sent, self._received = TokenIndex(step.send), sum(step.receive_counts)
         self._order = None if step.reorder is None else TokenIndex(step.reorder)
 
     def fetch(self, build: Builder, x: Operands, chunk: HeadChunk) -> Fetched:
         """Start sending the keys and values that other ranks need, and receiving those that this one does."""
-        step, x = self.step, x.narrow(chunk)
+        x, counts = x.narrow(chunk), (self.step.send_counts, self.step.receive_counts)
         pack = Pack(build.name("kv"), (x.k, x.v), self._sent)
-        received = build.exchange(
-            pack, step.send_counts, step.receive_counts, _row_size(x), self._axis,
-            point_to_point=self._point_to_point,
-        )  # fmt: skip
+        received = build.exchange(pack, *counts, _row_size(x), point_to_point=self._point_to_point)
         k, v = build.like(x.k, tokens=self._received), build.like(x.v, tokens=self._received)
         build.defer(Unpack(received, (k, v), self._order))
         return Fetched(self, chunk, Operands(x.q, k, v, x.out, x.lse, x.mask))
 
     def send_back(self, build: Builder, partial: Operands, totals: Gradients) -> None:
         """Return the fetched keys' gradients to their owners, and add those that arrive to the totals."""
-        step = self.step
-        pack = Pack(
-            build.name("dkv"), (_merged(build, partial.k), _merged(build, partial.v)), self._arrival_order
-        )
-        received = build.exchange(
-            pack, step.receive_counts, step.send_counts, _row_size(partial), self._axis,
-            point_to_point=self._point_to_point, with_next=True,
-        )  # fmt: skip
-        dk, dv = (
-            build.like(partial.k, tokens=self._sent.count),
-            build.like(partial.v, tokens=self._sent.count),
-        )
+        dk, dv = _merged(build, partial.k), _merged(build, partial.v)
+        pack = Pack(build.name("dkv"), (dk, dv), self._arrival_order)
+        counts = self.step.receive_counts, self.step.send_counts, _row_size(partial)
+        received = build.exchange(pack, *counts, point_to_point=self._point_to_point, with_next=True)
+        dk, dv = build.like(dk, tokens=self._sent.count), build.like(dv, tokens=self._sent.count)
         build.defer(Unpack(received, (dk, dv)))
         totals.k.add(dk, self._sent)
         totals.v.add(dv, self._sent)

@@ -1,102 +1,60 @@
 """From a strategy's name to the schedules of a call's forward and backward pass."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
-import torch
-
+from ringattn.plan.ranges import length
 from ringattn.runtime.schedule import AllReduce, Buffer, Operands, Schedule, Zero
 from ringattn.strategies.allgather import AllGather
 from ringattn.strategies.builder import Builder
 from ringattn.strategies.hybrid import hybrid
-from ringattn.strategies.job import Job, Strategy
+from ringattn.strategies.job import Job, Strategy, replicated
 from ringattn.strategies.ring import Ring
-from ringattn.strategies.ulysses import ulysses
+from ringattn.strategies.ulysses import Ulysses
 from ringattn.tensors import accum_dtype
 
-
-class Heads(NamedTuple):
-    """A call's shapes, apart from its tokens."""
-
-    batch: int  # One, where the plan lays the samples end to end.
-    heads: int
-    key_heads: int
-    head_size: int
-    value_size: int
-    dtype: torch.dtype
-
-    @property
-    def flops_per_pair(self) -> float:
-        return 7.0 * self.batch * self.heads * (self.head_size + self.value_size)
-
-    @property
-    def head_bytes(self) -> int:
-        """Of one token's key and value, or query and output, for one head."""
-        return self.batch * (self.head_size + self.value_size) * self.dtype.itemsize
+BY_NAME: dict[str, Callable[[Job], Strategy]] = {
+    "ring": Ring,
+    "allgather": AllGather,
+    "ulysses": Ulysses,
+    "hybrid": hybrid,
+}
 
 
-class Passes:
-    """One rank's operations for a call. `mask` describes attn_mask."""
+def write_passes(name: str, job: Job) -> Iterator[Builder]:
+    """One rank's operations, forward and then backward. The second can wait until the GPU is busy."""
+    strategy, x, grad = BY_NAME[name](job), _operands(job, ""), _operands(job, "d")
+    forward = Builder(job.tuning.overlap and name != "hybrid")
+    saved = strategy.forward(forward, x)
+    forward.complete(x.out, x.lse if job.returns_lse else None, *saved)
+    yield forward
 
-    def __init__(
-        self, strategy: str, job: Job, heads: Heads, mask: Buffer | None = None, learns_mask: bool = False
-    ) -> None:
-        x, grad = _operands(job, heads, mask, learns_mask)
-        self._results = ("out", "lse") if job.returns_lse else ("out",)
-        self._gradients = ("dq", "dk", "dv", "dmask") if learns_mask else ("dq", "dk", "dv")
-        writer = _strategy(strategy, job, x)
-        overlap = job.tuning.overlap and strategy != "hybrid"
-
-        self.forward = Builder(overlap)
-        writer.forward(self.forward, x)
-        self.forward.complete(self._results)
-
-        self.backward = Builder(overlap, self.forward.numbers)
-        if (replicated := job.replicated_queries).count:  # Each rank has only a share of their gradient.
-            for buffer in filter(None, (grad.out, grad.lse)):
-                self.backward.add(AllReduce(buffer, replicated, None))
-        if grad.mask:
-            self.backward.add(Zero(grad.mask))
-        writer.backward(self.backward, x, grad)
-        self.backward.complete(self._gradients)
-
-    def schedules(self) -> tuple[Schedule, Schedule]:
-        """Forward's outputs include whatever backward needs from it."""
-        backward = self.backward.schedule(self._gradients)
-        written = {name for op in self.forward.operations for name in op.writes}
-        saved = [name for name in backward.inputs if name in written]
-        return self.forward.schedule(tuple(dict.fromkeys([*self._results, *saved]))), backward
+    grad = grad._replace(lse=grad.lse if job.has_lse_gradient else None)
+    backward = Builder(bool(forward.lag), forward.numbers)
+    if job.plan.size > 1 and (tokens := replicated(job.plan.queries[job.rank])).count:
+        for share in filter(None, (grad.out, grad.lse)):  # Each rank has only a share of their gradient.
+            backward.add(AllReduce(share, tokens, len(job.links.shape)))
+    if job.mask and job.learns_mask:
+        mask_grad = job.mask._replace(name="dmask", dtype=accum_dtype(job.heads.dtype))
+        backward.add(Zero(mask_grad))
+        grad = grad._replace(mask=mask_grad)
+    strategy.backward(backward, x, grad)
+    backward.complete(grad.q, grad.k, grad.v, grad.mask)
+    yield backward
 
 
-def _strategy(name: str, job: Job, x: Operands) -> Strategy:
-    if name == "ring":
-        return Ring(job)
-    if name == "allgather":
-        return AllGather(job)
-    return ulysses(job, x) if name == "ulysses" else hybrid(job, x)
+def schedules(name: str, job: Job) -> Iterator[Schedule]:
+    return (builder.schedule() for builder in write_passes(name, job))
 
 
-def _operands(job: Job, heads: Heads, mask: Buffer | None, learns_mask: bool) -> tuple[Operands, Operands]:
-    """The call's own tensors on this rank, and their gradients."""
-    queries, keys = (
-        sum(p.stop - p.start for p in side[job.rank]) for side in (job.plan.queries, job.plan.keys)
-    )
-    accum = accum_dtype(heads.dtype)
-
-    def buffers(prefix: str) -> list[Buffer]:
-        return [
-            Buffer(prefix + name, heads.batch, (0, count), (0, count), tokens, size, dtype)
-            for name, count, tokens, size, dtype in (
-                ("q", heads.heads, queries, heads.head_size, heads.dtype),
-                ("k", heads.key_heads, keys, heads.head_size, heads.dtype),
-                ("v", heads.key_heads, keys, heads.value_size, heads.dtype),
-                ("out", heads.heads, queries, heads.value_size, heads.dtype),
-                ("lse", heads.heads, queries, None, accum),
-            )
-        ]
-
-    q, k, v, out, lse = buffers("")
-    dq, dk, dv, dout, dlse = buffers("d")
-    dmask = mask._replace(name="dmask", dtype=accum) if mask and learns_mask else None
-    return Operands(q, k, v, out, lse, mask), Operands(
-        dq, dk, dv, dout, dlse if job.has_lse_gradient else None, dmask
+def _operands(job: Job, prefix: str) -> Operands:
+    """The call's own tensors on this rank, or with the prefix "d" their gradients."""
+    batch, heads, key_heads, size, value_size, dtype = job.heads
+    queries, keys = (length(p.span for p in side[job.rank]) for side in (job.plan.queries, job.plan.keys))
+    return Operands(
+        Buffer(prefix + "q", batch, (0, heads), (0, heads), queries, size, dtype),
+        Buffer(prefix + "k", batch, (0, key_heads), (0, key_heads), keys, size, dtype),
+        Buffer(prefix + "v", batch, (0, key_heads), (0, key_heads), keys, value_size, dtype),
+        Buffer(prefix + "out", batch, (0, heads), (0, heads), queries, value_size, dtype),
+        Buffer(prefix + "lse", batch, (0, heads), (0, heads), queries, None, accum_dtype(dtype)),
+        None if prefix else job.mask,
     )

@@ -8,7 +8,7 @@ of travelling round the ring in float32.
 
 from collections.abc import Iterable
 
-from ringattn.runtime.schedule import Operands
+from ringattn.runtime.schedule import Buffer, Operands
 from ringattn.strategies.builder import Builder, pipeline
 from ringattn.strategies.job import Job
 from ringattn.strategies.kv_exchange import Fetched, exchanges
@@ -21,16 +21,17 @@ class Ring:
         self._exchanges = exchanges(job, job.tuning.ranks_per_step)
         self._saved: list[Fetched] = []
 
-    def forward(self, build: Builder, x: Operands) -> None:
+    def forward(self, build: Builder, x: Operands) -> list[Buffer | None]:
         job, output = self.job, Output(build, self.job, x)
         arriving = self._fetch(build, x)
-        output.add(build.attend(job.local_step, x, job.mask_rows))  # It hides the first fetch.
+        output.add(build.attend(job.local_step, x))  # It hides the first fetch.
         for fetched in arriving:
             output.fold(but_newest=job.tuning.overlap)
-            output.add(build.attend(fetched.step, fetched.x, job.mask_rows))
+            output.add(build.attend(fetched.step, fetched.x))
             if job.saves and job.plan.fetches_a_halo:
                 self._saved.append(fetched)
         output.finish()
+        return [*x, *(buffer for fetched in self._saved for buffer in (fetched.x.k, fetched.x.v))]
 
     def backward(self, build: Builder, x: Operands, grad: Operands) -> None:
         job, totals = self.job, Gradients(build, self.job, x, grad)
@@ -42,16 +43,16 @@ class Ring:
         partials = (
             (
                 fetched,
-                build.attend_backward(fetched.step, fetched.x, grad.narrow(fetched.chunk), job.mask_rows),
+                build.attend_backward(fetched.step, fetched.x, grad.narrow(fetched.chunk)),
             )
             for fetched in arriving
         )
         for fetched, partial in pipeline(partials, build.lag):
             totals.q.add(partial.q)
-            fetched.exchange.send_back(build, partial, totals)
             totals.q.fold(but_newest=False)
             totals.k.fold(but_newest=True)
             totals.v.fold(but_newest=True)
+            fetched.exchange.send_back(build, partial, totals)
         totals.add_local(chunks[early:])
         totals.finish()
 

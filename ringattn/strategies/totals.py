@@ -4,7 +4,7 @@ from ringattn.plan.heads import HeadChunk
 from ringattn.plan.ranges import Range
 from ringattn.runtime.schedule import AllReduce, Buffer, Merge, Operands, Part, Sinks
 from ringattn.strategies.builder import Builder
-from ringattn.strategies.job import Job
+from ringattn.strategies.job import Job, replicated
 from ringattn.tensors import TokenIndex, accum_dtype
 
 
@@ -29,7 +29,7 @@ class Total:
             ready = [part for part in parts if not (but_newest and part.buffer.name == self._newest)]
             # Overlapped steps are small, so their parts can wait for a merge of three.
             if len(ready) >= 2 + build.lag:
-                total = build.like(self._into, heads=heads, dtype=accum_dtype(self._into.dtype))
+                total = build.like(self._into, heads, dtype=accum_dtype(self._into.dtype))
                 build.add(Merge(total, tuple(ready), self._lse, is_partial=True))
                 parts[: len(ready)] = [Part(total)]
 
@@ -51,8 +51,9 @@ class Output(Total):
             build.add(Sinks(_counted_queries(job), x._replace(out=sunk)))
             self.add(sunk)
         super().finish()
-        if (replicated := job.replicated_queries).count:  # Each rank has met them with its own keys only.
-            build.add(AllReduce(x.out, replicated, job.axis, x.lse))
+        if job.plan.size > 1 and (tokens := replicated(job.plan.queries[job.rank])).count:
+            # Each rank has met the replicated queries with its own keys only.
+            build.add(AllReduce(x.out, tokens, len(job.links.shape), x.lse))
 
 
 class Gradients:
@@ -70,7 +71,7 @@ class Gradients:
             first, last, job = chunks[0], chunks[-1], self._job
             heads = HeadChunk((first.queries[0], last.queries[1]), (first.keys[0], last.keys[1]))
             x, grad = self._x.narrow(heads), self._grad.narrow(heads)
-            partial = self._build.attend_backward(job.local_step, x, grad, job.mask_rows)
+            partial = self._build.attend_backward(job.local_step, x, grad)
             self.q.add(partial.q)
             self.k.add(partial.k)
             self.v.add(partial.v)

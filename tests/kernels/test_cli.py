@@ -190,6 +190,15 @@ def test_plan_with_more_ranks_than_tokens_or_heads(capsys):
     assert [line[0] for line in lines[-4:]] == ["equipartition", "zigzag", "zigzag_per_document", "balanced"]
 
 
+def test_plan_predicts_hybrid(capsys):
+    _, lines = run(capsys, "plan 2048 --ranks 4 --causal --ulysses-ranks 2 --sharders equipartition zigzag")
+    (_, _, uneven, _), (name, ms, even, sent) = lines[-2:]
+    assert (name, uneven, even) == ("zigzag", "1.50", "1.00") and float(ms) > 0
+    # Ulysses sends half of 512 tokens' 80 heads of 256 bytes in both passes. The ring sends 512 tokens'
+    # keys and values of 4 heads in both passes, and returns the gradients of 1024.
+    assert float(sent) == (2 * 512 * 80 * 256 / 2 + (2 * 512 + 1024) * 8 * 256) / 2**20
+
+
 def test_the_picture_colours_pairs_by_rank():
     sequence, placement = Sequence.plain(4), [[(0, 1), (3, 4)], [(1, 3)]]
     image = pixels(Plan(Mask(sequence, sequence, (2, 0)), placement, placement), np.eye(3))
@@ -211,6 +220,7 @@ def test_the_picture_is_written(capsys, tmp_path):
         ("plan 8 --ranks 2 --key-heads 5", "does not divide"),
         ("plan 8 --ranks 2 --window -2 0", "--window is"),
         ("plan 8 --ranks 2 --link-speed 0", "--link-speed is"),
+        ("plan 8 --ranks 4 --ulysses-ranks 3", "does not divide"),
         ("check --kernels flash", "invalid choice: 'flash'"),
     ],
 )

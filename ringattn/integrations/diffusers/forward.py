@@ -117,9 +117,9 @@ class ForwardWrappers:
                 error = ValueError(
                     f"{name} does not work on a sharded sequence. Drop it, or use cp.disabled()."
                 )
-        if not isinstance(inputs.get("hidden_states"), Tensor):
+        if not isinstance(hidden := inputs.get("hidden_states"), Tensor):
             error = TypeError("The model needs hidden_states, whole, as a tensor.")
-        require_same_inputs(self.group, inputs, error, {})
+        require_same_inputs(self.group, inputs, error, {}, getattr(hidden, "device", None))
         if not is_wrapped(model.proj_out):  # Checked on each call, since loading a LoRA replaces the layer.
             wrap_forward(model.proj_out, self.gather, model, model.proj_out)
         tokens = self.plan.tokens(model.config, inputs)

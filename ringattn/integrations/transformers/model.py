@@ -44,7 +44,8 @@ class TransformersModel(ContextParallelModel):
 
     def count_labels(self, batches: Iterable[Mapping[str, Any]]) -> int:
         labels = (targets(batch, self._shifts) for batch in batches)
-        return _total(sum(int((each != IGNORE).sum()) for each in labels if each is not None), self._dp_group)
+        count = sum(int((each != IGNORE).sum()) for each in labels if each is not None)
+        return _total(count, self._dp_group, self._device())
 
     def unshard(self, tensor: Tensor, shard: Mapping[str, Any], dim: int = 1) -> Tensor:
         if KEY not in shard:
@@ -53,7 +54,7 @@ class TransformersModel(ContextParallelModel):
 
     def _shard(self, batch: Mapping[str, Any], items: int | Tensor | None, dp_group: Group) -> dict[str, Any]:
         error: Exception | None = None
-        facts = {}
+        facts, device = {}, self._device()
         try:
             whole = WholeBatch(batch, self._inner, self._mesh, self._shifts)
             items = _checked_count(whole.num_items_in_batch if items is None else items)
@@ -62,18 +63,17 @@ class TransformersModel(ContextParallelModel):
         except (TypeError, ValueError) as caught:
             error = caught
         try:
-            require_same_inputs(self._group, {} if error else batch, error, facts)
+            require_same_inputs(self._group, {} if error else batch, error, facts, device)
         except (TypeError, ValueError) as caught:
             error = caught
-        agree(dp_group, facts, error)
+        agree(dp_group, facts, error, device)
 
-        device = self._device()
         shard = {
             name: sharder.shard(whole.filled(name, sharder.seq_len), 1).to(device) for name in whole.tokens
         }
         if "labels" in shard:
             if items is None:
-                items = _total(int((whole.tokens["labels"] != IGNORE).sum()), dp_group)
+                items = _total(int((whole.tokens["labels"] != IGNORE).sum()), dp_group, device)
             # A tensor, so that a new count causes no recompile.
             share = (items or 1) / (self._group.size * dp_group.size)
             shard["num_items_in_batch"] = torch.tensor(share, dtype=torch.float32, device=device)
@@ -82,9 +82,8 @@ class TransformersModel(ContextParallelModel):
 
     def _device(self) -> torch.device:
         """The mesh's device, since parameters may be offloaded. A gloo mesh may serve a model on any."""
-        return (
-            self._inner.device if self._group.device_type == "cpu" else torch.device(self._group.device_type)
-        )
+        own, kind = self._inner.device, self._group.device_type
+        return own if kind in ("cpu", own.type) else torch.device(kind)
 
     def _best_sharder(self, batch: WholeBatch) -> Callable[..., Sharder]:
         if batch.documents:
@@ -140,10 +139,10 @@ def _per_token(output: Any) -> Tensor:
     return output.logits if "logits" in output else output.last_hidden_state
 
 
-def _total(count: int, group: Group) -> int:
-    return (
-        count if group.size == 1 else int(group.all_reduce(torch.tensor(count, device=group.control_device)))
-    )
+def _total(count: int, group: Group, device: torch.device) -> int:
+    if group.size == 1:
+        return count
+    return int(group.all_reduce(torch.tensor(count, device=group.control_device(device))))
 
 
 def _checked_count(items: Any) -> Any:
