@@ -105,13 +105,15 @@ def test_cudnn_is_right_whatever_strides_came_before():
 
 def test_a_repeated_triton_launch_notices_another_alignment_or_dtype():
     tokens, message = TokenIndex([(40, 70), (3, 9)]), Message((Field(32, ((0, 4),)),) * 2)
+    pack = message.copier(1, tokens, torch.float32, torch.device("cuda", 0), packs=True)
     for dtype in (torch.bfloat16, torch.float32):
         for offset in (0, 0, 1, 1, 0):
             k, v = (
                 torch.randn(offset + 2 * 4 * 70 * 32, device="cuda").to(dtype)[offset:].view(2, 1, 4, 70, 32)
             )
             expected = tokens.take(torch.cat([k, v], 1)).permute(2, 0, 1, 3)
-            assert torch.equal(message.pack([k, v], tokens), expected.flatten())
+            pack(packed := k.new_empty(expected.numel()), [k, v])
+            assert torch.equal(packed, expected.flatten())
 
 
 def test_the_unfused_kernel_warns_once_with_the_reason(recwarn):

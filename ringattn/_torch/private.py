@@ -79,6 +79,23 @@ def is_watched(tensors: Iterable[torch.Tensor | None]) -> bool:
     return not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
+def can_send_and_receive(group: Any, device: torch.device) -> bool:
+    """gloo, for one, has no batched point-to-point transfers of GPU tensors."""
+    return device.type == "cpu" or getattr(group._get_backend(device), "supports_coalescing", True)
+
+
+def send_and_receive(
+    group: Any, sends: list[tuple[torch.Tensor, int]], receives: list[tuple[torch.Tensor, int]]
+) -> list[Any]:
+    """`batch_isend_irecv` of (tensor, group rank) pairs, without the checks that take most of its time."""
+    device = (sends or receives)[0][0].device
+    if batched := device.type != "cpu":
+        group._start_coalescing(device)
+    works = [group.recv([tensor], peer, 0) for tensor, peer in receives]
+    works += [group.send([tensor], peer, 0) for tensor, peer in sends]
+    return [group._end_coalescing(device)] if batched else works
+
+
 def many_compiles() -> AbstractContextManager[None]:
     """Lift the limit of eight variants a compiled function, past which FlexAttention is not fused."""
     return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)

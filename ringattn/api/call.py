@@ -18,7 +18,8 @@ from ringattn.kernels import registry
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
-from ringattn.runtime.executor import Executor, Program
+from ringattn.runtime.compute import Compute
+from ringattn.runtime.executor import Executor
 from ringattn.runtime.schedule import Attend, Buffer, Operands, Schedule
 from ringattn.sharders.sharding import Sharding
 from ringattn.strategies import choice
@@ -76,7 +77,7 @@ class Call:
         attentions = self._choose_strategy(has_lse=True)
         self.problem = shapes.problem(inputs, queries, keys, config, callbacks, self.job, len(attentions))
         self.kernel = registry.choose(callbacks.kernel or "auto", self.problem)
-        self._executor = Executor(self.kernel, q.device)
+        self._compute = Compute(self.kernel, q.device)
         if not self.kernel.supports.lse:
             self._check_nothing_merges(self._choose_strategy(has_lse=False)[0])
         outputs = self.forward_schedule.outputs
@@ -104,7 +105,7 @@ class Call:
         self, inputs: Inputs, callbacks: Callbacks, group: Group
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The output, the LSE if it is needed, and what forward received that backward needs too."""
-        results = self._forward(self._buffers(inputs), group, self._modifiers(inputs, callbacks))
+        results = self._forward.run(self._buffers(inputs), group, self._modifiers(inputs, callbacks))
         out = self._unflatten(results["out"])
         if "lse" in results:
             lse = self._unflatten(results["lse"])
@@ -144,7 +145,7 @@ class Call:
                 grad_lse = grad_out.new_zeros(grad_out.shape[:3], dtype=accum_dtype(self.dtype))
             buffers["dlse"] = self._flatten(grad_lse)
 
-        results = self._backward(buffers, group, modifiers)
+        results = self._backward.run(buffers, group, modifiers)
 
         dq, dk, dv = [from_bhsd(self._unflatten(results[name]), layout) for name in ("dq", "dk", "dv")]
         mask_grad = results.get("dmask")
@@ -158,12 +159,12 @@ class Call:
         return next(self._schedules)
 
     @cached_property
-    def _forward(self) -> Program:
-        return self._executor.prepare(self.forward_schedule)
+    def _forward(self) -> Executor:
+        return Executor(self.forward_schedule, self._compute)
 
     @cached_property
-    def _backward(self) -> Program:
-        return self._executor.prepare(self.backward_schedule)
+    def _backward(self) -> Executor:
+        return Executor(self.backward_schedule, self._compute)
 
     def _choose_strategy(self, has_lse: bool) -> list[Attend]:
         """Write the forward schedule, and return its attentions."""
@@ -219,7 +220,7 @@ class Call:
         elif ring_ranks > 1 and not keys_stay:
             need = f"strategy {strategy!r} merges by one"
             hint = "Use strategy='ulysses' on a 1-D mesh, or another kernel."
-        elif not are_disjoint([launch.queries for launch in self._executor.launches(local)]):
+        elif not are_disjoint([launch.queries for launch in self._compute.launches(local)]):
             need = "this window or alignment takes several calls a query, merged by one"
             hint = "Use another kernel."
         else:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ringattn.comm.transport import Axis, Parcel, all_to_all
+from ringattn.comm.transport import Axis, all_to_all
 
 Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
 
@@ -127,5 +127,5 @@ def _exchange(axis: Axis, sent: Tensor, send_counts: list[int], receive_counts: 
     if len(axis.members) == 1:
         return sent
     received = sent.new_empty((sum(receive_counts), *sent.shape[1:]))
-    all_to_all(axis, Parcel(sent, received, send_counts, receive_counts), blocking=True)
+    all_to_all(axis, sent, received, send_counts, receive_counts, blocking=True)
     return received

@@ -66,8 +66,10 @@ class Launch:
     mask: dict[str, Any]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers) -> tuple[Tensor, Tensor | None]:
-        k, v = self._keys(k, q), self._keys(v, q)
-        return self.kernel.forward(self.queries.take(q), k, v, **self._keywords(modifiers))
+        out, lse = self.kernel.forward(
+            self.queries.take(q), *self._keys(q, k, v), **self._keywords(modifiers)
+        )
+        return _vectors_contiguous(out), lse
 
     def backward(
         self,
@@ -81,7 +83,7 @@ class Launch:
         modifiers: Modifiers,
     ) -> tuple[Tensor, Tensor, Tensor]:
         key_heads, keywords = k.shape[1], self._keywords(modifiers)
-        k, v = self._keys(k, q), self._keys(v, q)
+        k, v = self._keys(q, k, v)
         grad_out, q, out, lse = map(self.queries.take, (grad_out, q, out, lse))
         dq, dk, dv = self.kernel.backward(grad_out, q, k, v, out, lse, **keywords)
         if grad_lse is not None:
@@ -96,13 +98,13 @@ class Launch:
                 reduce(g.to(accum_dtype(g.dtype)), "b (h r) s d -> b h s d", "sum", h=key_heads)
                 for g in (dk, dv)
             )
-        return dq, dk, dv
+        return _vectors_contiguous(dq), _vectors_contiguous(dk), _vectors_contiguous(dv)
 
-    def _keys(self, tensor: Tensor, q: Tensor) -> Tensor:
-        tensor = self.keys.take(tensor)
-        if self.kernel.supports.grouped_heads or tensor.shape[1] == q.shape[1]:
-            return tensor
-        return tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1)
+    def _keys(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = self.keys.take(k), self.keys.take(v)
+        if self.kernel.supports.grouped_heads or (repeats := q.shape[1] // k.shape[1]) == 1:
+            return k, v
+        return k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
 
     def _keywords(self, modifiers: Modifiers) -> dict[str, Any]:
         if "blocks" in self.mask:
@@ -110,6 +112,11 @@ class Launch:
         if modifiers.softcap:
             return {**self.mask, "scale": modifiers.scale, "softcap": modifiers.softcap}
         return {**self.mask, "scale": modifiers.scale}
+
+
+def _vectors_contiguous(result: Tensor) -> Tensor:
+    """As merging and packing need. What is no tensor is left for `check_kernel` to report."""
+    return result.contiguous() if isinstance(result, Tensor) and result.stride(-1) != 1 else result
 
 
 def launches(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> list[Launch]:

@@ -1,7 +1,8 @@
 """What one run of a schedule holds: its buffers, and the work that is under way in the background."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
+from operator import itemgetter
 from threading import get_ident
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ from ringattn.kernels.modifiers import Modifiers
 from ringattn.runtime.schedule import Buffer
 from ringattn.tensors.layout import empty
 
-Action: TypeAlias = Callable[["State"], None]
+Action: TypeAlias = Callable[["State"], object]
 
 
 class State:
@@ -41,20 +42,6 @@ class State:
         if self._main is not None and self._callers_device != self.device.index:
             torch.accelerator.set_device_index(self._callers_device)
 
-    def read(self, buffer: Buffer) -> Tensor:
-        tensor = self.buffers[buffer.name]
-        if buffer.heads == buffer.all_heads:
-            return tensor
-        return tensor.narrow(1, buffer.first_head, buffer.head_count)
-
-    def whole(self, buffer: Buffer) -> Tensor:
-        """The tensor with all its heads. The first operation to write some of them allocates it."""
-        tensor = self.buffers.get(buffer.name)
-        if tensor is None:
-            shape = buffer.narrow(buffer.all_heads).shape
-            tensor = self.buffers[buffer.name] = empty(shape, buffer.dtype, self.device)
-        return tensor
-
     def on_side_stream(self, action: Action, stream: int, name: str) -> None:
         """Run beside the main stream, so that each kernel fills the GPU as the previous one drains.
 
@@ -62,7 +49,8 @@ class State:
         waits for the main stream, which is where its results are read.
         """
         if self._main is None:
-            return action(self)
+            action(self)
+            return
         side = _side_stream(self._main, get_ident(), stream)
         side.wait_stream(self._main)
         torch.accelerator.set_stream(side)
@@ -76,9 +64,39 @@ class State:
         for work in self.pending.pop(name, ()):
             work.wait()
 
-    def free(self, names: tuple[str, ...]) -> None:
+    def free(self, names: Iterable[str]) -> None:
         for name in names:
-            del self.buffers[name]
+            self.buffers.pop(name, None)
+
+
+def reader(buffer: Buffer | None) -> Callable[[dict[str, Any]], Any]:
+    """A function that gives, from the buffers of a run, the heads that `buffer` names."""
+    if buffer is None:
+        return lambda _: None
+    if buffer.heads == buffer.all_heads:
+        return itemgetter(buffer.name)
+    name, first, count = buffer.name, buffer.first_head, buffer.head_count
+    return lambda buffers: buffers[name].narrow(1, first, count)
+
+
+def allocator(buffer: Buffer, device: torch.device, fresh: bool = False) -> Callable[[State], Tensor]:
+    """A function that gives the tensor with all its heads. The first operation to write some allocates it."""
+    name, allocate = buffer.name, empty(buffer.narrow(buffer.all_heads).shape, buffer.dtype, device)
+
+    def get(state: State) -> Tensor:
+        if fresh or name not in state.buffers:
+            state.buffers[name] = allocate()
+        return state.buffers[name]
+
+    return get
+
+
+def in_turn(actions: list[Action]) -> Action:
+    def run_all(state: State) -> None:
+        for action in actions:
+            action(state)
+
+    return actions[0] if len(actions) == 1 else run_all
 
 
 @lru_cache(maxsize=64)

@@ -1,63 +1,108 @@
 """The operations that move tensors between ranks, each prepared into an action."""
 
+from collections.abc import Callable, Iterable
+from functools import cache
+
 import torch
+from torch import Tensor
 
 from ringattn.comm import Group
-from ringattn.comm.transport import Parcel, all_to_all, point_to_point
+from ringattn.comm.transport import all_to_all, can_point_to_point, point_to_point
 from ringattn.plan.ranges import Range
 from ringattn.runtime.schedule import AllReduce, Buffer, Exchange, Pack, Unpack
-from ringattn.runtime.state import Action, State
-from ringattn.tensors import merge_stacked
+from ringattn.runtime.state import Action, State, allocator
+from ringattn.tensors import TokenIndex, merge_stacked
 from ringattn.tensors.message import Field, Message
 
 
-def pack(op: Pack) -> Action:
-    message, names = _message(op.sources, op.heads_by_rank), op.reads
+def pack(op: Pack, device: torch.device) -> Action:
+    message, first, names, tokens = _message(op.sources, op.heads_by_rank), op.sources[0], op.reads, op.tokens
+    elements, dtype = tokens.count * first.batch * message.width, first.dtype
+    copy = message.copier(first.batch, tokens, dtype, device, packs=True)
+    # A lone tensor that is already laid out as a message needs no copy.
+    is_whole = (
+        len(names) == 1
+        and not op.heads_by_rank
+        and first.heads == first.all_heads
+        and tokens.covers(first.tokens)
+    )
 
     def action(state: State) -> None:
         buffers = state.buffers
-        buffers[op.message] = message.pack([buffers[name] for name in names], op.tokens)
+        if is_whole and (by_token := buffers[names[0]].movedim(2, 0)).is_contiguous():
+            buffers[op.message] = by_token.view(elements)
+        else:
+            packed = buffers[op.message] = torch.empty(elements, dtype=dtype, device=device)
+            copy(packed, [buffers[name] for name in names])
 
     return action
 
 
-def exchange(op: Exchange) -> Action:
-    shapes = [
-        ((sum(t.send_counts), t.row_size), (sum(t.receive_counts), t.row_size)) for t in op.transfers
-    ]  # fmt: skip
-    name = op.writes[0]
+def exchange(op: Exchange, device: torch.device) -> Action:
+    name, blocking = op.writes[0], not op.in_background
+    arrivals = [(t.received, sum(t.receive_counts) * t.row_size, t.dtype) for t in op.transfers]
+    sends = [_splitter(t.sent, t.send_counts, t.row_size) for t in op.transfers if op.point_to_point]
+    receives = [
+        _splitter(t.received, t.receive_counts, t.row_size) for t in op.transfers if op.point_to_point
+    ]
+
+    @cache  # Made late, since a ring of many ranks seldom needs these long lists.
+    def counts(i: int) -> list[list[int]]:
+        transfer = op.transfers[i]
+        return [
+            [n * transfer.row_size for n in own] for own in (transfer.send_counts, transfer.receive_counts)
+        ]
 
     def action(state: State) -> None:
-        axis, buffers, parcels = state.group.axes[op.axis], state.buffers, []
-        for transfer, (sent_shape, received_shape) in zip(op.transfers, shapes, strict=True):
-            sent = buffers[transfer.sent].view(sent_shape)
-            received = buffers[transfer.received] = sent.new_empty(received_shape)
-            parcels.append(Parcel(sent, received, transfer.send_counts, transfer.receive_counts))
-        if op.point_to_point:
-            state.pending[name] = point_to_point(axis, parcels)
+        axis, buffers, works = state.group.axes[op.axis], state.buffers, []
+        for received, elements, dtype in arrivals:
+            buffers[received] = torch.empty(elements, dtype=dtype, device=device)
+        if op.point_to_point and can_point_to_point(axis, device):
+            outgoing = [part for split in sends for part in split(buffers)]
+            works = point_to_point(axis, outgoing, [part for split in receives for part in split(buffers)])
         else:
-            state.pending[name] = all_to_all(axis, *parcels, blocking=not op.in_background)
-        if not op.in_background:
+            for i, transfer in enumerate(op.transfers):
+                sent, arriving = buffers[transfer.sent], buffers[transfer.received]
+                works += all_to_all(axis, sent, arriving, *counts(i), blocking=blocking)
+        state.pending[name] = works
+        if blocking:
             state.wait(name)
 
     return action
 
 
-def unpack(op: Unpack) -> Action:
+def _splitter(message: str, counts: list[int], row_size: int) -> Callable[..., Iterable[tuple[Tensor, int]]]:
+    """A function that gives a message's part for each peer that has one."""
+    peers = [peer for peer, count in enumerate(counts) if count and row_size]
+    sizes = [counts[peer] * row_size for peer in peers]
+    if len(peers) < 2:
+        return lambda buffers: [(buffers[message], peer) for peer in peers]
+    return lambda buffers: zip(buffers[message].split_with_sizes(sizes), peers, strict=True)
+
+
+def unpack(op: Unpack, device: torch.device) -> Action:
+    first = op.targets[0]
     if op.heads_by_rank is not None:
-        by_rank = _message(op.targets, op.heads_by_rank, op.adds_to)
-        return lambda state: by_rank.unpack_into(
-            [state.whole(t) for t in op.targets], state.buffers[op.message]
+        message, targets = (
+            _message(op.targets, op.heads_by_rank, op.adds_to),
+            [allocator(t, device) for t in op.targets],
         )
+        copy = message.copier(first.batch, TokenIndex.all(first.tokens), first.dtype, device, packs=False)
+        return lambda state: copy(state.buffers[op.message], [target(state) for target in targets])
 
     message = Message.of(tuple(Field(target.size, ((0, target.head_count),)) for target in op.targets))
-    names, batch, tokens = op.writes, op.targets[0].batch, op.targets[0].tokens
+    views = list(zip(op.writes, message.views(first.batch, first.tokens), strict=True))
+    row_size = first.batch * message.width
+    reorders = op.order and row_size and not (op.order.is_slice and op.order.start == 0)
+    order = op.order.on(device) if op.order and reorders else None
 
     def action(state: State) -> None:
-        received = state.buffers[op.message]
-        if op.order is not None and message.width:
-            received = op.order.select(received.view(-1, batch * message.width))
-        state.buffers.update(zip(names, message.unpack(received, batch, tokens), strict=True))
+        buffers = state.buffers
+        received = buffers[op.message]
+        if order is not None:
+            received = received.view(-1, row_size).index_select(0, order)
+        for name, view in views:
+            buffers[name] = received.as_strided(*view)
 
     return action
 
@@ -65,13 +110,13 @@ def unpack(op: Unpack) -> Action:
 def all_reduce(op: AllReduce) -> Action:
     def action(state: State) -> None:
         group = Group(state.group.axes[: op.axes])
-        tensor, tokens = state.read(op.buffer), op.tokens.on(state.device)
+        tensor, tokens = state.buffers[op.buffer.name], op.tokens.on(state.device)
         local = tensor.index_select(2, tokens)
         # Nothing is changed in place: these may be the caller's tensors, or views of them.
         if op.lse is None:
             total = group.all_reduce(local)
         else:
-            lse = state.read(op.lse)
+            lse = state.buffers[op.lse.name]
             parts = group.all_gather(torch.cat([local.to(lse.dtype), lse[:, :, tokens, None]], dim=3))
             total, total_lse = merge_stacked(parts[..., :-1], parts[..., -1])
             state.buffers[op.lse.name] = lse.index_copy(2, tokens, total_lse)
@@ -89,5 +134,5 @@ def _message(
     for buffer, sections in zip(buffers, heads_by_rank or [(b.heads,) for b in buffers], strict=True):
         first = buffer.all_heads[0]
         positions = tuple((a - first, b - first) if a < b else (0, 0) for a, b in sections)
-        fields.append(Field(buffer.size, positions, buffer.name in adds_to))
+        fields.append(Field(buffer.size, positions, buffer.name in adds_to, "mask" in buffer.name))
     return Message.of(tuple(fields))

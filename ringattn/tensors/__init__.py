@@ -6,11 +6,10 @@ log-sum-exp (LSE) has no last dimension.
 
 from ringattn.tensors.index import TokenIndex, are_disjoint
 from ringattn.tensors.layout import accum_dtype, copy_into, empty_output, heads_of, is_aligned
-from ringattn.tensors.merge import Partial, merge, merge_stacked
+from ringattn.tensors.merge import merge_stacked
 from ringattn.tensors.tables import is_capturing, protect_tables, upload
 
 __all__ = [
-    "Partial",
     "TokenIndex",
     "accum_dtype",
     "are_disjoint",
@@ -19,7 +18,6 @@ __all__ = [
     "heads_of",
     "is_aligned",
     "is_capturing",
-    "merge",
     "merge_stacked",
     "protect_tables",
     "upload",

@@ -59,7 +59,9 @@ class TokenIndex:
 
     def take(self, tensor: Tensor) -> Tensor:
         """These tokens of a `[batch, heads, tokens, ...]` tensor: a view if they are a slice."""
-        if self.is_slice or tensor.dim() == 3:
+        if self.is_slice:
+            return tensor if self.count == tensor.shape[2] else tensor.narrow(2, self.start, self.count)
+        if tensor.dim() == 3:
             return self.select(tensor, 2)
         return tokens_third(self.select(tokens_first(tensor)))
 

@@ -1,6 +1,7 @@
 """Views, allocations and copies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,16 +22,15 @@ def tokens_third(tensor: Tensor) -> Tensor:
     return tensor.permute(1, 2, 0, 3)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor with each token's heads together, as kernels prefer, or a contiguous LSE."""
-    if len(shape) == 3:
-        return torch.empty(shape, dtype=dtype, device=device)
-    _, heads, tokens, size = shape
-    strides = tokens * heads * size, size, heads * size, 1
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """A function that allocates a contiguous LSE, or a tensor as `empty_output` does."""
+    _, heads, tokens, *size = shape
+    strides = (tokens * heads * size[0], size[0], heads * size[0], 1) if size else (heads * tokens, tokens, 1)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def empty_output(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """With each token's heads together, as kernels prefer."""
     _, heads, tokens, size = shape
     return like.new_empty_strided(shape, (tokens * heads * size, size, heads * size, 1))
 

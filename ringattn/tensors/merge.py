@@ -2,27 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ringattn.tensors.index import TokenIndex
-from ringattn.tensors.layout import accum_dtype, empty
-from ringattn.tensors.triton_launcher import suits_triton
+from ringattn.tensors.layout import accum_dtype, empty_output
+from ringattn.tensors.triton_launcher import Site, suits_triton
 
 PARTS_PER_PASS = 3
-
-
-class Partial(NamedTuple):
-    """A result for some tokens: an output with its LSE, or a gradient without."""
-
-    tokens: TokenIndex
-    value: Tensor
-    lse: Tensor | None = None
-    writable: bool = False  # Whether a merge may overwrite it.
-    first_head: int = 0  # Where the heads to merge begin, if it holds more.
 
 
 def merge_stacked(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,69 +27,63 @@ def merge_stacked(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return (torch.where(weights == 0, 0, outs) * weights).sum(0), row_max + row_sum.log()
 
 
-def merge(
-    parts: list[Partial],
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    *,
-    with_lse: bool = False,
-    into: Partial | None = None,
-) -> Partial:
-    """The total of the parts. A token that no part has gets zeros, and an LSE of -inf.
+class Merger:
+    """Totals up to three parts. A token that no part has gets zeros, and an LSE of -inf.
 
-    Without `into`, the total takes the place of a part if it can. Only the other parts' tokens are
-    then touched, which makes merging a window's halo nearly free.
+    Args:
+        shape: Of the total, or of those of its heads that begin at `first_head`.
+        spans: For each part, which tokens it holds, and where the heads to merge begin in it.
+        in_place: Whether the first part is the total itself. Only the others' tokens are then touched.
     """
-    while len(parts) > PARTS_PER_PASS:
-        total = merge(parts[:PARTS_PER_PASS], shape, accum_dtype(dtype), device, with_lse=with_lse)
-        parts = [total, *parts[PARTS_PER_PASS:]]
-    if into is None:
-        for i, part in enumerate(parts):
-            value = part.value
-            if value.shape == shape and value.dtype == dtype and part.tokens.is_slice:
-                if len(parts) == 1:
-                    return part
-                if part.writable and value.stride(3) == 1:
-                    into, parts = part, [part, *parts[:i], *parts[i + 1 :]]
-                    break
-        else:
-            lse = empty(shape[:3], accum_dtype(dtype), device) if with_lse else None
-            into = Partial(TokenIndex.all(shape[2]), empty(shape, dtype, device), lse, writable=True)
-    assert into is not None
-    if parts and 0 not in shape and suits_triton(device, dtype):
-        _triton().merge(into, parts, shape)
-    else:
-        _merge_in_torch(into, parts, shape)
-    return into
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        spans: list[tuple[TokenIndex, int]],
+        in_place: bool = False,
+        first_head: int = 0,
+    ) -> None:
+        self.shape, self.spans, self.in_place, self.first_head = shape, spans, in_place, first_head
+        self._site = Site() if spans and 0 not in shape and suits_triton(device, dtype) else None
+
+    def __call__(self, totals: list[Tensor], parts: list[Tensor]) -> None:
+        """`totals` is the total, and an output's LSE. `parts` are the parts, and then their LSEs."""
+        if self._site:
+            self._site.launch([*totals, *parts], self._describe_launch, totals, parts)
+            return
+        into, *total_lse = (total.narrow(1, self.first_head, self.shape[1]) for total in totals)
+        total = into.to(accum_dtype(into.dtype))
+        if not self.in_place:
+            total.zero_()
+            for own in total_lse:
+                own.fill_(-math.inf)
+        for i, (tokens, first_head) in list(enumerate(self.spans))[self.in_place :]:
+            value, *lse = (part.narrow(1, first_head, self.shape[1]) for part in parts[i :: len(self.spans)])
+            index, value = tokens.on(total.device), value.to(total.dtype)
+            if total_lse:
+                outs, lses = [tokens.take(total), value], [tokens.take(total_lse[0]), lse[0]]
+                total[:, :, index], total_lse[0][:, :, index] = merge_stacked(
+                    torch.stack(outs), torch.stack(lses)
+                )
+            else:
+                total.index_add_(2, index, value)
+        if total is not into:
+            into.copy_(total)
+
+    def _describe_launch(self, totals: list[Tensor], parts: list[Tensor]) -> Any:
+        from ringattn.tensors.merge_triton import describe_launch
+
+        return describe_launch(self, totals, parts)
 
 
-def _merge_in_torch(into: Partial, parts: list[Partial], shape: Sequence[int]) -> None:
-    def heads(tensor: Tensor, part: Partial) -> Tensor:
-        return tensor.narrow(1, part.first_head, shape[1])
-
-    total = heads(into.value, into).to(accum_dtype(into.value.dtype))
-    total_lse = None if into.lse is None else heads(into.lse, into)
-    if parts and parts[0] is into:
-        parts = parts[1:]
-    else:
-        total.zero_()
-        if total_lse is not None:
-            total_lse.fill_(-math.inf)
-    for part in parts:
-        index, value = part.tokens.on(total.device), heads(part.value, part).to(total.dtype)
-        if total_lse is None or part.lse is None:
-            total.index_add_(2, index, value)
-        else:
-            outs = torch.stack([part.tokens.take(total), value])
-            lses = torch.stack([part.tokens.take(total_lse), heads(part.lse, part)])
-            total[:, :, index], total_lse[:, :, index] = merge_stacked(outs, lses)
-    if total.dtype != into.value.dtype:
-        heads(into.value, into).copy_(total)
-
-
-@cache
-def _triton() -> Any:
-    from ringattn.tensors import merge_triton
-
-    return merge_triton
+def merge(like: Tensor, parts: list[tuple[TokenIndex, Sequence[Tensor]]]) -> Sequence[Tensor]:
+    """A new total of parts that are each `[gradient]` or `[output, LSE]`, for a merge that happens once."""
+    tokens, tensors = zip(*parts, strict=True)
+    if len(parts) == 1 and tokens[0].covers(like.shape[2]):
+        return tensors[0]
+    totals = [empty_output(like, like.shape), *(lse.new_empty(like.shape[:3]) for lse in tensors[0][1:])]
+    merger = Merger(like.shape, like.dtype, like.device, [(own, 0) for own in tokens])
+    merger(totals, [tensor for kind in zip(*tensors, strict=True) for tensor in kind])
+    return totals

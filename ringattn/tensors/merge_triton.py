@@ -3,7 +3,6 @@
 Absent parts and token tables are switched at run time, so that a new batch compiles nothing.
 """
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -13,37 +12,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringattn.tensors.merge import PARTS_PER_PASS, Partial
+from ringattn.tensors.index import TokenIndex
+from ringattn.tensors.merge import PARTS_PER_PASS, Merger
 from ringattn.tensors.tables import upload
 from ringattn.tensors.triton_launcher import Launcher
 
 
-def merge(into: Partial, parts: list[Partial], shape: Sequence[int]) -> None:
-    batch, heads, tokens, size = shape
-    start, stop = 0, tokens
-    if parts[0] is into:  # Other tokens keep their value.
-        start, stop = min(p.tokens.start for p in parts[1:]), max(p.tokens.stop for p in parts[1:])
-    tensors: list[Any] = [into.value, into.lse]
-    numbers = [*into.value.stride()[:3], *_lse_strides(into.lse), into.first_head]
-    for index, value, lse, _, first_head in parts:
-        if value.stride(3) != 1:
-            value = value.contiguous()
-        table, repeats = _no_table(value.device), 0
-        if not index.is_slice:
-            table, repeats = index.on(value.device, "sources"), len(index.sources)
-        tensors += value, lse, table
-        numbers += *value.stride()[:3], *_lse_strides(lse), first_head, index.start, index.stop, repeats
-    for _ in range(PARTS_PER_PASS - len(parts)):  # The last part again, with no tokens.
-        tensors += tensors[-3:]
-        numbers += *numbers[-10:-3], 0, 0, 0
+def describe_launch(merger: Merger, totals: list[Tensor], parts: list[Tensor]) -> tuple[Any, ...]:
+    """For a `Site` that is given the totals and then the parts."""
+    (batch, heads, tokens, size), spans, device = merger.shape, merger.spans, totals[0].device
+    start, stop, count, with_lse = 0, tokens, len(spans), len(totals) > 1
+    if merger.in_place:
+        start, stop = min(index.start for index, _ in spans[1:]), max(index.stop for index, _ in spans[1:])
+    arguments: list[Any] = [0, 1 if with_lse else None]
+    numbers = [*totals[0].stride()[:3], *totals[-1].stride()[:3], merger.first_head]
+    for slot in range(PARTS_PER_PASS):
+        i = min(slot, count - 1)  # An absent part is the last one again, with no tokens.
+        index, first_head = spans[i] if i == slot else (TokenIndex.all(0), 0)
+        table = _no_table(device) if index.is_slice else index.on(device, "sources")
+        arguments += len(totals) + i, len(totals) + count + i if with_lse else None, table
+        numbers += *parts[i].stride()[:3], *parts[i + count * with_lse].stride()[:3], first_head
+        numbers += index.start, index.stop, 0 if index.is_slice else len(index.sources)
     width = 1 << (size - 1).bit_length()
     block = max(1, 2048 // width)
-    if programs := -(-(stop - start) // block) * batch * heads:
-        _merge(programs, tensors, (*numbers, start, stop, heads, batch * heads, size, width, block))
-
-
-def _lse_strides(lse: Tensor | None) -> tuple[int, ...]:
-    return (0, 0, 0) if lse is None else lse.stride()
+    programs = -(-(stop - start) // block) * batch * heads
+    return _merge, programs, arguments, (*numbers, start, stop, heads, batch * heads, size, width, block)
 
 
 @cache

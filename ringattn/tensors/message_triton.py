@@ -12,15 +12,15 @@ from ringattn.tensors.message import TENSORS_PER_LAUNCH, Field
 from ringattn.tensors.triton_launcher import Launcher
 
 
-def copy(
-    message: Tensor,
+def describe_launch(
     tensors: Sequence[Tensor],
     fields: Sequence[Field],
     table: Tensor,
     tokens: TokenIndex,
     alignment: int,
     packing: bool,
-) -> None:
+) -> tuple[Any, ...]:
+    """For a `Site` that is given the message and then the tensors."""
     strides: list[int] = []
     constants: list[Any] = []
     for tensor, field in zip(tensors, fields, strict=True):
@@ -31,22 +31,24 @@ def copy(
     block = min(256, 4096 // width)
     batch, heads = tensors[0].shape[0], table.shape[0]
     # A slice needs no index. The table stands in for it, so that both compile to one variant.
-    index = table if tokens.is_slice else tokens.on(message.device)
+    index = table if tokens.is_slice else tokens.on(table.device)
     sizes = tokens.start if tokens.is_slice else -1, tokens.count, batch, heads
-    _copy(
+    numbers = (
+        *strides,
+        *[0] * 3 * absent,
+        *sizes,
+        *constants,
+        *[0] * 2 * absent,
+        width,
+        block,
+        alignment,
+        packing,
+    )
+    return (
+        _copy,
         -(-tokens.count // block) * batch * heads,
-        (message, table, index, *tensors, *[None] * absent),
-        (
-            *strides,
-            *[0] * 3 * absent,
-            *sizes,
-            *constants,
-            *[0] * 2 * absent,
-            width,
-            block,
-            alignment,
-            packing,
-        ),
+        (*range(1 + len(tensors)), *[None] * absent, table, index),
+        numbers,
     )
 
 
@@ -68,7 +70,7 @@ def _copy_head(
 @Launcher
 @triton.jit(do_not_specialize=["start", "count", "batch", "heads"])
 def _copy(
-    message, table, index, a, b, c,
+    message, a, b, c, table, index,
     a_sb, a_sh, a_st, b_sb, b_sh, b_st, c_sb, c_sh, c_st, start, count, batch, heads,
     A: tl.constexpr, A_ADDS: tl.constexpr, B: tl.constexpr, B_ADDS: tl.constexpr,
     C: tl.constexpr, C_ADDS: tl.constexpr,

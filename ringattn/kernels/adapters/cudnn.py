@@ -12,7 +12,8 @@ from torch import Tensor
 from ringattn.kernels.adapters.torch_flash import TorchFlash
 from ringattn.kernels.contract import HALF, Kernel, Problem, Support, capability
 from ringattn.kernels.varlen import aligned_lse
-from ringattn.tensors import Partial, TokenIndex, copy_into, empty_output, merge, upload
+from ringattn.tensors import TokenIndex, copy_into, empty_output, upload
+from ringattn.tensors.merge import merge
 
 # torch caches a backward plan by the bytes of its arguments, but leaves out the strides of `out` and
 # `grad_out`, and gives wrong gradients when those change. A dropout of minus zero keeps our plans
@@ -83,18 +84,18 @@ def _forward_in_buckets(
     q_bucket, k_bucket = _buckets(queries, keys, is_causal)
     if (q_bucket, k_bucket) == (queries, keys):
         return _forward(q, k, v, is_causal, scale)
-    tokens, parts = TokenIndex.all(queries), []
+    tokens = TokenIndex.all(queries)
+    parts: list[Any] = []
     if k_bucket:
         out, lse = _forward(
             _resized(q, q_bucket), _resized(k, k_bucket), _resized(v, k_bucket), is_causal, scale
         )
-        parts.append(Partial(tokens, tokens.take(out), tokens.take(lse)))
+        parts.append((tokens, (tokens.take(out), tokens.take(lse))))
     if k_bucket < keys and not is_causal:
         rest = k[:, :, k_bucket:], v[:, :, k_bucket:]
-        parts.append(Partial(tokens, *TorchFlash().forward(q, *rest, window=(-1, -1), scale=scale)))
-    total = merge(parts, q.shape, q.dtype, q.device, with_lse=True)
-    assert total.lse is not None
-    return total.value, total.lse
+        parts.append((tokens, TorchFlash().forward(q, *rest, window=(-1, -1), scale=scale)))
+    out, lse = merge(q, parts)
+    return out, lse
 
 
 def _backward_in_buckets(
@@ -111,11 +112,11 @@ def _backward_in_buckets(
     q_bucket, k_bucket = _buckets(queries, keys, is_causal)
     if (q_bucket, k_bucket) == (queries, keys):
         return _backward(grad_out, q, k, v, out, lse, is_causal, scale)
-    parts: tuple[list[Partial], ...] = [], [], []
+    parts: tuple[list[Any], ...] = [], [], []
 
     def add(grads: tuple[Tensor, ...], start: int, stop: int) -> None:
         for own, grad, span in zip(parts, grads, ((0, queries), (start, stop), (start, stop)), strict=True):
-            own.append(Partial(TokenIndex([span]), grad[:, :, : span[1] - span[0]]))
+            own.append((TokenIndex([span]), [grad[:, :, : span[1] - span[0]]]))
 
     if k_bucket:
         sizes = q_bucket, q_bucket, k_bucket, k_bucket, q_bucket
@@ -129,9 +130,7 @@ def _backward_in_buckets(
             k_bucket,
             keys,
         )
-    dq, dk, dv = (
-        merge(own, t.shape, t.dtype, t.device).value for own, t in zip(parts, (q, k, v), strict=True)
-    )
+    dq, dk, dv = (merge(t, own)[0] for own, t in zip(parts, (q, k, v), strict=True))
     return dq, dk, dv
 
 

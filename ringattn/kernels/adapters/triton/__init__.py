@@ -69,7 +69,6 @@ class Triton(Kernel):
 
     def load(self) -> None:
         self._programs = import_module(f"{__name__}.programs")
-        self._descriptor = import_module("triton.tools.tensor_descriptor").TensorDescriptor
 
     def misfit(self, problem: Problem) -> str | None:
         if problem.deterministic and "attn_mask gradient" in problem.options:
@@ -119,7 +118,7 @@ class Triton(Kernel):
         descriptors = [None] * len(streamed)
         if prepared.descriptors and not (streamed[0].data_ptr() | streamed[1].data_ptr()) % 16:
             descriptors = [
-                self._descriptor(t, *d) for t, d in zip(streamed, prepared.descriptors, strict=True)
+                self._programs.Descriptor(t, *d) for t, d in zip(streamed, prepared.descriptors, strict=True)
             ]
         getattr(self._programs, program)(
             prepared.programs,

@@ -6,6 +6,7 @@ the band skip the mask. dq and dk, dv are separate passes, so neither needs atom
 
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ringattn.kernels.adapters.triton.options import INF, LOG2E, add_mask_gradient, modify
 from ringattn.kernels.adapters.triton.tiles import (
@@ -22,6 +23,12 @@ from ringattn.kernels.adapters.triton.tiles import (
     tile_start,
 )
 from ringattn.tensors.triton_launcher import Launcher
+
+
+class Descriptor(TensorDescriptor):
+    def __post_init__(self):
+        """The adapter has checked the alignment once, so every launch need not."""
+
 
 _jit = triton.jit(
     do_not_specialize=["batches", "heads", "key_heads", "queries"],
