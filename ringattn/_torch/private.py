@@ -96,6 +96,21 @@ def send_and_receive(
     return [group._end_coalescing(device)] if batched else works
 
 
+def triton_launch(compiled: Any, programs: int, device: int) -> Callable[..., None]:
+    """A function that launches a compiled Triton kernel on the current stream, as Inductor's code does."""
+    run, handles, stream = (
+        compiled.run,
+        (compiled.function, compiled.packed_metadata),
+        torch._C._cuda_getCurrentRawStream,
+    )
+    no_hooks = None, None, None
+    return lambda *arguments: run(programs, 1, 1, stream(device), *handles, *no_hooks, *arguments)
+
+
+def unseen_by_modes() -> AbstractContextManager[None]:
+    return torch._C._DisableTorchDispatch()
+
+
 def many_compiles() -> AbstractContextManager[None]:
     """Lift the limit of eight variants a compiled function, past which FlexAttention is not fused."""
     return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)

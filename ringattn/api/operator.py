@@ -6,6 +6,7 @@ as on later ones. With no one watching, the call goes round the dispatcher, whic
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context, copy_context
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -18,7 +19,7 @@ from ringattn.api.cache import must_compare, resolve
 from ringattn.api.call import Call
 from ringattn.comm import Group
 from ringattn.sharders.sharding import Sharding
-from ringattn.tensors import accum_dtype, copy_into, empty_output, is_capturing
+from ringattn.tensors import accum_dtype, copy_into, empty_output, is_capturing, tables
 
 
 class References(NamedTuple):
@@ -75,9 +76,15 @@ def _run(
         return *call.forward(inputs, callbacks, group), _Forward(call, group, callbacks)
 
 
+def _in_operator(config: Config) -> Context:
+    context = copy_context()
+    context.run(tables.compiled.set, config.compiled)
+    return context
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
     inputs, references, config = _parse(arguments)
-    out, lse, received, forward = _run(inputs, references, config)
+    out, lse, received, forward = _in_operator(config).run(_run, inputs, references, config)
     if not config.compiled:
         return out, lse, handles.anchor(forward, out.device), received
     if is_capturing(out.device):
@@ -91,10 +98,12 @@ def _backward(
     out: Tensor, lse: Tensor, anchor: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *arguments: Any
 ) -> list[Tensor]:
     inputs, references, config = _parse(arguments)
-    forward = handles.anchored(anchor)
+    forward, context = handles.anchored(anchor), _in_operator(config)
     if forward is None:  # The forward was a CUDA graph's replay, or its saved tensors were copied.
         queries, keys = references.shardings()
-        forward = _Forward(*resolve(inputs, queries, keys, config, Callbacks(), compare=False), Callbacks())
+        forward = _Forward(
+            *context.run(resolve, inputs, queries, keys, config, Callbacks(), compare=False), Callbacks()
+        )
         if forward.call.saved_names:
             raise RuntimeError(
                 "What the compiled forward saved is lost, because its saved tensors were copied. That works "
@@ -102,7 +111,8 @@ def _backward(
             )
     saved = *inputs, out, lse, *forward.received
     with _no_autocast(grad_out):
-        grads: list[Any] = forward.call.backward(grad_out, grad_lse, saved, forward.callbacks, forward.group)
+        arguments = grad_out, grad_lse, saved, forward.callbacks, forward.group
+        grads: list[Any] = context.run(forward.call.backward, *arguments)
     return [
         *(_canonical(grad, config.layout) for grad in grads[:3]),
         *(grad.contiguous() for grad in grads[3:] if grad is not None),

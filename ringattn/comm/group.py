@@ -11,10 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ringattn.comm.transport import Axis, all_to_all
 
 Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
+
+
+_by_mesh = WeakIdKeyDictionary()
 
 
 class Group:
@@ -48,6 +52,12 @@ class Group:
                 f"mesh has {mesh.ndim} dimensions; expected 1, or 2 for (ring, Ulysses). "
                 'Pass a slice of it, such as mesh["cp"].'
             )
+        if mesh not in _by_mesh:  # Reading a mesh is slow, and every batch has a new sharder.
+            _by_mesh[mesh] = Group._of_mesh(mesh)
+        return _by_mesh[mesh]
+
+    @staticmethod
+    def _of_mesh(mesh: DeviceMesh) -> "Group":
         coordinate = mesh.get_coordinate()
         if coordinate is None:
             raise ValueError(f"Rank {dist.get_rank()} is not in {mesh}. Build sharders on its ranks only.")

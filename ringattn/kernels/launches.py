@@ -28,12 +28,12 @@ class Blocks:
 
     blocks: list[Block]
     token_tables: TokenTables
-    _derived: dict[Any, Any] = field(default_factory=dict)
+    derived: dict[Any, Any] = field(default_factory=dict)
 
     def derive(self, key: Any, make: Callable[[], Any]) -> Any:
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
+        if key not in self.derived:
+            self.derived[key] = make()
+        return self.derived[key]
 
     def tokens(self, device: torch.device) -> list[Tensor]:
         return self.derive(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NoReturn, TypedDict, Unpack
 
 import torch
@@ -206,7 +207,7 @@ class Sharder:
         self._build(
             group,
             seq_len,
-            lambda sequence: placements.split_ring_shards(rule(sequence, group.size // ulysses), ulysses),
+            lambda sequence: _placement(rule, sequence, group.size // ulysses, ulysses),
             **options,
         )
 
@@ -354,6 +355,13 @@ class BalancedSharder(Sharder):
 
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+@lru_cache(maxsize=8)
+def _placement(
+    rule: Callable[[Sequence, int], Placement], sequence: Sequence, ring: int, ulysses: int
+) -> Placement:
+    return placements.split_ring_shards(rule(sequence, ring), ulysses)
 
 
 def _checked_dim(tensor: Tensor, dim: int) -> int:

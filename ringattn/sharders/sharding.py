@@ -1,7 +1,6 @@
 """What a sharder knows, as the layers below `attention` see it."""
 
 import hashlib
-import reprlib
 from functools import cached_property
 
 import numpy as np
@@ -108,4 +107,4 @@ def digest(data: bytes) -> str:
 
 def _summary(value: object) -> str:
     whole = repr(value)
-    return whole if len(whole) <= 80 else f"{reprlib.repr(value)[:80]}... (#{digest(whole.encode())})"
+    return whole if len(whole) <= 80 else f"{whole[:80]}... (#{digest(whole.encode())})"

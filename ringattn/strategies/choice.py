@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ringattn.comm import Group
-from ringattn.plan.ranges import length
 from ringattn.plan.steps import Plan
 from ringattn.strategies import cost
 from ringattn.strategies.job import Heads, Job, Links, Tuning
@@ -17,7 +16,6 @@ ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to 
 # Bytes. Only such queries run on side streams, which keep memory of their own, and a ring step may
 # fetch this much even if it is more than a shard.
 SMALL = 32 << 20
-NEARLY_EVEN = 1.2  # The busiest rank's work over the mean.
 ALLGATHER_CHUNKS = 4  # More were never faster.
 
 
@@ -67,7 +65,8 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
     if not names or (heads.key_heads < ALLGATHER_CHUNKS and not plan.fetches_a_halo):
         names.append("ring")
     # Beside a halo, Ulysses moves far more and makes every rank wait. It can only even out the work.
-    if not plan.fetches_a_halo or max(plan.pairs) * plan.size > NEARLY_EVEN * sum(plan.pairs):
+    uneven = (max(plan.pairs) - sum(plan.pairs) / plan.size) * heads.flops_per_pair / cost.FLOPS
+    if not plan.fetches_a_halo or uneven > 4 * _query_bytes(plan, heads) / links.speeds[0]:
         names.append("ulysses")
     best = (
         min(names, key=lambda name: estimate(name, plan, heads, links).price.expected)
@@ -92,23 +91,32 @@ def estimate(strategy: str, plan: Plan, heads: Heads, links: Links) -> Estimate:
 
 
 def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
-    tokens = max(length(piece.span for piece in pieces) for pieces in plan.queries)
-    query_bytes, key_bytes = tokens * heads.heads * heads.head_bytes // 2, heads.key_heads * heads.head_bytes
-    if strategy == "ring":
-        overlap = query_bytes <= SMALL and bool(plan.distances)
-        # Two ranks a step halve the merges. Large shards then go in two chunks, to hold no more than before.
-        chunks = 1 if 2 * int(plan.traffic.max()) * key_bytes <= SMALL else 2
-        in_pairs = len(plan.distances) >= 4 and heads.key_heads % chunks == 0
-        return Tuning(chunks, 2, overlap) if in_pairs else Tuning(1, 1, overlap)
-    if strategy == "allgather":
-        most = min(heads.key_heads, ALLGATHER_CHUNKS)
-        moved = 0 if plan.fetches_a_halo else 3 * int(plan.traffic.sum(1).max()) * key_bytes
-    else:
-        most = -(-(heads.heads if strategy == "ulysses" else heads.key_heads) // links.shape[-1])
-        moved = 4 * query_bytes * (links.shape[-1] - 1) // links.shape[-1]
+    query_bytes, key_bytes = _query_bytes(plan, heads), heads.key_heads * heads.head_bytes
     arithmetic = sum(plan.pairs) / plan.size * heads.flops_per_pair / cost.FLOPS
-    chunks = cost.head_chunks(moved / links.speeds[-1], arithmetic, most)
-    return Tuning(chunks, overlap=chunks > 1 and query_bytes <= chunks * SMALL and strategy != "hybrid")
+    if strategy in ("ulysses", "hybrid"):
+        ranks, speed = links.shape[-1], links.speeds[-1]
+        most = -(-(heads.heads if strategy == "ulysses" else heads.key_heads) // ranks)
+        link = 4 * query_bytes * (ranks - 1) / ranks / speed  # Queries and outputs, and their gradients.
+        chunks = cost.head_chunks(most, arithmetic, link, link * heads.key_heads / heads.heads)
+        return Tuning(chunks, overlap=chunks > 1 and query_bytes <= chunks * SMALL and strategy == "ulysses")
+    link = 0 if plan.fetches_a_halo else 3 * int(plan.traffic.sum(1).max()) * key_bytes / links.speeds[0]
+    if strategy == "allgather":
+        chunks = cost.head_chunks(min(heads.key_heads, ALLGATHER_CHUNKS), arithmetic, link)
+        return Tuning(chunks, overlap=chunks > 1 and query_bytes <= chunks * SMALL)
+    steps, shard = len(plan.distances), int(plan.traffic.max()) * key_bytes
+    overlap = query_bytes <= SMALL and steps > 0
+    if steps >= 6 and 4 * shard <= SMALL and cost.cpu_seconds(steps // 2) > max(arithmetic, link):
+        return Tuning(1, 4, overlap)  # The CPU could not keep up with more steps.
+    # Two ranks a step halve the merges. Large shards then go in two chunks, to hold no more than before.
+    chunks = 1 if 2 * shard <= SMALL else 2
+    return (
+        Tuning(chunks, 2, overlap) if steps >= 4 and heads.key_heads % chunks == 0 else Tuning(1, 1, overlap)
+    )
+
+
+def _query_bytes(plan: Plan, heads: Heads) -> int:
+    """Of the largest shard's queries, or its output."""
+    return max(pieces[-1].span[1] for pieces in plan.queries if pieces) * heads.heads * heads.head_bytes // 2
 
 
 def _busiest_rank(strategy: str, plan: Plan, heads: Heads, links: Links) -> int:

@@ -12,31 +12,33 @@ import numpy as np
 from ringattn.runtime.schedule import Attend, Exchange, Merge, Operation, Pack, Unpack, Wait
 from ringattn.strategies.job import Job
 
-FLOPS, RAGGED_FLOPS = 560e12, 470e12  # Of cuDNN, and with documents or a window of ringattn's own kernel.
+FLOPS = 575e12  # Of cuDNN.
+RAGGED_FLOPS = 550e12  # With documents or a window: between ringattn's own kernel and flash-attn-4.
+FRAGMENTED_SLOWDOWN = 0.12  # Where those documents are cut between ranks.
 FORWARD_SHARE = 2 / 7  # Of the arithmetic.
-KERNEL_CALL = 100e-6  # What the GPU loses to one more attention kernel, forward and backward.
+KERNEL_CALL = 60e-6  # What the GPU loses to one more attention kernel, forward and backward.
 # A kernel's last tiles run alone, unless another stream fills the GPU. Causal tiles differ in length,
 # so the loss grows with the number of keys.
-TAIL, TAIL_PER_KEY = 50e-6, 5e-9
+TAIL, TAIL_PER_KEY = 75e-6, 1e-9
 # From about this many queries, one head's backward no longer fits in the L2 cache.
-CACHED_QUERIES, UNCACHED_SLOWDOWN = 64 * 1024, 0.04
+CACHED_QUERIES, UNCACHED_SLOWDOWN = 64 * 1024, 0.06
 CHUNK = 100e-6  # What the GPU loses to one more chunk of heads.
-MEMORY = 2.4e12  # Bytes a second that copies and merges read or write.
+MEMORY = 2.2e12  # Bytes a second that copies and merges read or write.
 COPY_CALL = 4e-6
 LATENCY = 10e-6  # Of one transfer.
-BACKGROUND_LATENCY = 30e-6  # Until a transfer that starts beside a kernel gets its multiprocessors.
+BACKGROUND_LATENCY = 20e-6  # Until a transfer that starts beside a kernel gets its multiprocessors.
 EMPTY_PART = 12e-6  # Of an all-to-all, for each rank with which nothing is exchanged.
-TRANSFER_SHARE = 0.1  # Of the GPU, which a transfer takes from the attention beside it.
+TRANSFER_SHARE = 0.2  # Of the GPU, which a transfer takes from the attention beside it.
 
 # CPU overhead on a fast machine: of a whole call, and of each operation.
-CPU_CALL = 200e-6
+CPU_CALL = 350e-6
 CPU_OPERATION = {Pack: 25e-6, Unpack: 25e-6, Exchange: 45e-6, Wait: 8e-6, Merge: 20e-6, Attend: 30e-6}
 CPU_KERNEL_CALL = 200e-6  # Forward and backward.
 CPU_SIDE_STREAM = 20e-6
-CPU_CHUNK = 550e-6  # All the operations of one chunk of heads.
-CPU_PEER = 15e-6  # Of each point-to-point send or receive.
+CPU_CHUNK = 750e-6  # All the operations of one chunk of heads.
+CPU_PEER = 5e-6  # Of each point-to-point send or receive.
 # The ranks must choose alike, whatever their CPUs. So a price is the mean over a fast and a slow one.
-CPU_SLOWDOWNS = (1, 2.5)
+CPU_SLOWDOWNS = (1, 2)
 
 
 class Price(NamedTuple):
@@ -59,6 +61,8 @@ class Price(NamedTuple):
 def price(operations: Sequence[Operation], job: Job) -> Price:
     """`operations` are one rank's forward and then its backward. Other ranks are taken to keep pace."""
     is_ragged = job.plan.mask.is_ragged
+    is_fragmented = any(isinstance(op, Attend) and op.step.receive_counts for op in operations)
+    flops = RAGGED_FLOPS / (1 + FRAGMENTED_SLOWDOWN * is_fragmented) if is_ragged else FLOPS
     now = side_streams = 0.0  # When the main stream, and the side streams, are next idle.
     links = [0.0] * len(job.links.speeds)
     cpu, sent = CPU_CALL, 0
@@ -68,7 +72,7 @@ def price(operations: Sequence[Operation], job: Job) -> Price:
         if isinstance(op, Attend):
             share = FORWARD_SHARE if op.grad is None else 1 - FORWARD_SHARE
             calls = len(op.step.blocks[:1] if is_ragged else op.step.blocks)
-            seconds = share * _arithmetic(op, RAGGED_FLOPS if is_ragged else FLOPS)
+            seconds = share * _arithmetic(op, flops)
             cpu += share * calls * CPU_KERNEL_CALL + CPU_SIDE_STREAM * (op.stream > 0)
             seconds += share * calls * KERNEL_CALL + TRANSFER_SHARE * min(seconds, max(max(links) - now, 0))
             if op.stream:
@@ -91,18 +95,23 @@ def price(operations: Sequence[Operation], job: Job) -> Price:
     return Price(now, cpu, sent)
 
 
-def head_chunks(link: float, arithmetic: float, most: int) -> int:
-    """Into how many chunks to cut so many seconds of transfers and of arithmetic.
+def head_chunks(most: int, arithmetic: float, chunked: float, unchunked: float = 0) -> int:
+    """Into how many chunks to cut so many seconds of arithmetic and of transfers.
 
-    With n chunks, 1 / n of the transfers is not hidden. Doubling n must hide more than the new
-    chunks cost the GPU, and a slow CPU must still keep ahead.
+    Of the transfers that go chunk by chunk, one chunk's worth is not hidden. But each chunk costs
+    the GPU some time, and the CPU more. Writing a schedule for every count would take too long.
     """
-    chunks = 1
-    while 2 * chunks <= most and link / (2 * chunks) > chunks * CHUNK:
-        if (CPU_CALL + 2 * chunks * CPU_CHUNK) * max(CPU_SLOWDOWNS) > arithmetic + link:
-            break
-        chunks *= 2
-    return chunks
+
+    def expected(count: int) -> float:
+        gpu = max(arithmetic + chunked / count + count * CHUNK, chunked) + unchunked
+        return Price(gpu, cpu_seconds(count), 0).expected
+
+    return min((count for count in (1, 2, 4, 8) if count <= most), key=expected)
+
+
+def cpu_seconds(pieces: int) -> float:
+    """Roughly, of a call that is cut into so many chunks of heads or ring steps."""
+    return CPU_CALL + pieces * CPU_CHUNK
 
 
 def _arithmetic(op: Attend, flops: float) -> float:

@@ -51,7 +51,7 @@ class Merger:
     def __call__(self, totals: list[Tensor], parts: list[Tensor]) -> None:
         """`totals` is the total, and an output's LSE. `parts` are the parts, and then their LSEs."""
         if self._site:
-            self._site.launch([*totals, *parts], self._describe_launch, totals, parts)
+            self._site.launch(totals + parts, [], self._describe_launch, totals, parts)
             return
         into, *total_lse = (total.narrow(1, self.first_head, self.shape[1]) for total in totals)
         total = into.to(accum_dtype(into.dtype))

@@ -99,7 +99,15 @@ class Message:
             for site, some, table in launches:
                 own = tensors[some]
                 site.launch(
-                    (message, *own), describe_launch, own, self.fields[some], table, tokens, alignment, packs
+                    (message, *own),
+                    [],
+                    describe_launch,
+                    own,
+                    self.fields[some],
+                    table,
+                    tokens,
+                    alignment,
+                    packs,
                 )
 
         return in_triton

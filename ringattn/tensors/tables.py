@@ -4,22 +4,28 @@ A table is made once and then read by many calls, on whichever streams those run
 complete before `upload` returns, and its memory must not be reused while a stream still reads it.
 """
 
-import itertools
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# A thread of their own keeps tables out of the caller's dispatch modes and CUDA graph memory pool.
-_uploader = ThreadPoolExecutor(1, "ringattn-tables")
-_numbers = itertools.count(1)
+from ringattn._torch.private import unseen_by_modes
+
 _live: dict[int, weakref.ref[Tensor]] = {}
-_newest = 0
 _protected_up_to: dict[torch.Stream, int] = {}
 _captured: dict[int, Tensor | None] = {}
+_lock = threading.Lock()
+_newest = 0
+
+# Set in compiled code. While `torch.compile` warms a CUDA graph up, all that the thread allocates
+# comes from the graph's memory pool, so tables are then made on another thread.
+compiled: ContextVar[bool] = ContextVar("compiled", default=False)
+_uploader = ThreadPoolExecutor(1, "ringattn-tables")
 
 
 def upload(array: np.ndarray, device: torch.device | str) -> Tensor:
@@ -34,7 +40,7 @@ def upload(array: np.ndarray, device: torch.device | str) -> Tensor:
             "forward and backward once, before the capture."
         )
     index = torch.cuda.current_device() if device.index is None else device.index
-    return _uploader.submit(_copy, array, index).result()
+    return _uploader.submit(_copy, array, index).result() if compiled.get() else _copy(array, index)
 
 
 def protect_tables(device: torch.device) -> None:
@@ -42,9 +48,13 @@ def protect_tables(device: torch.device) -> None:
     if device.type != "cuda":
         return
     stream = torch.accelerator.current_stream(device.index)
-    if _protected_up_to.get(stream, 0) < _newest:
-        _uploader.submit(_record, stream).result()
-    if is_capturing(device):  # A graph reads its tables' addresses at every replay.
+    if (done := _protected_up_to.get(stream, 0)) < _newest:
+        with _lock, unseen_by_modes():
+            for number, reference in _live.copy().items():
+                if number > done and (table := reference()) is not None and table.device == stream.device:
+                    table.record_stream(stream)
+            _protected_up_to[stream] = _newest
+    if torch.cuda.is_current_stream_capturing():  # A graph reads its tables' addresses at every replay.
         _captured.update((number, table()) for number, table in _live.copy().items())
 
 
@@ -54,19 +64,11 @@ def is_capturing(device: torch.device) -> bool:
 
 def _copy(array: np.ndarray, device_index: int) -> Tensor:
     global _newest
-    torch.accelerator.set_stream(_upload_stream(device_index))
-    table = torch.from_numpy(array).to(torch.device("cuda", device_index))
-    _newest = number = next(_numbers)
-    _live[number] = weakref.ref(table, lambda _, forget=_live.pop: forget(number))  # type: ignore[misc]
+    with _lock, _upload_stream(device_index), torch.inference_mode(False):
+        table = torch.from_numpy(array).to(torch.device("cuda", device_index))
+        _newest += 1
+        _live[_newest] = weakref.ref(table, partial(_live.pop, _newest))
     return table
-
-
-def _record(stream: torch.Stream) -> None:
-    done = _protected_up_to.get(stream, 0)
-    for number, reference in _live.copy().items():
-        if number > done and (table := reference()) is not None and table.device == stream.device:
-            table.record_stream(stream)
-    _protected_up_to[stream] = _newest
 
 
 @cache

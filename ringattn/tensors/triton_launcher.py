@@ -1,7 +1,7 @@
 """Launch a Triton kernel at a fraction of the usual CPU overhead."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LAUNCHES_CACHED = 4096
+from ringattn._torch.private import triton_launch
+
 _DTYPE, _MISALIGNMENT = attrgetter("dtype"), (15).__and__
 
 
@@ -19,32 +20,36 @@ def suits_triton(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class Launcher:
-    """A kernel whose parameters are tensors, TMA descriptors or None first, and then numbers.
-
-    Triton inspects every argument of every launch to find the compiled variant. Here a launch that
-    repeats goes straight to the variant that it had before.
-    """
+    """A kernel whose parameters are tensors, TMA descriptors or None first, and then numbers."""
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
-        self._launches: dict[Any, Callable[..., None]] = {}
+        self._variants: dict[Any, Any] = {}
 
-    def __call__(
-        self, programs: int, tensors: Sequence[Any], numbers: tuple[Any, ...], **options: int
-    ) -> Any:
-        """The tensors must be on the current device. `numbers` must fix each descriptor's tile.
+    def __call__(self, programs: int, pointers: Sequence[Any], numbers: Sequence[Any], **options: int) -> Any:
+        """Launch on the current device. Returns a function that does so again, given addresses."""
+        device = pointers[0].get_device()
+        kinds: list[Any] = [
+            (p.dtype, p.data_ptr() % 16) if isinstance(p, Tensor) else p is None for p in pointers
+        ]
+        # Triton compiles a variant for each constant, and for integers that are 1, aligned or wide.
+        kinds += [
+            n if is_constant else type(n) is int and (n >> 31, is_specialized and (n == 1, n % 16))
+            for n, (is_constant, is_specialized) in zip(
+                numbers, self._parameters[len(pointers) :], strict=False
+            )
+        ]
+        key = device, *options.values(), *kinds
+        if compiled := self._variants.get(key):
+            launch = triton_launch(compiled, programs, device)
+            launch(*pointers, *numbers)
+            return launch
+        compiled = self._variants[key] = self.kernel[(programs,)](*pointers, *numbers, **options)
+        return compiled and triton_launch(compiled, programs, device)  # The interpreter compiles nothing.
 
-        Returns the compiled launch, which takes the same arguments with addresses for tensors.
-        """
-        kinds = [(t.dtype, t.data_ptr() % 16) if isinstance(t, Tensor) else t is None for t in tensors]
-        key = programs, numbers, tensors[0].get_device(), *options.values(), *kinds
-        if launch := self._launches.get(key):
-            launch(*tensors, *numbers)
-        elif compiled := self.kernel[(programs,)](*tensors, *numbers, **options):  # None if interpreted.
-            if len(self._launches) >= _LAUNCHES_CACHED:
-                self._launches.clear()
-            launch = self._launches[key] = compiled[programs, 1, 1]
-        return launch
+    @cached_property
+    def _parameters(self) -> list[tuple[bool, bool]]:
+        return [(p.is_constexpr, not p.do_not_specialize) for p in getattr(self.kernel, "params", ())]
 
 
 class Site:
@@ -53,23 +58,24 @@ class Site:
     def __init__(self) -> None:
         self._last: tuple[Any, ...] = (None,) * 5
 
-    def launch(self, tensors: Sequence[Tensor], describe: Callable[..., Any], *context: Any) -> None:
+    def launch(
+        self, tensors: Sequence[Tensor], descriptors: list[Any], describe: Callable[..., Any], *context: Any
+    ) -> None:
         """`tensors` must have the same shapes at every run.
 
-        If their layouts are new, `describe(*context)` gives the launcher, the number of programs, the
-        pointers and the numbers. A pointer is a position in `tensors`, a constant table, or None.
+        If their layouts are new, `describe(*context)` gives a `Launcher` and its arguments. There a
+        pointer is a constant table, None, or a position in `tensors` and then `descriptors`.
         """
         addresses = list(map(Tensor.data_ptr, tensors))
         layouts = [*map(_DTYPE, tensors), *map(Tensor.stride, tensors), *map(_MISALIGNMENT, addresses)]
         last_layouts, launch, pick, constants, _ = self._last
         if layouts == last_layouts and launch:
-            launch(*pick(addresses + constants))
+            launch(*pick(addresses + descriptors + constants))
             return
         launcher, programs, pointers, numbers = describe(*context)
-        launch = launcher(programs, [tensors[p] if type(p) is int else p for p in pointers], numbers)
-        constants = [p.data_ptr() if isinstance(p, Tensor) else p for p in pointers] + list(numbers)
-        places = [
-            p if type(p) is int else len(tensors) + i
-            for i, p in enumerate([*pointers, *[None] * len(numbers)])
-        ]
-        self._last = layouts, launch, itemgetter(*places), constants, pointers  # It keeps the tables alive.
+        given = [*tensors, *descriptors]
+        launch = launcher(programs, [given[p] if type(p) is int else p for p in pointers], numbers)
+        constants = [*(p.data_ptr() if isinstance(p, Tensor) else p for p in pointers), *numbers]
+        places = [p if type(p) is int else len(given) + i for i, p in enumerate(pointers)]
+        pick = itemgetter(*places, *range(len(given) + len(pointers), len(given) + len(constants)))
+        self._last = layouts, launch, pick, constants, pointers  # The last keeps the tables alive.

@@ -12,8 +12,8 @@ from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support, c
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.blocks import Block
-from ringattn.plan.ranges import expand
 from ringattn.tensors import empty_output, is_aligned, upload
+from ringattn.tensors.triton_launcher import Site
 
 
 class Tiling(NamedTuple):
@@ -30,17 +30,7 @@ class Tilings(NamedTuple):
     dkv: Tiling
 
 
-class _Prepared(NamedTuple):
-    """All of a launch that does not depend on the tensors' addresses."""
-
-    programs: int
-    work: Tensor
-    spans: Tensor
-    descriptors: list[tuple[Any, ...]]  # The shape, strides and tile of each tensor that TMA loads.
-    numbers: tuple[Any, ...]
-    tiling: Tiling
-
-
+_OPTIONS = 9  # How many tensors the programs take for modifiers.
 _HOPPER = Tilings(Tiling(64, 64, 4, 3, True), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2, True))
 _MODEST = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))
 _SMALL = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
@@ -111,59 +101,54 @@ class Triton(Kernel):
     ) -> None:
         q, k, v = tensors[:3]
         options = _options(q, k, blocks, m)
-        strides = tuple([tensor.stride() for tensor in tensors])
-        key = program, q.shape, v.shape, strides, options[0] is None, m.scale, m.softcap, m.dropout_p
-        prepared = blocks.derive(key, partial(self._prepare, program, tensors, stats, blocks, m, options))
+        key = program, q.shape, v.shape, len(options), m.scale, m.softcap, m.dropout_p
+        if (prepared := blocks.derived.get(key)) is None:
+            tiling = getattr(self._tilings or _tilings(q, v, bool(options)), program)
+            prepared = blocks.derived[key] = Site(), tiling
+        site, tiling = prepared
         streamed = [q, tensors[3], *stats] if program == "dkv" else [k, v]
-        descriptors = [None] * len(streamed)
-        if prepared.descriptors and not (streamed[0].data_ptr() | streamed[1].data_ptr()) % 16:
-            descriptors = [
-                self._programs.Descriptor(t, *d) for t, d in zip(streamed, prepared.descriptors, strict=True)
-            ]
-        getattr(self._programs, program)(
-            prepared.programs,
-            (*tensors, *descriptors, *stats, prepared.work, prepared.spans, *options),
-            prepared.numbers,
-            num_warps=prepared.tiling.warps,
-            num_stages=prepared.tiling.stages,
-        )
+        # The site leaves these unused if the tensors are not aligned for TMA.
+        descriptors = [self._programs.Descriptor(t, tiling.block_n) for t in streamed] if tiling.tma else []
 
-    def _prepare(
-        self,
-        program: str,
-        tensors: list[Tensor],
-        stats: list[Tensor],
-        blocks: Blocks,
-        m: Modifiers,
-        options: tuple[Any, ...],
-    ) -> _Prepared:
-        q, k, v = tensors[:3]
-        tiling = getattr(self._tilings or _tilings(q, v, options[0] is not None), program)
-        by_key = program == "dkv"
-        batch, heads, rows, _ = (k if by_key else q).shape
+        def describe() -> tuple[Any, ...]:
+            by_key = program == "dkv"
+            batch, heads, rows, _ = (k if by_key else q).shape
+            tables, tiles = blocks.derive(
+                (by_key, tiling.block_m), partial(_upload, blocks, rows, tiling, by_key, q.device)
+            )
+            places = iter(range(len(tensors + stats + options + descriptors)))
+            own, own_stats, own_options, tma = (
+                [next(places) for _ in some] for some in (tensors, stats, options, descriptors)
+            )
+            if not (tma and is_aligned(streamed[0]) and is_aligned(streamed[1])):
+                tma = [None] * len(streamed)  # type: ignore[list-item]
+            pointers = (
+                *own,
+                *tma,
+                *own_stats,
+                tables,
+                tables[tiles:],
+                *own_options,
+                *[None] * (_OPTIONS - len(options)),
+            )
+            (_, query_heads, queries, size), (_, key_heads, _, value_size) = q.shape, v.shape
+            numbers = [stride for tensor in tensors for stride in tensor.stride()[:3]]
+            numbers += batch, query_heads, key_heads, queries, m.scale, m.softcap or 0.0, m.dropout_gain  # type: ignore[arg-type]
+            numbers += size, value_size, _width(size), _width(value_size), tiling.block_m, tiling.block_n
+            launcher = partial(
+                getattr(self._programs, program), num_warps=tiling.warps, num_stages=tiling.stages
+            )
+            return launcher, tiles * batch * heads, pointers, numbers
 
-        def upload_tables() -> tuple[Tensor, int]:
-            work, spans = work_tables(blocks.blocks, rows, tiling.block_m, by_key)
-            return upload(np.concatenate([work, spans]), q.device), len(work)
+        site.launch(tensors + stats + options, descriptors, describe)
 
-        tables, tiles = blocks.derive((by_key, tiling.block_m), upload_tables)
-        streamed = [q, tensors[3], *stats] if by_key else [k, v]
-        descriptors = []
-        if tiling.tma and is_aligned(streamed[0]) and is_aligned(streamed[1]):
-            for tensor in streamed:
-                tile = (
-                    [1, tiling.block_n]
-                    if tensor.dim() == 2
-                    else [1, 1, tiling.block_n, _width(tensor.shape[3])]
-                )
-                descriptors.append((tensor.shape, tensor.stride(), tile))
-        strides = [stride for tensor in tensors for stride in tensor.stride()[:3]]
-        _, query_heads, queries, size = q.shape
-        _, key_heads, _, value_size = v.shape
-        sizes = size, value_size, _width(size), _width(value_size), tiling.block_m, tiling.block_n
-        scales = m.scale, m.softcap or 0.0, m.dropout_gain
-        numbers = *strides, batch, query_heads, key_heads, queries, *scales, *sizes
-        return _Prepared(tiles * batch * heads, tables, tables[tiles:], descriptors, numbers, tiling)
+
+def _upload(
+    blocks: Blocks, rows: int, tiling: Tiling, by_key: bool, device: torch.device
+) -> tuple[Tensor, int]:
+    """The table of work and then that of spans, and where the second begins."""
+    work, spans = work_tables(blocks.blocks, rows, tiling.block_m, by_key)
+    return upload(np.concatenate([work, spans]), device), len(work)
 
 
 def _width(size: int) -> int:
@@ -190,25 +175,37 @@ def work_tables(blocks: list[Block], rows: int, tile: int, by_key: bool) -> tupl
     for block in blocks:
         for i in range(place[block.q_start], place[block.q_stop]):
             covering[i].append(block)
-    spans = np.array([block[2:] for own in covering for block in own], dtype=np.int32)
-    edges, ends = np.array(cuts), np.cumsum([0, *map(len, covering)])
-    tiles = -(-np.diff(edges) // tile)
-    cut = np.repeat(np.arange(len(tiles)), tiles)
-    top = edges[cut] + tile * expand(np.stack([np.zeros_like(tiles), tiles], axis=1))
-    work = np.stack([top, np.minimum(top + tile, edges[cut + 1]), ends[cut], ends[cut + 1]], axis=1)
+    spans = [block[2:] for own in covering for block in own]
+    work, first_span = [], 0
+    for start, stop, own in zip(cuts, cuts[1:], covering, strict=False):
+        work.append((start, stop, first_span, first_span := first_span + len(own)))
+    intervals, table = np.array(work, dtype=np.int32), np.array(spans, dtype=np.int32)
 
-    item = np.repeat(np.arange(len(work)), np.diff(ends)[cut])
-    start, stop, low, high = spans[expand(work[:, 2:])].T
-    lengths = np.minimum(stop, top[item] + tile + high) - np.maximum(start, top[item] + low)
-    cost = np.bincount(item, lengths, len(work))
-    return work[np.argsort(-cost, kind="stable")].astype(np.int32), spans
+    # Each interval between two cuts becomes as many rows as it has tiles.
+    tiles = (intervals[:, 1] - intervals[:, 0] + tile - 1) // tile
+    tiled = intervals.repeat(tiles, 0)
+    top = tiled[:, 0]
+    top += tile * _counting_up_to(tiles)
+    np.minimum(top + tile, tiled[:, 1], out=tiled[:, 1])
+
+    counts = tiled[:, 3] - tiled[:, 2]
+    item = np.arange(len(tiled)).repeat(counts)
+    starts, stops, low, high = table[tiled[item, 2] + _counting_up_to(counts)].T
+    lengths = np.minimum(stops, top[item] + tile + high) - np.maximum(starts, top[item] + low)
+    return tiled[np.bincount(item, -lengths, len(tiled)).argsort(kind="stable")], table
 
 
-def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> tuple[Any, ...]:
+def _counting_up_to(counts: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    starts = (counts.cumsum() - counts).repeat(counts)
+    return np.arange(len(starts)) - starts
+
+
+def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> list[Tensor]:
     """The programs' tensors for modifiers. Most are switched at run time, to keep variants few."""
     tensors = m.alibi, m.valid_queries, m.valid_keys, m.seed
     if not m.softcap and m.mask is None and all(tensor is None for tensor in tensors):
-        return (None,) * 9
+        return []
     numbers = (
         *(tensor is not None for tensor in tensors),
         q.shape[2],
@@ -224,7 +221,8 @@ def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> tuple[Any, .
     kinds = torch.float32, torch.bool, torch.bool, torch.int64
     present = (_absent(kind, q.device) if t is None else t for t, kind in zip(tensors, kinds, strict=True))
     settings = _settings(numbers, q.device)
-    return settings, *blocks.tokens(q.device), *present, m.mask, m.mask_grad
+    masks = [mask for mask in (m.mask, m.mask_grad) if mask is not None]
+    return [settings, *blocks.tokens(q.device), *present, *masks]
 
 
 def _broadcast_strides(tensor: Tensor | None, dims: int) -> list[int]:

@@ -26,8 +26,19 @@ from ringattn.tensors.triton_launcher import Launcher
 
 
 class Descriptor(TensorDescriptor):
-    def __post_init__(self):
-        """The adapter has checked the alignment once, so every launch need not."""
+    """For tiles of so many rows. It skips the base's checks, which the adapter makes once."""
+
+    def __init__(self, tensor, rows):
+        self.base, self.shape, self.strides = tensor, tensor.shape, tensor.stride()
+        self.rows = rows
+
+    @property
+    def block_shape(self):
+        return (
+            [1, self.rows]
+            if len(self.shape) == 2
+            else [1, 1, self.rows, max(16, triton.next_power_of_2(self.shape[3]))]
+        )
 
 
 _jit = triton.jit(
