@@ -227,7 +227,7 @@ class Call:
             return
         raise ValueError(
             f"The kernel {self.kernel.name!r} gives no usable log-sum-exp, and {need}: "
-            f"{self.kernel.lse_fault}. {hint}"
+            f"{self.kernel.no_lse_reason}. {hint}"
         )
 
 

@@ -129,4 +129,4 @@ def explain(
 def _fits(problem: Problem) -> list[KernelFit]:
     best = registry.fastest(problem)
     verdicts = [registry.judge(name, problem) for name in registry.names()]
-    return [KernelFit(v.name, not v.fault, v.fault, not v.fault and v.name == best.name) for v in verdicts]
+    return [KernelFit(v.name, not v.reason, v.reason, not v.reason and v.name == best.name) for v in verdicts]

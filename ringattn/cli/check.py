@@ -23,7 +23,7 @@ _HEADS, _KEY_HEADS = 8, 4
 class Fit(NamedTuple):
     """What a kernel can do on one rank."""
 
-    fault: str | None
+    reason: str | None
     backward: bool
     lse: bool
     limit: float
@@ -65,15 +65,17 @@ def _check(arguments: argparse.Namespace, ranks: int) -> int:
     failures, passed = [], 0
     for name in arguments.kernels or registry.names():
         fits: list[Fit] = run_on_ranks(_fit, ranks, name, *tensors, timeout=arguments.timeout)
-        fit = next((fit for fit in fits if fit.fault), fits[0])
-        if len({fit._replace(fault=fit.fault and "any") for fit in fits}) > 1:
+        fit = next((fit for fit in fits if fit.reason), fits[0])
+        if len({fit._replace(reason=fit.reason and "any") for fit in fits}) > 1:
             odd = [rank for rank, own in enumerate(fits) if own == fit]
-            fit = fit._replace(fault=f"ranks {odd} differ from the others: {fit.fault or 'another release'}")
-            failures.append(f"{name}: {fit.fault}")
-        elif fit.fault and arguments.kernels:
-            failures.append(f"{name}: {fit.fault}")
-        if fit.fault:
-            say(f"{name:{widths[0]}}  not run: {fit.fault}")
+            fit = fit._replace(
+                reason=f"ranks {odd} differ from the others: {fit.reason or 'another release'}"
+            )
+            failures.append(f"{name}: {fit.reason}")
+        elif fit.reason and arguments.kernels:
+            failures.append(f"{name}: {fit.reason}")
+        if fit.reason:
+            say(f"{name:{widths[0]}}  not run: {fit.reason}")
             continue
         cells = [name]
         for strategy in arguments.strategies:
@@ -102,8 +104,8 @@ def _check(arguments: argparse.Namespace, ranks: int) -> int:
 def _fit(mesh: DeviceMesh, name: str, dtype: torch.dtype, size: int) -> Fit:
     device = torch.device(mesh.device_type)
     problem = Problem(device=device, dtype=dtype, head_size=size, value_size=size, backward=False)
-    _, kernel, fault = registry.judge(name, problem)
-    return Fit(fault, kernel.supports.backward, kernel.supports.lse, conformance.tolerance(kernel, dtype))
+    _, kernel, reason = registry.judge(name, problem)
+    return Fit(reason, kernel.supports.backward, kernel.supports.lse, conformance.tolerance(kernel, dtype))
 
 
 def _error(mesh: DeviceMesh, name: str, strategy: str, fit: Fit, dtype: torch.dtype, size: int) -> float:

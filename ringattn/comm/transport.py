@@ -38,7 +38,9 @@ def all_to_all(
 ) -> list[Any]:
     """The counts are of rows. Returns what to wait for. A blocking call runs on the current stream."""
     if (places := axis.places) is None:
-        work = dist.all_to_all_single(received, sent, receive_counts, send_counts, axis.group, not blocking)
+        work = dist.all_to_all_single(
+            received, sent, receive_counts, send_counts, axis.group, async_op=not blocking
+        )
         return [] if work is None else [work]
     # The mesh orders its ranks otherwise than the process group does.
     outgoing, incoming = sent.split(send_counts), received.split(receive_counts)

@@ -71,10 +71,10 @@ class _Trial(NamedTuple):
 
 
 def _trials(kernel: Kernel, problem: Problem) -> Iterator[_Trial]:
-    def trial(name: str, *stages: list[Block | None]) -> _Trial:
-        blocks = [list(filter(None, stage)) for stage in stages]
-        calls = [launch for stage in blocks for launch in launches(kernel, stage, _token_tables)]
-        return _Trial(name, [block for stage in blocks for block in stage], calls)
+    def trial(name: str, *steps: list[Block | None]) -> _Trial:
+        blocks = [list(filter(None, step)) for step in steps]
+        calls = [launch for step in blocks for launch in launches(kernel, step, _token_tables)]
+        return _Trial(name, [block for step in blocks for block in step], calls)
 
     supports, q, k = kernel.supports, _QUERIES, _KEYS
     full = trial("full attention", [tight(0, q, 0, k)])

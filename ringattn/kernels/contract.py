@@ -130,7 +130,7 @@ class Kernel:
 
     name: str = "custom"
     supports: Support = Support()
-    lse_fault: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
+    no_lse_reason: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
     _any_stream = False  # Whether two of its calls may run at once, each on the stream that was current.
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
@@ -194,7 +194,7 @@ class Kernel:
         """The kernel that does the work, for one that stands for several."""
         return self
 
-    def misfit(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, problem: Problem) -> str | None:
         """Why the kernel cannot take the problem, if it cannot."""
         s, p = self.supports, problem
         if p.device.type not in s.devices:

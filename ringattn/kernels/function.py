@@ -62,14 +62,14 @@ class _Probed(Kernel):
     def __init__(self, name: str, function: Callable[..., Any], problem: Problem) -> None:
         self.name, self.function = name, function
         self._found = isolated(problem.device, lambda: probe(function, problem))
-        self.lse_fault = self._found.lse_fault or self.lse_fault
+        self.no_lse_reason = self._found.no_lse_reason or self.no_lse_reason
         self.supports = Support(devices=(problem.device.type,), lse=self._found.lse, deterministic=True)
 
-    def misfit(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, problem: Problem) -> str | None:
         dropped = " and ".join(name for name in problem.keywords if name in self._found.dropped)
         if dropped:
             return f"it does not apply {dropped}, which this call needs; honour that inside it"
-        return self._found.fault or super().misfit(problem)
+        return self._found.fault or super().unsupported_reason(problem)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float

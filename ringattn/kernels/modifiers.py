@@ -45,7 +45,7 @@ class Modifiers(NamedTuple):
     def dropout_gain(self) -> float:
         return 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0.0
 
-    def kept(self, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    def keeps(self, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         """Dropout's mask. It is a hash of the pair's place in the whole problem, so no cut changes it."""
         assert self.seed is not None
         line = _mix(_mix(_mix(self.seed[0] ^ batch) ^ (head + self.first_head)) ^ query)

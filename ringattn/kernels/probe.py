@@ -17,7 +17,7 @@ class Findings(NamedTuple):
     fault: str | None = None  # What rules the function out.
     dropped: tuple[str, ...] = ()  # Keywords that it ignores or refuses.
     lse: bool = False  # Whether it returns a log-sum-exp that can be merged.
-    lse_fault: str | None = None  # What is wrong with the one that it returns.
+    no_lse_reason: str | None = None  # What is wrong with the one that it returns.
 
 
 def probe(function: Callable[..., Any], problem: Problem) -> Findings:
@@ -39,8 +39,10 @@ def probe(function: Callable[..., Any], problem: Problem) -> Findings:
         "is_causal": _attempt(_causal_fault, attend, qkv),
         "scale": _attempt(_scale_fault, attend, qkv, scale),
     }
-    lse_fault = _attempt(_lse_fault, attend, qkv, problem.backward) if len(result) == 2 else None
-    return Findings(None, tuple(filter(dropped.get, dropped)), len(result) == 2 and not lse_fault, lse_fault)
+    no_lse_reason = _attempt(_lse_fault, attend, qkv, problem.backward) if len(result) == 2 else None
+    return Findings(
+        None, tuple(filter(dropped.get, dropped)), len(result) == 2 and not no_lse_reason, no_lse_reason
+    )
 
 
 def _attempt(test: Callable[..., str | None], *arguments: Any) -> str | None:

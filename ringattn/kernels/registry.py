@@ -36,7 +36,7 @@ BUILT_IN = {
 
 _registered: dict[str, Kernel] = {}
 _adapted: dict[Hashable, Kernel] = {}
-_ADAPTED_KEPT = 256
+_ADAPTED_CACHED = 256
 _override: Scope[KernelLike] = Scope()
 
 
@@ -45,7 +45,7 @@ class Verdict(NamedTuple):
 
     name: str
     kernel: Kernel
-    fault: str | None  # Why it cannot run; None if it can.
+    reason: str | None  # Why it cannot run; None if it can.
 
 
 def register_kernel(kernel: Kernel) -> None:
@@ -179,7 +179,7 @@ def judge(kernel: KernelLike, problem: Problem) -> Verdict:
         return Verdict(name, kernel, OWN_PARAMETERS)
     # The declaration comes first, so that no package is imported for a problem it cannot take.
     kernel = kernel.specialize(problem)
-    return Verdict(name, kernel, kernel.misfit(problem) or _load_fault(kernel))
+    return Verdict(name, kernel, kernel.unsupported_reason(problem) or _unavailable_reason(kernel))
 
 
 def fastest(problem: Problem) -> Verdict:
@@ -190,12 +190,14 @@ def fastest(problem: Problem) -> Verdict:
         if (kernel := _object(name)).supports.tflops and not kernel.supports.approximate
     }
     seconds = {
-        name: kernel.seconds(problem) for name, kernel in kernels.items() if not kernel.misfit(problem)
+        name: kernel.seconds(problem)
+        for name, kernel in kernels.items()
+        if not kernel.unsupported_reason(problem)
     }
     for name in sorted(seconds, key=seconds.__getitem__):
         if seconds[name] < math.inf:
             verdict = judge(name, problem)
-            if not verdict.fault and verdict.kernel.trusted(problem):
+            if not verdict.reason and verdict.kernel.trusted(problem):
                 return verdict
     return judge("math", problem)
 
@@ -203,14 +205,14 @@ def fastest(problem: Problem) -> Verdict:
 def choose(kernel: KernelLike, problem: Problem) -> Kernel:
     automatic = isinstance(kernel, str) and kernel == "auto"
     verdict = fastest(problem) if automatic else judge(kernel, problem)
-    if verdict.fault:
-        fitting = [name for name in names() if not judge(name, problem).fault]
+    if verdict.reason:
+        fitting = [name for name in names() if not judge(name, problem).reason]
         raise ValueError(
-            f"The kernel {verdict.name!r} cannot take this call: {verdict.fault}. "
+            f"The kernel {verdict.name!r} cannot take this call: {verdict.reason}. "
             f"These can: {', '.join(map(repr, fitting)) or 'none'}."
         )
     if automatic and verdict.name == "math" and problem.device.type == "cuda":
-        _warn_unfused("; ".join(f"{name}: {judge(name, problem).fault}" for name in ("triton", "flex")))
+        _warn_unfused("; ".join(f"{name}: {judge(name, problem).reason}" for name in ("triton", "flex")))
     return verdict.kernel
 
 
@@ -221,15 +223,15 @@ def _warn_unfused(reasons: str) -> None:
     )
 
 
-def _load_fault(kernel: Kernel) -> str | None:
+def _unavailable_reason(kernel: Kernel) -> str | None:
     own = vars(kernel)  # A user's kernel may be a dataclass: frozen, or with no hash.
-    if "_load_fault" not in own:
+    if "_unavailable_reason" not in own:
         try:
             kernel.load()
-            own["_load_fault"] = None
+            own["_unavailable_reason"] = None
         except Exception as error:  # Broken installs raise anything.
-            own["_load_fault"] = f"it is unavailable ({type(error).__name__}: {error})"
-    return own["_load_fault"]
+            own["_unavailable_reason"] = f"it is unavailable ({type(error).__name__}: {error})"
+    return own["_unavailable_reason"]
 
 
 def _object(kernel: KernelLike) -> Kernel:
@@ -240,7 +242,7 @@ def _object(kernel: KernelLike) -> Kernel:
     # Kept, so that a function is probed once. A method is a new object each time that it is looked up.
     key = kernel if ismethod(kernel) else id(kernel)
     if key not in _adapted:
-        if len(_adapted) >= _ADAPTED_KEPT:
+        if len(_adapted) >= _ADAPTED_CACHED:
             _adapted.clear()
         _adapted[key] = Function(kernel) if is_function(kernel) else _Wrapped(kernel)
     return _adapted[key]

@@ -15,7 +15,7 @@ from ringattn.plan.steps import Placement
 class Description(NamedTuple):
     sequence: Sequence
     batch: int | None = None  # The batch size that documents or padding were given for.
-    boundaries: tuple[tuple[int, ...], ...] = ()  # One row, or one for each batch row.
+    boundaries: tuple[tuple[int, ...], ...] = ()  # One row, or one for each sample.
     valid: np.ndarray | None = None  # [batch, seq_len], if anything is padded.
     has_holes: bool = False  # Padding inside a document, which blocks cannot express.
 
@@ -117,7 +117,7 @@ def _listed(values: Any) -> list[Any]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple | range):
         raise TypeError(
-            f"cu_seqlens must be a list or tensor of boundaries, or one a batch row; got {values!r}."
+            f"cu_seqlens must be a list or tensor of boundaries, or one for each sample; got {values!r}."
         )
     return list(values)
 

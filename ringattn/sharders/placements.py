@@ -20,7 +20,7 @@ def zigzag_per_document(sequence: Sequence, ranks: int) -> Placement:
 
 
 def segments(sequence: Sequence, cuts: set[int]) -> list[Range]:
-    """The sharded tokens, cut at the given places. All batch rows share one placement, so share cuts."""
+    """The sharded tokens, cut at the given places. All samples share one placement, so share cuts."""
     start, stop = sequence.sharded
     return list(pairwise(sorted({start, stop} | {cut for cut in cuts if start < cut < stop})))
 

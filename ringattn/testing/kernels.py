@@ -46,7 +46,7 @@ def check_kernel(
         problem, backward=supports.backward, options=supports.options, keywords=("is_causal", "scale")
     )
     name, loaded, reason = registry.judge(requested, problem)
-    if not (reason or loaded.supports.lse or loaded.lse_fault == type(loaded).lse_fault):
-        reason = loaded.lse_fault  # The function returns an LSE, but the probe found it unusable.
+    if not (reason or loaded.supports.lse or loaded.no_lse_reason == type(loaded).no_lse_reason):
+        reason = loaded.no_lse_reason  # The function returns an LSE, but the probe found it unusable.
     if reason := reason or conformance.first_fault(loaded, problem):
         raise AssertionError(f"The kernel {name!r} breaks the contract: {reason}")

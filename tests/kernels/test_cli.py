@@ -65,7 +65,7 @@ def register_broken(mesh, fault):
     if fault == "missing" and mesh.get_rank() == 1:
         kernel.load = lambda: 1 / 0
     if fault == "refused":
-        kernel.misfit = lambda problem: "no packs" if problem.ragged else None
+        kernel.unsupported_reason = lambda problem: "no packs" if problem.ragged else None
     registry._registered.clear()
     if fault:
         ringattn.register_kernel(kernel)

@@ -44,10 +44,10 @@ class Flex(Kernel):
     def load(self) -> None:
         import triton  # noqa: F401
 
-    def misfit(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, problem: Problem) -> str | None:
         if problem.deterministic and "attn_mask gradient" in problem.options:
             return "its gradient of attn_mask is not deterministic"
-        return super().misfit(problem)
+        return super().unsupported_reason(problem)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, blocks: Blocks, modifiers: Modifiers

@@ -155,9 +155,9 @@ class _Tile:
         visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device)
         diagonal = self.block.k_start - self.block.q_start
         visible = visible.tril(self.block.high - diagonal).triu(self.block.low - diagonal)
-        for real, tokens in ((m.valid_queries, self.queries), (m.valid_keys, self.keys)):
-            if real is not None:
-                visible = visible & real[self.batch, tokens[INDEX]]
+        for valid, tokens in ((m.valid_queries, self.queries), (m.valid_keys, self.keys)):
+            if valid is not None:
+                visible = visible & valid[self.batch, tokens[INDEX]]
         if m.mask is not None and m.mask.dtype == torch.bool:
             visible = visible & m.mask[self.mask_index]
         if m.mask_mod is not None:
@@ -181,4 +181,6 @@ class _Tile:
         m = self.modifiers
         if not m.dropout_p:
             return weights
-        return weights * m.kept(self.batch, self.head, self.queries[INDEX], self.keys[INDEX]) * m.dropout_gain
+        return (
+            weights * m.keeps(self.batch, self.head, self.queries[INDEX], self.keys[INDEX]) * m.dropout_gain
+        )

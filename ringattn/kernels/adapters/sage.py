@@ -30,7 +30,7 @@ class Sage(Kernel):
         backward=False,
         approximate=True,
     )
-    lse_fault = "sageattention returns one from release 2"
+    no_lse_reason = "sageattention returns one from release 2"
 
     def __init__(self, *, variant: str = "sageattn", **settings: Any) -> None:
         self._variant, self._settings = variant, settings

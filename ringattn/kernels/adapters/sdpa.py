@@ -31,9 +31,9 @@ class Sdpa(Kernel):
         # Where an adapter takes less than its kernel does, the next in torch's order steps in.
         backends = [*_dispatched(problem), *sorted(_enabled(), key=SDPBackend.MATH.value.__eq__)]
         kernels = [built_in(_BACKENDS[backend][0]).specialize(problem) for backend in backends]
-        return next((kernel for kernel in kernels if not kernel.misfit(problem)), self)
+        return next((kernel for kernel in kernels if not kernel.unsupported_reason(problem)), self)
 
-    def misfit(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, problem: Problem) -> str | None:
         enabled = ", ".join(_BACKENDS[backend][0] for backend in _enabled()) or "none"
         return f"no back end that sdpa_kernel leaves on ({enabled}) takes it"
 

@@ -60,10 +60,10 @@ class Triton(Kernel):
     def load(self) -> None:
         self._programs = import_module(f"{__name__}.programs")
 
-    def misfit(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, problem: Problem) -> str | None:
         if problem.deterministic and "attn_mask gradient" in problem.options:
             return "its gradient of attn_mask is not deterministic"
-        return super().misfit(problem)
+        return super().unsupported_reason(problem)
 
     def seconds(self, problem: Problem) -> float:
         tuned = capability(problem.device) == 9 and problem.dtype in HALF and problem.head_size <= 128
