@@ -64,17 +64,15 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
     # allgather has too few key heads to cut into chunks.
     if not names or (heads.key_heads < ALLGATHER_CHUNKS and not plan.fetches_a_halo):
         names.append("ring")
-    # Beside a halo, Ulysses moves far more and makes every rank wait. It can only even out the work.
+    # Ulysses evens out the work, but makes every rank wait for every other. Its own traffic is only
+    # worth it if the keys would take a good share of that time.
     uneven = (max(plan.pairs) - sum(plan.pairs) / plan.size) * heads.flops_per_pair / cost.FLOPS
-    if not plan.fetches_a_halo or uneven > 4 * _query_bytes(plan, heads) / links.speeds[0]:
+    if uneven + _kv_seconds(plan, heads, links) > 0.7 * _query_seconds(plan, heads, links):
         names.append("ulysses")
-    best = (
-        min(names, key=lambda name: estimate(name, plan, heads, links).price.expected)
-        if names[1:]
-        else names[0]
-    )
+    if len(names) > 1:
+        names.sort(key=lambda name: estimate(name, plan, heads, links).price.expected)
     reason = f"it is predicted fastest at {links.speeds[0] / 1e9:g} GB/s"
-    return Choice(best, _tuning(best, plan, heads, links), reason)
+    return Choice(names[0], _tuning(names[0], plan, heads, links), reason)
 
 
 def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
@@ -94,12 +92,11 @@ def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
     query_bytes, key_bytes = _query_bytes(plan, heads), heads.key_heads * heads.head_bytes
     arithmetic = sum(plan.pairs) / plan.size * heads.flops_per_pair / cost.FLOPS
     if strategy in ("ulysses", "hybrid"):
-        ranks, speed = links.shape[-1], links.speeds[-1]
-        most = -(-(heads.heads if strategy == "ulysses" else heads.key_heads) // ranks)
-        link = 4 * query_bytes * (ranks - 1) / ranks / speed  # Queries and outputs, and their gradients.
+        most = -(-(heads.heads if strategy == "ulysses" else heads.key_heads) // links.shape[-1])
+        link = _query_seconds(plan, heads, links)
         chunks = cost.head_chunks(most, arithmetic, link, link * heads.key_heads / heads.heads)
         return Tuning(chunks, overlap=chunks > 1 and query_bytes <= chunks * SMALL and strategy == "ulysses")
-    link = 0 if plan.fetches_a_halo else 3 * int(plan.traffic.sum(1).max()) * key_bytes / links.speeds[0]
+    link = 0 if plan.fetches_a_halo else _kv_seconds(plan, heads, links)
     if strategy == "allgather":
         chunks = cost.head_chunks(min(heads.key_heads, ALLGATHER_CHUNKS), arithmetic, link)
         return Tuning(chunks, overlap=chunks > 1 and query_bytes <= chunks * SMALL)
@@ -112,6 +109,19 @@ def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
     return (
         Tuning(chunks, 2, overlap) if steps >= 4 and heads.key_heads % chunks == 0 else Tuning(1, 1, overlap)
     )
+
+
+def _kv_seconds(plan: Plan, heads: Heads, links: Links) -> float:
+    """On the link under ring and allgather, for the rank that moves most."""
+    fetches = 1 if plan.fetches_a_halo else 2
+    return (
+        (fetches + 1) * int(plan.traffic.sum(1).max()) * heads.key_heads * heads.head_bytes / links.speeds[0]
+    )
+
+
+def _query_seconds(plan: Plan, heads: Heads, links: Links) -> float:
+    """On the link under Ulysses, for queries and outputs and their gradients."""
+    return 4 * _query_bytes(plan, heads) * (1 - 1 / links.shape[-1]) / links.speeds[-1]
 
 
 def _query_bytes(plan: Plan, heads: Heads) -> int:

@@ -14,7 +14,7 @@ from ringattn.strategies.job import Job
 
 FLOPS = 575e12  # Of cuDNN.
 RAGGED_FLOPS = 550e12  # With documents or a window: between ringattn's own kernel and flash-attn-4.
-FRAGMENTED_SLOWDOWN = 0.12  # Where those documents are cut between ranks.
+FRAGMENTED_SLOWDOWN = 0.17  # Where those documents are cut between ranks.
 FORWARD_SHARE = 2 / 7  # Of the arithmetic.
 KERNEL_CALL = 60e-6  # What the GPU loses to one more attention kernel, forward and backward.
 # A kernel's last tiles run alone, unless another stream fills the GPU. Causal tiles differ in length,

@@ -1,5 +1,6 @@
 """Views, allocations and copies."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -45,10 +46,8 @@ def copy_into(target: Tensor, source: Tensor) -> None:
 def is_aligned(tensor: Tensor) -> bool:
     """Whether each vector is contiguous and starts and ends on a 16-byte boundary."""
     *strides, last = tensor.stride()
-    bits = tensor.shape[-1] | int(tensor.storage_offset())
-    for stride in strides:
-        bits |= stride
-    return last == 1 and (bits * tensor.element_size() | tensor.data_ptr()) % 16 == 0
+    elements = math.gcd(tensor.shape[-1], tensor.storage_offset(), *strides)
+    return last == 1 and (elements * tensor.element_size() | tensor.data_ptr()) % 16 == 0
 
 
 def heads_of(tensor: Tensor, heads: Range) -> Tensor:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringattn.kernels.adapters.triton.work import work_tables
 from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support, capability
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.plan.blocks import Block
 from ringattn.tensors import empty_output, is_aligned, upload
 from ringattn.tensors.triton_launcher import Site
 
@@ -72,9 +72,10 @@ class Triton(Kernel):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, blocks: Blocks, modifiers: Modifiers
     ) -> tuple[Tensor, Tensor]:
-        out = empty_output(q, (*q.shape[:3], v.shape[3]))
-        lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-        self._launch("forward", [q, k, v, out], [lse], blocks, modifiers)
+        batch, heads, queries, _ = q.shape
+        out = empty_output(q, (batch, heads, queries, v.shape[3]))
+        lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
+        self._launch("forward", [q, k, v, out, lse], [k, v], blocks, modifiers)
         return out, lse
 
     def backward(
@@ -89,66 +90,62 @@ class Triton(Kernel):
         blocks: Blocks,
         modifiers: Modifiers,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dq, dk, dv = (empty_output(tensor, tensor.shape) for tensor in (q, k, v))
+        dq, dk, dv = empty_output(q, q.shape), empty_output(k, k.shape), empty_output(v, v.shape)
         batch, heads, queries = lse.shape
-        stats = lse.new_empty(2 * batch * heads, queries + -queries % 4)[:, :queries]
-        self._launch("dq", [q, k, v, grad_out, out, dq], [lse.contiguous(), stats], blocks, modifiers)
-        self._launch("dkv", [q, k, v, grad_out, dk, dv], [stats], blocks, modifiers._replace(mask_grad=None))
+        stats = lse.new_empty_strided((2 * batch * heads, queries), (queries + -queries % 4, 1))
+        self._launch("dq", [q, k, v, grad_out, out, dq, lse, stats], [k, v], blocks, modifiers)
+        if modifiers.mask_grad is not None:
+            modifiers = modifiers._replace(mask_grad=None)
+        self._launch("dkv", [q, k, v, grad_out, dk, dv, stats], [q, grad_out, stats], blocks, modifiers)
         return dq, dk, dv
 
     def _launch(
-        self, program: str, tensors: list[Tensor], stats: list[Tensor], blocks: Blocks, m: Modifiers
+        self, name: str, tensors: list[Tensor], streamed: list[Tensor], blocks: Blocks, m: Modifiers
     ) -> None:
-        q, k, v = tensors[:3]
-        options = _options(q, k, blocks, m)
-        key = program, q.shape, v.shape, len(options), m.scale, m.softcap, m.dropout_p
-        if (prepared := blocks.derived.get(key)) is None:
-            tiling = getattr(self._tilings or _tilings(q, v, bool(options)), program)
-            prepared = blocks.derived[key] = Site(), tiling
-        site, tiling = prepared
-        streamed = [q, tensors[3], *stats] if program == "dkv" else [k, v]
-        # The site leaves these unused if the tensors are not aligned for TMA.
+        """`streamed` are those of the tensors that a program reads tile after tile."""
+        options = _options(tensors[0], tensors[1], blocks, m)
+        key = name, tensors[0].shape, tensors[2].shape, len(options), m.scale, m.softcap, m.dropout_p
+        if key not in blocks.derived:
+            tiling = getattr(self._tilings or _tilings(tensors[0], tensors[2], bool(options)), name)
+            blocks.derived[key] = Site(), tiling
+        site, tiling = blocks.derived[key]
         descriptors = [self._programs.Descriptor(t, tiling.block_n) for t in streamed] if tiling.tma else []
+        context = name, tiling, tensors, len(options), streamed, blocks, m
+        site.launch(tensors + options, descriptors, self._describe_launch, *context)
 
-        def describe() -> tuple[Any, ...]:
-            by_key = program == "dkv"
-            batch, heads, rows, _ = (k if by_key else q).shape
-            tables, tiles = blocks.derive(
-                (by_key, tiling.block_m), partial(_upload, blocks, rows, tiling, by_key, q.device)
-            )
-            places = iter(range(len(tensors + stats + options + descriptors)))
-            own, own_stats, own_options, tma = (
-                [next(places) for _ in some] for some in (tensors, stats, options, descriptors)
-            )
-            if not (tma and is_aligned(streamed[0]) and is_aligned(streamed[1])):
-                tma = [None] * len(streamed)  # type: ignore[list-item]
-            pointers = (
-                *own,
-                *tma,
-                *own_stats,
-                tables,
-                tables[tiles:],
-                *own_options,
-                *[None] * (_OPTIONS - len(options)),
-            )
-            (_, query_heads, queries, size), (_, key_heads, _, value_size) = q.shape, v.shape
-            numbers = [stride for tensor in tensors for stride in tensor.stride()[:3]]
-            numbers += batch, query_heads, key_heads, queries, m.scale, m.softcap or 0.0, m.dropout_gain  # type: ignore[arg-type]
-            numbers += size, value_size, _width(size), _width(value_size), tiling.block_m, tiling.block_n
-            launcher = partial(
-                getattr(self._programs, program), num_warps=tiling.warps, num_stages=tiling.stages
-            )
-            return launcher, tiles * batch * heads, pointers, numbers
+    def _describe_launch(
+        self,
+        name: str,
+        tiling: Tiling,
+        tensors: list[Tensor],
+        options: int,
+        streamed: list[Tensor],
+        blocks: Blocks,
+        m: Modifiers,
+    ) -> tuple[Any, ...]:
+        (q, k, v), by_key, given = tensors[:3], name == "dkv", len(tensors) + options
+        batch, heads, rows, _ = (k if by_key else q).shape
 
-        site.launch(tensors + stats + options, descriptors, describe)
+        def upload_tables() -> tuple[Tensor, int]:
+            work, spans = work_tables(blocks.blocks, rows, tiling.block_m, by_key)
+            return upload(np.concatenate([work, spans]), q.device), len(work)
 
-
-def _upload(
-    blocks: Blocks, rows: int, tiling: Tiling, by_key: bool, device: torch.device
-) -> tuple[Tensor, int]:
-    """The table of work and then that of spans, and where the second begins."""
-    work, spans = work_tables(blocks.blocks, rows, tiling.block_m, by_key)
-    return upload(np.concatenate([work, spans]), device), len(work)
+        tables, tiles = blocks.derive((by_key, tiling.block_m), upload_tables)
+        pointers: list[Any] = [*range(given), *[None] * (_OPTIONS - options), tables, tables[tiles:]]
+        by_tma = tiling.tma and is_aligned(streamed[0]) and is_aligned(streamed[1])
+        pointers += [given + i if by_tma else None for i in range(len(streamed))]
+        numbers: list[Any] = [stride for t in tensors if t.dim() > 2 for stride in t.stride()[:3]]
+        numbers += batch, q.shape[1], k.shape[1], q.shape[2], m.scale, m.softcap or 0.0, m.dropout_gain
+        numbers += (
+            q.shape[3],
+            v.shape[3],
+            _width(q.shape[3]),
+            _width(v.shape[3]),
+            tiling.block_m,
+            tiling.block_n,
+        )
+        launcher = partial(getattr(self._programs, name), num_warps=tiling.warps, num_stages=tiling.stages)
+        return launcher, tiles * batch * heads, pointers, numbers
 
 
 def _width(size: int) -> int:
@@ -161,51 +158,11 @@ def _tilings(q: Tensor, v: Tensor, modified: bool) -> Tilings:
     return _HOPPER if not modified and capability(q.device) == 9 else _MODEST
 
 
-def work_tables(blocks: list[Block], rows: int, tile: int, by_key: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Cut one side's rows into tiles that no block's edge crosses, longest first.
-
-    A row of `work` is (start, stop, first span, last span). A span is a block as seen from that
-    side: (start, stop, low, high) of the other side's rows.
-    """
-    if by_key:
-        blocks = [Block(b.k_start, b.k_stop, b.q_start, b.q_stop, -b.high, -b.low) for b in blocks]
-    cuts = sorted({0, rows, *(b.q_start for b in blocks), *(b.q_stop for b in blocks)})
-    place = {cut: i for i, cut in enumerate(cuts)}
-    covering: list[list[Block]] = [[] for _ in cuts[1:]]
-    for block in blocks:
-        for i in range(place[block.q_start], place[block.q_stop]):
-            covering[i].append(block)
-    spans = [block[2:] for own in covering for block in own]
-    work, first_span = [], 0
-    for start, stop, own in zip(cuts, cuts[1:], covering, strict=False):
-        work.append((start, stop, first_span, first_span := first_span + len(own)))
-    intervals, table = np.array(work, dtype=np.int32), np.array(spans, dtype=np.int32)
-
-    # Each interval between two cuts becomes as many rows as it has tiles.
-    tiles = (intervals[:, 1] - intervals[:, 0] + tile - 1) // tile
-    tiled = intervals.repeat(tiles, 0)
-    top = tiled[:, 0]
-    top += tile * _counting_up_to(tiles)
-    np.minimum(top + tile, tiled[:, 1], out=tiled[:, 1])
-
-    counts = tiled[:, 3] - tiled[:, 2]
-    item = np.arange(len(tiled)).repeat(counts)
-    starts, stops, low, high = table[tiled[item, 2] + _counting_up_to(counts)].T
-    lengths = np.minimum(stops, top[item] + tile + high) - np.maximum(starts, top[item] + low)
-    return tiled[np.bincount(item, -lengths, len(tiled)).argsort(kind="stable")], table
-
-
-def _counting_up_to(counts: np.ndarray) -> np.ndarray:
-    """[2, 3] gives [0, 1, 0, 1, 2]."""
-    starts = (counts.cumsum() - counts).repeat(counts)
-    return np.arange(len(starts)) - starts
-
-
 def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> list[Tensor]:
     """The programs' tensors for modifiers. Most are switched at run time, to keep variants few."""
-    tensors = m.alibi, m.valid_queries, m.valid_keys, m.seed
-    if not m.softcap and m.mask is None and all(tensor is None for tensor in tensors):
+    if not m.softcap and m.mask is m.alibi is m.valid_queries is m.valid_keys is m.seed is None:
         return []
+    tensors = m.alibi, m.valid_queries, m.valid_keys, m.seed
     numbers = (
         *(tensor is not None for tensor in tensors),
         q.shape[2],

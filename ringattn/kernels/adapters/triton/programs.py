@@ -35,14 +35,14 @@ class Descriptor(TensorDescriptor):
     @property
     def block_shape(self):
         return (
-            [1, self.rows]
-            if len(self.shape) == 2
-            else [1, 1, self.rows, max(16, triton.next_power_of_2(self.shape[3]))]
+            [1, 1, self.rows, max(16, triton.next_power_of_2(self.shape[3]))]
+            if self.shape[2:]
+            else [1, self.rows]
         )
 
 
 _jit = triton.jit(
-    do_not_specialize=["batches", "heads", "key_heads", "queries"],
+    do_not_specialize=["batches", "heads", "key_heads", "queries", "lse_sb", "lse_sh", "lse_st"],
     do_not_specialize_on_alignment=["lse", "alibi", "mask", "mask_grad"],
 )
 
@@ -50,9 +50,9 @@ _jit = triton.jit(
 @Launcher
 @_jit
 def forward(
-    q, k, v, out, k_tiles, v_tiles, lse, work, spans,
-    settings, q_table, k_table, alibi, valid_q, valid_k, seed, mask, mask_grad,
-    q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, out_sb, out_sh, out_st,
+    q, k, v, out, lse,
+    settings, q_table, k_table, alibi, valid_q, valid_k, seed, mask, mask_grad, work, spans, k_tiles, v_tiles,
+    q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, out_sb, out_sh, out_st, lse_sb, lse_sh, lse_st,
     batches, heads, key_heads, queries, scale, softcap, gain,
     D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -105,16 +105,17 @@ def forward(
     # Dropout's gain comes last: rounded with the weights, it would bias them all one way.
     total *= tl.where(row_sum == 0, 0.0, gain / row_sum)[:, None]
     store_tile(out + batch * out_sb + head * out_sh, out_st, start, stop, total, DV)
-    tl.store(lse + (batch * heads + head) * queries + rows, (row_max + tl.log2(row_sum)) / LOG2E, rows < stop)
+    lse += batch * lse_sb + head * lse_sh
+    tl.store(lse + rows * lse_st, (row_max + tl.log2(row_sum)) / LOG2E, rows < stop)
 
 
 @Launcher
 @_jit
 def dq(
-    q, k, v, grad, out, dq, k_tiles, v_tiles, lse, stats, work, spans,
-    settings, q_table, k_table, alibi, valid_q, valid_k, seed, mask, mask_grad,
+    q, k, v, grad, out, dq, lse, stats,
+    settings, q_table, k_table, alibi, valid_q, valid_k, seed, mask, mask_grad, work, spans, k_tiles, v_tiles,
     q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, grad_sb, grad_sh, grad_st,
-    out_sb, out_sh, out_st, dq_sb, dq_sh, dq_st,
+    out_sb, out_sh, out_st, dq_sb, dq_sh, dq_st, lse_sb, lse_sh, lse_st,
     batches, heads, key_heads, queries, scale, softcap, gain,
     D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -132,7 +133,8 @@ def dq(
     out_tile = load_tile(out + batch * out_sb + head * out_sh, out_st, start, stop, BLOCK_M, DV, WV, True)
     line = batch * heads + head
     delta = tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
-    shift = tl.load(lse + line * queries + rows, rows < stop, other=-INF) * LOG2E
+    lse += batch * lse_sb + head * lse_sh
+    shift = tl.load(lse + rows * lse_st, rows < stop, other=-INF) * LOG2E
     shift = tl.where(shift == -INF, INF, shift)
     tl.store(statistics(stats, 2 * line, queries) + rows, shift, rows < stop)
     tl.store(statistics(stats, 2 * line + 1, queries) + rows, delta, rows < stop)
@@ -176,8 +178,9 @@ def dq(
 @Launcher
 @_jit
 def dkv(
-    q, k, v, grad, dk, dv, q_tiles, grad_tiles, stats_tiles, stats, work, spans,
+    q, k, v, grad, dk, dv, stats,
     settings, q_table, k_table, alibi, valid_q, valid_k, seed, mask, mask_grad,
+    work, spans, q_tiles, grad_tiles, stats_tiles,
     q_sb, q_sh, q_st, k_sb, k_sh, k_st, v_sb, v_sh, v_st, grad_sb, grad_sh, grad_st,
     dk_sb, dk_sh, dk_st, dv_sb, dv_sh, dv_st,
     batches, heads, key_heads, queries, scale, softcap, gain,
