@@ -48,7 +48,7 @@ class Compute:
     def attend(self, op: Attend) -> Action:
         results = [op.x.out] if op.grad is None else op.grad[:3]
         # A user's kernel may keep its result, or return a view of an input.
-        writable = self.kernel.supports.masks != "causal"
+        writable = self.kernel._any_stream or self.kernel.supports.masks != "causal"
         actions: list[Action] = []
         partials: list[list[_Partial]] = [[] for _ in results]
         for launch in self.launches(op) if op.x.q.head_count else ():
@@ -112,8 +112,14 @@ class Compute:
 
     def _call_kernel(self, op: Attend, launch: Launch, names: list[str]) -> Action:
         x, grad, heads = op.x, op.grad, op.x.q.heads
-        q, k, v, out, lse, mask = map(reader, x)
-        dout, dlse, dmask = map(reader, (grad.out, grad.lse, grad.mask) if grad else (None,) * 3)
+        by_query = (x.q, x.out, x.lse, grad.out, grad.lse) if grad else (x.q, None, None, None, None)
+        q, out, lse, dout, dlse = (reader(buffer, launch.queries) for buffer in by_query)
+        k, v, mask, dmask = (
+            reader(x.k, launch.keys),
+            reader(x.v, launch.keys),
+            reader(x.mask),
+            reader(grad.mask if grad else None),
+        )
         names = names if grad else [names[0], f"{names[0]}.lse"]
 
         def action(state: State) -> None:

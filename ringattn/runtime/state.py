@@ -12,6 +12,7 @@ from torch import Tensor
 from ringattn.comm import Group
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.runtime.schedule import Buffer
+from ringattn.tensors import TokenIndex
 from ringattn.tensors.layout import empty
 
 Action: TypeAlias = Callable[["State"], object]
@@ -69,14 +70,23 @@ class State:
             self.buffers.pop(name, None)
 
 
-def reader(buffer: Buffer | None) -> Callable[[dict[str, Any]], Any]:
-    """A function that gives, from the buffers of a run, the heads that `buffer` names."""
+def reader(buffer: Buffer | None, tokens: TokenIndex | None = None) -> Callable[[dict[str, Any]], Any]:
+    """A function that gives, from a run's buffers, the heads that `buffer` names, and `tokens` if a slice."""
     if buffer is None:
         return lambda _: None
-    if buffer.heads == buffer.all_heads:
+    start, count = (tokens.start, tokens.count) if tokens and tokens.is_slice else (0, buffer.tokens)
+    if buffer.heads == buffer.all_heads and count == buffer.tokens:
         return itemgetter(buffer.name)
-    name, first, count = buffer.name, buffer.first_head, buffer.head_count
-    return lambda buffers: buffers[name].narrow(1, first, count)
+    name, first, shape = buffer.name, buffer.first_head, buffer._replace(tokens=count).shape
+
+    def view(buffers: dict[str, Any]) -> Tensor:
+        tensor = buffers[name]
+        strides = tensor.stride()
+        return tensor.as_strided(
+            shape, strides, tensor.storage_offset() + first * strides[1] + start * strides[2]
+        )
+
+    return view
 
 
 def allocator(buffer: Buffer, device: torch.device, fresh: bool = False) -> Callable[[State], Tensor]:

@@ -58,7 +58,10 @@ class TokenIndex:
         return tensor.index_select(dim, self.on(tensor.device))
 
     def take(self, tensor: Tensor) -> Tensor:
-        """These tokens of a `[batch, heads, tokens, ...]` tensor: a view if they are a slice."""
+        """These tokens of a `[batch, heads, tokens, ...]` tensor: a view if they are a slice.
+
+        A tensor with only as many tokens as the slice is taken to be that view already.
+        """
         if self.is_slice:
             return tensor if self.count == tensor.shape[2] else tensor.narrow(2, self.start, self.count)
         if tensor.dim() == 3:

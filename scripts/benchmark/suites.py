@@ -162,6 +162,8 @@ def packs(options: Options) -> Iterator[Row]:
                 cell = replace(empty, cu_seqlens=pack(empty.seq_len, shortest, longest, seed))
                 contenders = [*options.ours("auto"), *peers(cell)]
                 if number < 0:  # a spare pack takes the compiling that a process does once
+                    # Later packs may get another strategy than this one does.
+                    contenders += [ours(name, layout=options.layout) for name in ("allgather", "ulysses")]
                     measure(cell, contenders, replace(effort, repeats=0, ideal=False, profile=False))
                     continue
                 rows = measure(cell, contenders, replace(effort, profile=effort.profile and number == 0))
