@@ -157,6 +157,32 @@ def never_compiled(function: Function) -> Function:
     return cast(Function, torch._disable_dynamo(function))
 
 
+def only_inlined(function: Function) -> Function:
+    """Dynamo may trace it into a caller's graph, but does not compile it as a frame of its own."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def function_modes() -> list[Any]:
+    """This thread's torch function modes, the innermost last."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+SCRIPT_CALLABLES: tuple[Any, ...] = torch._C.ScriptFunction, torch._C.ScriptMethod
+
+
+def script_operators(script: Any) -> set[str]:
+    """The operators in a TorchScript function or method, and in all that it calls."""
+    kinds, blocks = set(), [script.inlined_graph]
+    for block in blocks:
+        for node in block.nodes():
+            kinds.add(node.kind())
+            blocks += node.blocks()
+    return kinds
+
+
 def traces_a_body(function: object) -> bool:
     """Whether it is an operator that takes a function, as a checkpoint becomes under `torch.compile`."""
     return isinstance(function, torch._ops.HigherOrderOperator)

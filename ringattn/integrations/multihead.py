@@ -20,14 +20,17 @@ _REFUSED = {
 }
 
 
-def multi_head_attention(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+def checked_call(*args: Any, **kwargs: Any) -> SimpleNamespace:
+    """The arguments of `multi_head_attention_forward`, by name."""
     bound = _SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
     for name, reason in _REFUSED.items():
         if isinstance(value := bound.arguments[name], Tensor) or value:
             raise ValueError(f"nn.MultiheadAttention cannot use {name} under context_parallel: {reason}.")
-    call = SimpleNamespace(**bound.arguments)
+    return SimpleNamespace(**bound.arguments)
 
+
+def multi_head_attention(attend: Callable[..., Tensor], call: SimpleNamespace) -> tuple[Tensor, None]:
     if call.use_separate_proj_weight:
         weights = call.q_proj_weight, call.k_proj_weight, call.v_proj_weight
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -10,20 +11,27 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ringattn._torch.private import has_setup_context, never_compiled, traces_a_body
+from ringattn._torch.private import has_setup_context, never_compiled, only_inlined, traces_a_body
 from ringattn._torch.recomputation import Carrier
 from ringattn.api.attention import attention
-from ringattn.integrations.multihead import multi_head_attention
+from ringattn.integrations.ambiguity import RESHAPES, Guard, watching_scripts
+from ringattn.integrations.multihead import checked_call, multi_head_attention
 from ringattn.integrations.options import check_options
 from ringattn.sharders import Sharder
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention
 _SDPA = (F.scaled_dot_product_attention, _OPERATOR, _OPERATOR.default)
+# Set while a local call passes through the modes of the regions around it.
+_stays_local: ContextVar[bool] = ContextVar("stays_local", default=False)
 
 
 @contextmanager
 def context_parallel(
-    sharder: Sharder, *, kv_sharder: Sharder | None = None, strategy: str = "auto", kernel: Any = "auto"
+    sharder: Sharder | None,
+    *,
+    kv_sharder: Sharder | None = None,
+    strategy: str = "auto",
+    kernel: Any = "auto",
 ) -> Iterator[None]:
     """Run `scaled_dot_product_attention` and `nn.MultiheadAttention` across the mesh, on shards.
 
@@ -31,13 +39,15 @@ def context_parallel(
     innermost decides.
 
     Args:
-        sharder, kv_sharder, strategy, kernel: As for `attention`.
+        sharder: As for `attention`. With None, attention stays local: torch runs it on this rank's tensors.
+        kv_sharder, strategy, kernel: As for `attention`.
 
     Returns:
         A context manager.
 
     Raises:
-        TypeError, ValueError: The sharder, strategy or kernel is not valid.
+        TypeError, ValueError: The sharder, strategy or kernel is not valid; or a call may not be over the
+            sharder's tokens, or is in TorchScript.
         RuntimeError: No attention was rerouted, so the model's own must have seen one shard only; or
             attention ran inside an autograd function that defines `setup_context`.
 
@@ -47,14 +57,24 @@ def context_parallel(
         with ringattn.context_parallel(sharder):
             out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     """
-    if not isinstance(sharder, Sharder):
-        raise TypeError(
-            f"context_parallel takes a sharder, such as ZigzagSharder(mesh, seq_len); got {sharder!r}."
-        )
+    if sharder is None:
+        if (kv_sharder, strategy, kernel) != (None, "auto", "auto"):
+            raise ValueError(
+                "context_parallel(None) leaves attention to torch, so it takes no other argument."
+            )
+        with Reroute(None):
+            yield
+        return
+    for given in (sharder, sharder if kv_sharder is None else kv_sharder):
+        if not isinstance(given, Sharder):
+            raise TypeError(
+                f"context_parallel takes a sharder, such as ZigzagSharder(mesh, seq_len); got {given!r}."
+            )
     check_options(sharder._sharding.group, strategy, kernel)
-    with Reroute(
-        partial(sharded_sdpa, sharder, {"kv_sharder": kv_sharder, "strategy": strategy, "kernel": kernel})
-    ) as mode:
+    target = partial(
+        sharded_sdpa, sharder, {"kv_sharder": kv_sharder, "strategy": strategy, "kernel": kernel}
+    )
+    with watching_scripts(), Reroute(target, Guard(sharder, kv_sharder)) as mode:
         yield
     if not mode.calls:
         raise RuntimeError(
@@ -65,25 +85,55 @@ def context_parallel(
 
 
 class Reroute(TorchFunctionMode):
-    """Sends calls of `scaled_dot_product_attention` to `target`, in checkpoints' recomputation too."""
+    """Sends calls of `scaled_dot_product_attention` to `target`, in checkpoints' recomputation too.
 
-    def __init__(self, target: Callable[..., Tensor]) -> None:
+    With no target they stay local. A recomputation has no guard, since its forward has passed one.
+    """
+
+    def __init__(self, target: Callable[..., Tensor] | None, guard: Guard | None = None) -> None:
         super().__init__()
-        self.target, self.calls = target, 0
+        self.target, self.guard, self.calls = target, guard, 0
         self._carrier = Carrier()
         self._carrier.carry(None)  # Checkpoints around the region enter it again by themselves.
 
+    @only_inlined  # Compiled alone, it would answer for one tensor method with the code of another.
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _SDPA:
-            return self._attend(*args, **kwargs or {})
-        if func is F.multi_head_attention_forward:  # A mode does not see the calls inside it.
-            return multi_head_attention(self._attend, *args, **kwargs or {})
+        # A mode does not see the calls inside multi_head_attention_forward.
+        if func in _SDPA or func is F.multi_head_attention_forward:
+            return self._route(func, args, kwargs or {})
+        if self.guard is not None and func in RESHAPES:
+            self.guard.note_reshape(*args)
         if torch.compiler.is_compiling() and traces_a_body(func):  # Its body would not see this mode.
             return _uncompiled(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
     @never_compiled  # Compiled code would not look for checkpoints on each call.
+    def _route(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _stays_local.get():
+            return func(*args, **kwargs)
+        if self.target is None:
+            self._carrier.carry(partial(Reroute, None))
+            token = _stays_local.set(True)
+            try:
+                return func(*args, **kwargs)
+            finally:
+                _stays_local.reset(token)
+        if func in _SDPA:
+            return self._attend(*args, **kwargs)
+        try:
+            call = checked_call(*args, **kwargs)
+            if self.guard:
+                self.guard.check_multihead(call.query, call.key, call.value)
+        except ValueError as error:
+            if self.guard:
+                self.guard.refuse(args[0], error)
+            raise
+        return multi_head_attention(self._attend, call)
+
     def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
+        assert self.target is not None
+        if self.guard:
+            self.guard.check_attention(*args, **kwargs)
         self.calls += 1
         for checkpoint in self._carrier.carry(partial(Reroute, self.target)):
             if has_setup_context(checkpoint):

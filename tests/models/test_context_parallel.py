@@ -1,6 +1,8 @@
 """`context_parallel` and `ContextParallelAttention`, on models that ringattn has never seen."""
 
 import copy
+import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -11,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ringattn
-from ringattn._torch.private import open_checkpoints
+from ringattn._torch.private import SCRIPT_CALLABLES, function_modes, open_checkpoints, script_operators
 from ringattn.testing import run_on_ranks
 from tests.checkpoints import Recompute, hook_checkpoint
 
@@ -204,6 +206,130 @@ def _refusals(mesh):
 
 def test_never_runs_local_attention_silently():
     run_on_ranks(_refusals, 2)
+
+
+class Video(nn.Module):
+    """Attention over each frame's tokens, then over each token's frames, in `[batch, frames, tokens, 16]`."""
+
+    def __init__(self):
+        super().__init__()
+        self.spatial, self.temporal = Block(), nn.MultiheadAttention(16, 2, batch_first=True)
+        self.more_temporal = Block()
+
+    def forward(self, x, around_temporal=nullcontext, run=lambda block, x: block(x)):
+        x = self.spatial(x.flatten(0, 1)).view_as(x).transpose(1, 2)
+        y = x.flatten(0, 1)
+        with around_temporal():
+            y = run(self.more_temporal, y + self.temporal(y, y, y, need_weights=False)[0])
+        return y.unflatten(0, x.shape[:2]).transpose(1, 2)
+
+
+keep_local = partial(ringattn.context_parallel, None)
+
+
+def _temporal(mesh):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, x = Video().to(mesh.device_type), torch.randn(2, 4, 8, 16, device=mesh.device_type)
+    expected = model(x)
+    expected.sin().sum().backward()
+    gradients, sharder = _gradients(model, summed=False), ringattn.ZigzagSharder(mesh, 8)
+    local = sharder.shard(x, 2).requires_grad_()  # As many frames as tokens.
+    for run in (
+        lambda x: model(x, keep_local),
+        lambda x: model(x, keep_local, plain),
+        lambda x: model(x, keep_local, reentrant),
+        lambda x: plain(model, x, keep_local, plain),
+        lambda x: reentrant(model, x, keep_local, reentrant),
+        lambda x: torch.compile(model, backend="eager")(x, keep_local),
+    ):
+        with ringattn.context_parallel(sharder):
+            out = run(local)
+        out.sin().sum().backward()
+        close((sharder.unshard(out, 2), _gradients(model, summed=True)), (expected, gradients))
+    for run in (model, torch.compile(model, backend="eager")):
+        with pytest.raises(ValueError, match=r"context_parallel\(None\)"), ringattn.context_parallel(sharder):
+            run(local)
+    with ringattn.context_parallel(sharder):  # The same shapes, but nothing was swapped.
+        out = model.spatial(local.flatten(0, 1))
+    close(sharder.unshard(out, 1), model.spatial(x.flatten(0, 1)))
+    with pytest.raises(ValueError, match="no other argument"), keep_local(kv_sharder=sharder):
+        model(x)
+
+
+def test_temporal_attention_is_refused_unless_it_is_kept_local():
+    run_on_ranks(_temporal, 2, timeout=300)
+
+
+def _decoder(mesh):
+    device = mesh.device_type
+    torch.manual_seed(0)
+    layer = nn.TransformerDecoderLayer(16, 2, 32, dropout=0.0, batch_first=True, device=device)
+    x, memory = torch.randn(2, 2, 8, 16, device=device)
+    valid = torch.arange(8, device=device) < torch.tensor([[8], [5]], device=device)
+    sharder, padded = (ringattn.ZigzagSharder(mesh, 8, padding_mask=mask) for mask in (None, valid))
+    shards = sharder.shard(x, 1), sharder.shard(memory, 1)
+    with pytest.raises(ValueError, match="both self"), ringattn.context_parallel(sharder, kv_sharder=padded):
+        layer(*shards)
+    with pytest.raises(ValueError, match="attends to a memory"), ringattn.context_parallel(padded):
+        layer(*shards)
+    with ringattn.context_parallel(sharder):
+        out = layer(*shards)
+    close(sharder.unshard(out, 1), layer(x, memory))
+
+    expected, cross = layer(x, memory, memory_key_padding_mask=~valid), layer.multihead_attn
+    cross.forward = ringattn.context_parallel(sharder, kv_sharder=padded)(cross.forward)
+    with ringattn.context_parallel(sharder):
+        out = layer(*shards)
+    close(sharder.unshard(out, 1), expected)
+
+
+def test_a_padded_memory_as_long_as_its_target():
+    run_on_ranks(_decoder, 2)
+
+
+def _one_rank_refuses(mesh):
+    attend = nn.MultiheadAttention(16, 2, batch_first=True, device=mesh.device_type)
+    x = torch.randn(2, 4, 16, device=mesh.device_type)
+    padding = x[..., 0] > 0 if mesh.get_local_rank() else None
+    with (
+        pytest.raises(ValueError, match=r"On rank 1: .* key_padding_mask"),
+        ringattn.context_parallel(ringattn.ZigzagSharder(mesh, 8)),
+    ):
+        attend(x, x, x, key_padding_mask=padding, need_weights=False)
+
+
+def test_a_refusal_on_one_rank_reaches_all():
+    run_on_ranks(_one_rank_refuses, 2)
+
+
+def _self_attention(x):
+    return scaled_dot_product_attention(x, x, x)
+
+
+def _scripted(mesh):
+    sharder, x = ringattn.ZigzagSharder(mesh, 8), torch.randn(2, 4, 16, device=mesh.device_type)
+    block, calls = Block().to(x.device), [vars(kind)["__call__"] for kind in SCRIPT_CALLABLES]
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True, device=x.device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated.
+        scripts = torch.jit.script(_self_attention), torch.jit.script(layer), torch.jit.trace(block, x)
+        harmless = torch.jit.script(nn.Tanh())
+    assert "aten::scaled_dot_product_attention" in script_operators(scripts[0])
+    for script, original in zip(scripts, (_self_attention, layer, block), strict=True):
+        expected = original(x)
+        with ringattn.context_parallel(sharder):
+            assert function_modes()[-1].guard
+            block(harmless(x))
+            with pytest.raises(ValueError, match="TorchScript"):
+                script(x)
+            with keep_local():
+                close(script(x), expected)
+    assert [vars(kind)["__call__"] for kind in SCRIPT_CALLABLES] == calls
+
+
+def test_torchscript_attention_is_refused_unless_it_is_kept_local():
+    run_on_ranks(_scripted, 2)
 
 
 class Local(nn.Module):
