@@ -28,7 +28,9 @@ def draw(plans: dict[str, Plan], path: str) -> None:
         axes = figure.add_subplot(rows, columns, number)
         axes.imshow(pixels(plan, palette[:, :3]), extent=(0, tokens, tokens, 0))
         work = max(plan.pairs) * ranks / sum(plan.pairs)
-        axes.set_title(f"{name}\nmost work {work:.2f} x mean, {plan.traffic.sum():,} keys fetched", size=10)
+        axes.set_title(
+            f"{name}\nmost work {work:.2f} x mean, {plan.transfers.fetched.sum():,} keys fetched", size=10
+        )
         axes.set(xlabel="key", ylabel="query")
         axes.locator_params(nbins=4)
     scale = ScalarMappable(Normalize(-0.5, ranks - 0.5), ListedColormap(palette))

@@ -7,6 +7,7 @@ import numpy as np
 
 from ringattn.cli import common
 from ringattn.plan.heads import ulysses_chunks
+from ringattn.plan.limits import check_ranks
 from ringattn.plan.ranges import length
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
@@ -54,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     a = arguments
+    check_ranks(a.ranks)
     if a.heads % a.key_heads:
         raise ValueError(f"--key-heads is {a.key_heads}, which does not divide --heads {a.heads}.")
     if min(a.window) < -1:
@@ -67,6 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
     mask = Mask(sequence, sequence, (a.window[0], 0 if a.causal else a.window[1]))
     heads = Heads(a.batch, a.heads, a.key_heads, a.head_size, a.head_size, common.dtype(a))
     plans = {}
+    if "zigzag_per_document" in a.sharders:  # Refused before the others are planned.
+        placements.document_segments(sequence, a.ranks)
     for name in a.sharders:
         placement = _SHARDERS[name](sequence, a.ranks)
         plans[name] = Plan(mask, placement, placement)
@@ -90,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _ranks(plan: Plan, heads: Heads) -> str:
-    tokens = np.array([sum(piece.stop - piece.start for piece in pieces) for pieces in plan.queries])
+    tokens = np.array(plan.query_counts)
     ring_sent = plan.sent * heads.key_heads * heads.head_bytes
     groups = list(
         zip(*ulysses_chunks(heads.heads, heads.key_heads, plan.size, 1, share_keys=False), strict=True)
@@ -102,7 +106,7 @@ def _ranks(plan: Plan, heads: Heads) -> str:
     columns = {
         "rank": range(plan.size),
         "tokens": tokens,
-        "ring, allgather: work": _shares(np.array(plan.pairs)),
+        "ring, allgather: work": _shares(np.array(plan.pairs, dtype=float)),
         "MiB": [f"{sent / 2**20:.1f}" for sent in ring_sent],
         "ulysses: work": _shares(own_heads),
         "MiB ": [f"{sent / 2**20:.1f}" for sent in ulysses_sent],
@@ -130,6 +134,6 @@ def _hybrid(mask: Mask, sharders: list[str], heads: Heads, links: Links) -> str:
         placement = placements.split_ring_shards(_SHARDERS[name](mask.queries, ring_ranks), ulysses_ranks)
         plan = Plan(mask, placement, placement)
         price = choice.estimate("hybrid", plan, heads, links).price
-        work = max(_shares(np.array(plan.pooled(ulysses_ranks).pairs)), key=float)
+        work = max(_shares(np.array(plan.pooled(ulysses_ranks).pairs, dtype=float)), key=float)
         rows.append([name, f"{price.seconds * 1e3:.2f}", work, f"{price.sent_bytes / 2**20:.1f}"])
     return common.table(rows)

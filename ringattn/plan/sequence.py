@@ -57,6 +57,10 @@ class Mask:
     def samples(self) -> int:
         return max(len(self.queries.samples), len(self.keys.samples))
 
+    @cached_property
+    def document_count(self) -> int:
+        return max(sum(map(len, side.samples)) for side in (self.queries, self.keys))
+
     def documents(self, sample: int) -> list[tuple[Document, Document, int]]:
         """Each query document, its key document, and what alignment adds to a query's position."""
         queries, keys = (s.samples[sample % len(s.samples)] for s in (self.queries, self.keys))

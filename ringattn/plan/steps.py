@@ -9,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ringattn.plan.blocks import Block, join
+from ringattn.plan.limits import LIMITS
 from ringattn.plan.ranges import Range, coalesce, intersect, length, union
 from ringattn.plan.sequence import Mask, Sequence
+from ringattn.plan.traffic import Counts, Traffic
 
 Placement = list[list[Range]]  # Each rank's sharded tokens, in its local order.
+_NO_PEERS = Counts(0, {})
 
 
 class Piece(NamedTuple):
@@ -40,8 +43,8 @@ class Step:
     queries: list[Range]  # The tokens of the sequence at those positions.
     keys: list[Range]
     send: list[Range] = field(default_factory=list)  # Positions of the rank's own keys, peer after peer.
-    send_counts: list[int] = field(default_factory=list)
-    receive_counts: list[int] = field(default_factory=list)
+    send_counts: Counts = field(default_factory=lambda: _NO_PEERS)
+    receive_counts: Counts = field(default_factory=lambda: _NO_PEERS)
     reorder: list[Range] | None = None  # The received keys in the blocks' order, if that differs.
     is_sparse: bool = False  # Whether any two ranks of the ring exchange nothing in this step.
 
@@ -61,12 +64,40 @@ class Plan:
     def __init__(self, mask: Mask, queries: Placement, keys: Placement) -> None:
         self.mask = mask
         self.size = len(queries)
-        self._placements = queries, keys
+        self.placements = queries, keys
         self._pooled: dict[int, Plan] = {}
         self._steps: dict[tuple[int, int], list[Step]] = {}
-        self.queries = [_pieces(mask.queries, ranges, mask.samples) for ranges in queries]
-        same = keys is queries and mask.keys is mask.queries
-        self.keys = self.queries if same else [_pieces(mask.keys, ranges, mask.samples) for ranges in keys]
+        self.sides_match = keys is queries and mask.keys is mask.queries
+        # Each rank's tokens in one sample, with the replicated ones.
+        self.query_counts = _counts(mask.queries, queries)
+        self.key_counts = self.query_counts if self.sides_match else _counts(mask.keys, keys)
+
+    @cached_property
+    def queries(self) -> list[list[Piece]]:
+        """Each rank's ranges, once for each sample. Ulysses does without them, as they may be very many."""
+        return [_pieces(self.mask.queries, ranges, self.mask.samples) for ranges in self.placements[0]]
+
+    @cached_property
+    def keys(self) -> list[list[Piece]]:
+        if self.sides_match:
+            return self.queries
+        return [_pieces(self.mask.keys, ranges, self.mask.samples) for ranges in self.placements[1]]
+
+    @cached_property
+    def range_pairs(self) -> int:
+        """About how many ranges, or pairs of a document's ranges, ring and allgather must look at."""
+        queries, keys = (self.mask.samples * sum(map(len, placement)) for placement in self.placements)
+        return max(queries, keys, queries * keys // (self.size * self.mask.document_count))
+
+    def is_fragmented(self, affordable: int) -> bool:
+        """Whether `range_pairs` is more than is affordable, and out of proportion to the input.
+
+        It is when many samples share a placement that is cut at the documents of each.
+        """
+        ranges = max(sum(map(len, placement)) for placement in self.placements)
+        given = ranges + self.mask.document_count + self.size * self.mask.samples
+        most = LIMITS["pairs of ranges for the ring to plan"]
+        return self.size > 1 and self.range_pairs > min(max(affordable, 8 * given), most)
 
     @cached_property
     def _seen(self) -> list[list[Block]]:
@@ -92,40 +123,38 @@ class Plan:
         return [sum(block.pairs for block in blocks) for blocks in self._seen]
 
     @cached_property
+    def total_pairs(self) -> int:
+        """The sum of `pairs`, from the mask alone."""
+        mask, (start, stop) = self.mask, self.mask.queries.sharded
+        if not any(mask.queries.replicated):
+            return sum(block.pairs for block in mask.blocks)
+        bases = (block.q_start - block.q_start % mask.queries.length for block in mask.blocks)
+        clipped = (b.clip(base + start, base + stop) for b, base in zip(mask.blocks, bases, strict=True))
+        return sum(block.pairs for block in clipped if block)
+
+    @cached_property
+    def transfers(self) -> Traffic:
+        return Traffic(self._needs, [[p[:2] for p in pieces if not p.replicated] for pieces in self.keys])
+
+    @cached_property
     def traffic(self) -> np.ndarray:
-        """`[reader, owner]`: how many keys travel."""
-        traffic = np.zeros((self.size, self.size), dtype=np.int64)
-        owned = [
-            (p.start, p.stop, r) for r, pieces in enumerate(self.keys) for p in pieces if not p.replicated
-        ]
-        if owned:
-            starts, stops, owners = np.array(sorted(owned)).T
-            for reader, needs in enumerate(self._needs):
-                if needs:
-                    # How many needed keys lie below a token is piecewise linear in the token.
-                    edges = np.array(needs)
-                    sizes = edges[:, 1] - edges[:, 0]
-                    below = np.stack([sizes.cumsum() - sizes, sizes.cumsum()], axis=1)
-                    first, last = np.interp([starts, stops], edges.ravel(), below.ravel())
-                    traffic[reader] = np.bincount(owners, np.rint(last - first), self.size)
-        np.fill_diagonal(traffic, 0)
-        return traffic
+        """`[reader, owner]`: how many keys travel. A call never builds it, since it is ranks squared."""
+        return self.transfers.rows(range(self.size))
 
     @cached_property
     def fetches_a_halo(self) -> bool:
         """Whether no rank fetches more than half a shard: little enough to keep for backward."""
-        return 2 * self.size * int(self.traffic.sum(1).max()) <= self.mask.samples * self.mask.keys.length
+        return 2 * self.size * self.transfers.most_fetched <= self.mask.samples * self.mask.keys.length
 
     @property
     def sent(self) -> np.ndarray:
         """Keys that each rank sends: its own, again for backward, and the gradients of those it fetched."""
-        return (1 if self.fetches_a_halo else 2) * self.traffic.sum(0) + self.traffic.sum(1)
+        return (1 if self.fetches_a_halo else 2) * self.transfers.served + self.transfers.fetched
 
-    @cached_property
+    @property
     def distances(self) -> list[int]:
         """The ring steps in which any rank fetches anything."""
-        readers, owners = self.traffic.nonzero()
-        return np.flatnonzero(np.bincount((readers - owners) % self.size)).tolist()
+        return self.transfers.distances
 
     def pooled(self, ranks: int) -> "Plan":
         """The plan once every `ranks` successive ranks have pooled their tokens, as Ulysses has them do."""
@@ -139,7 +168,7 @@ class Plan:
             return Plan(replace(self.mask, queries=q, keys=k), [[(0, q.length)]], [[(0, k.length)]])
         queries, keys = (
             [union(r for own in placement[i : i + ranks] for r in own) for i in range(0, self.size, ranks)]
-            for placement in self._placements
+            for placement in self.placements
         )
         return Plan(self.mask, queries, keys)
 
@@ -165,7 +194,7 @@ class Plan:
     def _remote_step(self, rank: int, distances: list[int]) -> Step:
         send: list[Range] = []
         keys: list[Range] = []
-        send_counts, receive_counts = [0] * self.size, [0] * self.size
+        send_counts, receive_counts = {}, {}
         for reader in sorted((rank + distance) % self.size for distance in distances):
             positions = [piece.positions(*tokens) for piece, tokens in self._transfer(rank, reader)]
             send += positions
@@ -183,15 +212,13 @@ class Plan:
             if len(fewer) < len(blocks):
                 reorder = coalesce(piece.span for piece in sorted(_laid_out(keys)))
                 blocks, keys = fewer, sorted(keys)
-        others = self.size - 1
-        is_sparse = len(distances) < others or int(np.count_nonzero(self.traffic)) < self.size * others
+        is_sparse = len(distances) < self.size - 1 or not self.transfers.is_dense
+        sends, receives = Counts(self.size, send_counts), Counts(self.size, receive_counts)
         own = _ranges(self.queries[rank])
-        return Step(
-            self.mask, blocks, own, keys, coalesce(send), send_counts, receive_counts, reorder, is_sparse
-        )
+        return Step(self.mask, blocks, own, keys, coalesce(send), sends, receives, reorder, is_sparse)
 
     def _transfer(self, owner: int, reader: int) -> list[tuple[Piece, Range]]:
-        if not self.traffic[reader, owner]:
+        if self.transfers.is_known_empty(reader, owner):
             return []
         return [
             (piece, tokens)
@@ -213,6 +240,10 @@ class Plan:
                     if block and (replicated_pairs or not (q.replicated and k.replicated)):
                         found[document].append(block.shift(q.offset - q.start, k.offset - k.start))
         return [block for blocks in found.values() for block in join(blocks)]
+
+
+def _counts(sequence: Sequence, placement: Placement) -> list[int]:
+    return [length(ranges) + sum(sequence.replicated) for ranges in placement]
 
 
 def _ranges(pieces: list[Piece]) -> list[Range]:

@@ -13,6 +13,7 @@ import torch
 from ringattn.plan.heads import HeadChunk
 from ringattn.plan.ranges import Range
 from ringattn.plan.steps import Step
+from ringattn.plan.traffic import Counts
 from ringattn.tensors import TokenIndex
 
 
@@ -125,8 +126,8 @@ class Transfer(NamedTuple):
 
     sent: str
     received: str
-    send_counts: list[int]
-    receive_counts: list[int]
+    send_counts: Counts
+    receive_counts: Counts
     row_size: int  # In elements.
     dtype: torch.dtype
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ringattn.comm import Group
 from ringattn.comm.transport import all_to_all, can_point_to_point, point_to_point
 from ringattn.plan.ranges import Range
+from ringattn.plan.traffic import Counts
 from ringattn.runtime.schedule import AllReduce, Buffer, Exchange, Pack, Unpack
 from ringattn.runtime.state import Action, State, allocator
 from ringattn.tensors import TokenIndex, merge_stacked
@@ -40,7 +41,7 @@ def pack(op: Pack, device: torch.device) -> Action:
 
 def exchange(op: Exchange, device: torch.device) -> Action:
     name, blocking = op.writes[0], not op.in_background
-    arrivals = [(t.received, sum(t.receive_counts) * t.row_size, t.dtype) for t in op.transfers]
+    arrivals = [(t.received, t.receive_counts.total * t.row_size, t.dtype) for t in op.transfers]
     sends = [_splitter(t.sent, t.send_counts, t.row_size) for t in op.transfers if op.point_to_point]
     receives = [
         _splitter(t.received, t.receive_counts, t.row_size) for t in op.transfers if op.point_to_point
@@ -71,10 +72,10 @@ def exchange(op: Exchange, device: torch.device) -> Action:
     return action
 
 
-def _splitter(message: str, counts: list[int], row_size: int) -> Callable[..., Iterable[tuple[Tensor, int]]]:
+def _splitter(message: str, counts: Counts, row_size: int) -> Callable[..., Iterable[tuple[Tensor, int]]]:
     """A function that gives a message's part for each peer that has one."""
-    peers = [peer for peer, count in enumerate(counts) if count and row_size]
-    sizes = [counts[peer] * row_size for peer in peers]
+    peers = [*counts.by_rank] if row_size else []
+    sizes = [counts.by_rank[peer] * row_size for peer in peers]
     if len(peers) < 2:
         return lambda buffers: [(buffers[message], peer) for peer in peers]
     return lambda buffers: zip(buffers[message].split_with_sizes(sizes), peers, strict=True)

@@ -6,9 +6,10 @@ and each rank fills up from the dense end of the line and from the light end, in
 that gives it its share of the work. That cuts at most two documents a rank.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from itertools import accumulate
 
+from ringattn.plan.limits import check_ranks
 from ringattn.plan.ranges import Range, chunks, coalesce
 from ringattn.plan.sequence import Sequence
 from ringattn.plan.steps import Placement
@@ -58,6 +59,7 @@ class _Line:
 
 
 def balanced(sequence: Sequence, ranks: int) -> Placement:
+    check_ranks(ranks)
     line = _Line(sequence)
     if not line.parts:
         return [[] for _ in range(ranks)]
@@ -96,11 +98,15 @@ def _from_dense_end(line: _Line, dense: int, light: int, tokens: int) -> int:
 
 def _densities(sequence: Sequence, parts: list[Range]) -> list[int]:
     """Twice each part's mean position in its document, summed over the batch's rows. Padding is free."""
-    densities = [0] * len(parts)
+    starts = [start for start, _ in parts]
+    # By how much the number of documents over a part, and the sum of their starts, differ from the last's.
+    documents, origins = [0] * (len(parts) + 1), [0] * (len(parts) + 1)
     for row in sequence.samples:
-        stops = [document.stop for document in row]
-        for i, (start, stop) in enumerate(parts):
-            document = row[bisect_right(stops, start)]
-            if document.valid_start <= start < document.valid_stop:
-                densities[i] += start + stop - 2 * document.valid_start
-    return densities
+        for _, _, valid_start, valid_stop in row:
+            first, last = bisect_left(starts, valid_start), bisect_left(starts, valid_stop)
+            documents[first] += 1
+            documents[last] -= 1
+            origins[first] += valid_start
+            origins[last] -= valid_start
+    totals = zip(parts, accumulate(documents), accumulate(origins), strict=False)
+    return [count * (start + stop) - 2 * origin for (start, stop), count, origin in totals]

@@ -1,12 +1,14 @@
 """Check a sharder's arguments, and turn them into a `Sequence`."""
 
 import operator
+from collections.abc import Sized
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ringattn.plan.limits import check_limit
 from ringattn.plan.ranges import Range, coalesce
 from ringattn.plan.sequence import Document, Sequence
 from ringattn.plan.steps import Placement
@@ -24,6 +26,7 @@ def describe(seq_len: int, cu_seqlens: Any, padding_mask: Any, replicated: Any) 
     seq_len = integer(seq_len, "seq_len")
     if seq_len < 1:
         raise ValueError(f"seq_len is {seq_len}; expected the whole sequence's length, at least 1.")
+    check_limit("tokens in a sequence", seq_len, "Check seq_len.")
     replicated = replicated_counts(replicated)
     if sum(replicated) > seq_len:
         raise ValueError(f"replicated={replicated} is more than seq_len={seq_len}, which includes them.")
@@ -40,6 +43,7 @@ def describe(seq_len: int, cu_seqlens: Any, padding_mask: Any, replicated: Any) 
     if valid is None:
         rows = [tuple(Document(start, stop, start, stop) for start, stop in pairwise(b)) for b in boundaries]
     else:
+        _check_documents(sum(len(row) - 1 for row in boundaries) * len(valid) // len(boundaries))
         rows = [_trim(boundaries[i % len(boundaries)], row) for i, row in enumerate(valid)]
         has_holes = sum(d.valid_stop - d.valid_start for row in rows for d in row) != int(valid.sum())
     if len(set(rows)) == 1:
@@ -75,6 +79,9 @@ def replicated_counts(replicated: Any) -> tuple[int, int]:
 
 def checked_ranges(ranges: Any, ranks: int, prefix: int) -> tuple[Placement, int]:
     """The placement, and where its tokens end."""
+    if isinstance(ranges, list | tuple):
+        count = sum(len(own) for own in ranges if isinstance(own, Sized))
+        check_limit("token ranges on all ranks", count, "Give each rank fewer, longer ranges.")
     try:
         placement = [[(operator.index(a), operator.index(b)) for a, b in own] for own in ranges]
     except (TypeError, ValueError):
@@ -101,9 +108,10 @@ def _boundaries(cu_seqlens: Any, seq_len: int) -> tuple[tuple[tuple[int, ...], .
         return ((0, seq_len),), None
     given = _listed(cu_seqlens)
     per_row = bool(given) and (isinstance(given[0], list | tuple) or getattr(given[0], "ndim", 0) > 0)
-    rows = []
-    for row in given if per_row else [given]:
-        edges = tuple(integer(edge, "each boundary in cu_seqlens") for edge in _listed(row))
+    rows, given_rows = [], [_listed(row) for row in given] if per_row else [given]
+    _check_documents(sum(len(row) - 1 for row in given_rows))
+    for row in given_rows:
+        edges = tuple(integer(edge, "each boundary in cu_seqlens") for edge in row)
         if len(edges) < 2 or edges[0] != 0 or edges[-1] != seq_len or any(a > b for a, b in pairwise(edges)):
             raise ValueError(
                 f"cu_seqlens is {list(edges)}; expected boundaries that rise from 0 to seq_len={seq_len}. "
@@ -113,13 +121,17 @@ def _boundaries(cu_seqlens: Any, seq_len: int) -> tuple[tuple[tuple[int, ...], .
     return tuple(rows[:1] if len(set(rows)) == 1 else rows), len(rows) if per_row else None
 
 
-def _listed(values: Any) -> list[Any]:
+def _check_documents(count: int) -> None:
+    check_limit("documents in all samples", count, "Use a smaller batch.")
+
+
+def _listed(values: Any) -> list[Any] | tuple[Any, ...] | range:
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple | range):
         raise TypeError(
             f"cu_seqlens must be a list or tensor of boundaries, or one for each sample; got {values!r}."
         )
-    return list(values)
+    return values
 
 
 def _valid_tokens(padding_mask: Any, seq_len: int) -> np.ndarray | None:

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from ringattn.plan.limits import check_limit
 from ringattn.plan.ranges import Range, chunks, coalesce, split
 from ringattn.plan.sequence import Sequence
 from ringattn.plan.steps import Placement
@@ -16,7 +17,15 @@ def zigzag(sequence: Sequence, ranks: int) -> Placement:
 
 
 def zigzag_per_document(sequence: Sequence, ranks: int) -> Placement:
-    return _zigzag_each(segments(sequence, {d.start for row in sequence.samples for d in row}), ranks)
+    return _zigzag_each(document_segments(sequence, ranks), ranks)
+
+
+def document_segments(sequence: Sequence, ranks: int) -> list[Range]:
+    """What `zigzag_per_document` cuts into chunks, unless those would be too many."""
+    parts = segments(sequence, {d.start for row in sequence.samples for d in row})
+    count = sum(min(stop - start, 2 * ranks) for start, stop in parts)
+    check_limit("token ranges on all ranks", count, "Use BalancedSharder, which cuts few documents.")
+    return parts
 
 
 def segments(sequence: Sequence, cuts: set[int]) -> list[Range]:
@@ -33,5 +42,11 @@ def split_ring_shards(placement: Placement, ulysses_ranks: int) -> Placement:
 
 
 def _zigzag_each(parts: list[Range], ranks: int) -> Placement:
-    cut = [chunks(start, stop, 2 * ranks) for start, stop in parts]
-    return [coalesce(own for part in cut for own in (part[rank], part[-1 - rank])) for rank in range(ranks)]
+    placement: Placement = [[] for _ in range(ranks)]
+    there_and_back = placement + placement[::-1]
+    for start, stop in parts:
+        # A part with fewer tokens than chunks gives one to each of the first.
+        cut = chunks(start, stop, max(1, min(stop - start, 2 * ranks)))
+        for own, chunk in zip(there_and_back, cut, strict=False):
+            own.append(chunk)
+    return [coalesce(own) for own in placement]

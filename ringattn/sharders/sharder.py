@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ringattn._torch import handles
 from ringattn.comm import Group, Mesh
+from ringattn.plan.limits import check_ranks
 from ringattn.plan.ranges import Range
 from ringattn.plan.sequence import Sequence
 from ringattn.plan.steps import Placement
@@ -229,6 +230,7 @@ class Sharder:
                 f"{type(self).__name__} has no option {min(unknown)!r}; "
                 f"expected some of {', '.join(Options.__annotations__)}."
             )
+        check_ranks(group.size)
         description = describe(seq_len, cu_seqlens, padding_mask, replicated)
         placement = place(description.sequence)
         speeds = _link_speeds(link_speed, len(group.shape))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ringattn.plan.ranges import Range
 from ringattn.plan.steps import Step
+from ringattn.plan.traffic import Counts
 from ringattn.runtime.schedule import (
     Attend,
     Buffer,
@@ -68,8 +69,8 @@ class Builder:
     def exchange(
         self,
         pack: Pack,
-        send_counts: list[int],
-        receive_counts: list[int],
+        send_counts: Counts,
+        receive_counts: Counts,
         row_size: int,
         axis: int = 0,
         *,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ringattn.comm import Group
+from ringattn.plan.limits import check_limit
 from ringattn.plan.steps import Plan
 from ringattn.strategies import cost
 from ringattn.strategies.job import Heads, Job, Links, Tuning
@@ -17,6 +18,9 @@ ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to 
 # fetch this much even if it is more than a shard.
 SMALL = 32 << 20
 ALLGATHER_CHUNKS = 4  # More were never faster.
+# Pairs of ranges. Ulysses sorts the tokens, and so needs one block a document however they are placed.
+# It takes over a fragmented placement: at the first figure under "auto", and at the second in any case.
+AFFORDABLE, AFFORDABLE_IF_ASKED = 1 << 13, 1 << 16
 
 
 class Estimate(NamedTuple):
@@ -44,6 +48,13 @@ def choose(name: str, plan: Plan, heads: Heads, links: Links, has_lse: bool = Tr
     queries, keys = plan.mask.queries, plan.mask.keys
     if plan.size == 1:
         return Choice("ring", Tuning(), "there is one rank, so nothing moves")
+    if len(links.shape) == 2:
+        hint = "Pack the batch into one sample, use ZigzagSharder without per_document, or use a 1-D mesh."
+        if links.shape[0] > 1:
+            check_limit("pairs of ranges for the ring to plan", plan.pooled(links.shape[1]).range_pairs, hint)
+    elif name != "ulysses" and plan.is_fragmented(AFFORDABLE if name == "auto" else AFFORDABLE_IF_ASKED):
+        reason = "the placement cuts the documents into too many ranges for ring or allgather"
+        return Choice("ulysses", _tuning("ulysses", plan, heads, links), reason)
     if (queries.all_replicated or keys.all_replicated) and (has_lse or not any(queries.replicated)):
         return Choice("ring", Tuning(), "queries or keys are replicated, so no key moves under any strategy")
     if len(links.shape) == 2:
@@ -65,7 +76,7 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
     if not names or (heads.key_heads < ALLGATHER_CHUNKS and not plan.fetches_a_halo):
         names.append("ring")
     # Beside a halo, Ulysses moves far more and makes every rank wait. It can only even out the work.
-    uneven = (max(plan.pairs) - sum(plan.pairs) / plan.size) * heads.flops_per_pair / cost.FLOPS
+    uneven = (max(plan.pairs) - plan.total_pairs / plan.size) * heads.flops_per_pair / cost.FLOPS
     if not plan.fetches_a_halo or uneven > 4 * _query_bytes(plan, heads) / links.speeds[0]:
         names.append("ulysses")
     best = (
@@ -78,7 +89,9 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
 
 
 def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
-    """Every strategy that fits the mesh."""
+    """Every strategy that fits the mesh and the placement."""
+    if len(links.shape) == 1 and plan.is_fragmented(AFFORDABLE_IF_ASKED):
+        return [estimate("ulysses", plan, heads, links)]
     names = ("hybrid",) if len(links.shape) == 2 else ("ring", "allgather", "ulysses")
     return [estimate(name, plan, heads, links) for name in names]
 
@@ -92,18 +105,18 @@ def estimate(strategy: str, plan: Plan, heads: Heads, links: Links) -> Estimate:
 
 def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
     query_bytes, key_bytes = _query_bytes(plan, heads), heads.key_heads * heads.head_bytes
-    arithmetic = sum(plan.pairs) / plan.size * heads.flops_per_pair / cost.FLOPS
+    arithmetic = plan.total_pairs / plan.size * heads.flops_per_pair / cost.FLOPS
     if strategy in ("ulysses", "hybrid"):
         ranks, speed = links.shape[-1], links.speeds[-1]
         most = -(-(heads.heads if strategy == "ulysses" else heads.key_heads) // ranks)
         link = 4 * query_bytes * (ranks - 1) / ranks / speed  # Queries and outputs, and their gradients.
         chunks = cost.head_chunks(most, arithmetic, link, link * heads.key_heads / heads.heads)
         return Tuning(chunks, overlap=chunks > 1 and query_bytes <= chunks * SMALL and strategy == "ulysses")
-    link = 0 if plan.fetches_a_halo else 3 * int(plan.traffic.sum(1).max()) * key_bytes / links.speeds[0]
+    link = 0 if plan.fetches_a_halo else 3 * plan.transfers.most_fetched * key_bytes / links.speeds[0]
     if strategy == "allgather":
         chunks = cost.head_chunks(min(heads.key_heads, ALLGATHER_CHUNKS), arithmetic, link)
         return Tuning(chunks, overlap=chunks > 1 and query_bytes <= chunks * SMALL)
-    steps, shard = len(plan.distances), int(plan.traffic.max()) * key_bytes
+    steps, shard = len(plan.distances), plan.transfers.largest * key_bytes
     overlap = query_bytes <= SMALL and steps > 0
     if steps >= 6 and 4 * shard <= SMALL and cost.cpu_seconds(steps // 2) > max(arithmetic, link):
         return Tuning(1, 4, overlap)  # The CPU could not keep up with more steps.
@@ -116,13 +129,13 @@ def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
 
 def _query_bytes(plan: Plan, heads: Heads) -> int:
     """Of the largest shard's queries, or its output."""
-    return max(pieces[-1].span[1] for pieces in plan.queries if pieces) * heads.heads * heads.head_bytes // 2
+    return max(plan.query_counts) * plan.mask.samples * heads.heads * heads.head_bytes // 2
 
 
 def _busiest_rank(strategy: str, plan: Plan, heads: Heads, links: Links) -> int:
     if strategy in ("ulysses", "hybrid"):
         return 0  # It has the most heads.
-    keys = np.maximum(plan.traffic.sum(0), plan.traffic.sum(1))
+    keys = np.maximum(plan.transfers.served, plan.transfers.fetched)
     link = 3 * keys * heads.key_heads * heads.head_bytes / links.speeds[0]
     return int(np.argmax(np.array(plan.pairs, dtype=float) * heads.flops_per_pair / cost.FLOPS + link))
 
@@ -130,7 +143,7 @@ def _busiest_rank(strategy: str, plan: Plan, heads: Heads, links: Links) -> int:
 def _fetched(strategy: str, tuning: Tuning, plan: Plan, heads: Heads) -> int:
     if strategy not in ("ring", "allgather"):
         return 0
-    keys = int(plan.traffic.sum(1).max())
+    keys = plan.transfers.most_fetched
     if strategy == "ring":  # One step's, and the next one's.
-        keys = min(keys, 2 * tuning.ranks_per_step * int(plan.traffic.max()) // tuning.head_chunks)
+        keys = min(keys, 2 * tuning.ranks_per_step * plan.transfers.largest // tuning.head_chunks)
     return keys * heads.key_heads * heads.head_bytes

@@ -130,12 +130,12 @@ def _transfer(op: Exchange, job: Job) -> tuple[float, int, int]:
     rank = int(np.unravel_index(job.rank, job.links.shape)[op.axis]) if job.links.shape[1:] else job.rank
     bytes_out = bytes_in = idle = peers = 0
     for _, _, sends, receives, row_size, dtype in op.transfers:
-        bytes_out += (sum(sends) - sends[rank]) * row_size * dtype.itemsize
-        bytes_in += (sum(receives) - receives[rank]) * row_size * dtype.itemsize
+        bytes_out += (sends.total - sends[rank]) * row_size * dtype.itemsize
+        bytes_in += (receives.total - receives[rank]) * row_size * dtype.itemsize
         if op.point_to_point:
-            peers += 2 * len(sends) - sends.count(0) - receives.count(0)
+            peers += len(sends.by_rank) + len(receives.by_rank)
         else:
-            idle += sum(not (a or b) for a, b in zip(sends, receives, strict=True)) - (not sends[rank])
+            idle += len(sends) - len(sends.by_rank | receives.by_rank) - (not sends[rank])
     return max(bytes_out, bytes_in) / job.links.speeds[op.axis] + idle * EMPTY_PART, bytes_out, peers
 
 

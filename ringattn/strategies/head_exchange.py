@@ -5,14 +5,17 @@ A *shard* is one of the call's own tensors, with all heads of this rank's tokens
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ringattn.plan.heads import ulysses_chunks
-from ringattn.plan.ranges import Range, chunks, length
-from ringattn.plan.steps import Piece
+from ringattn.plan.ranges import Range, chunks, expand, length
+from ringattn.plan.sequence import Sequence
+from ringattn.plan.steps import Placement
+from ringattn.plan.traffic import Counts
 from ringattn.runtime.schedule import Buffer, Merge, Operands, Pack, Part, Unpack, Zero
 from ringattn.strategies.builder import Builder
 from ringattn.strategies.job import Job
@@ -50,8 +53,10 @@ class HeadExchange:
         )
         self.chunks = [by_rank[self.rank] for by_rank in table]
         peers = slice(job.rank - self.rank, job.rank - self.rank + ranks)
-        queries = _sequence_order(plan.queries[peers], self.rank)
-        keys = queries if plan.keys is plan.queries else _sequence_order(plan.keys[peers], self.rank)
+        mask = plan.mask
+        queries = keys = _sequence_order(mask.queries, plan.placements[0][peers], mask.samples, self.rank)
+        if not plan.sides_match:
+            keys = _sequence_order(mask.keys, plan.placements[1][peers], mask.samples, self.rank)
         query_heads = [tuple(chunk.queries for chunk in by_rank) for by_rank in table]
         arrivals = [tuple(chunk.keys if chunk.first else _NO_HEADS for chunk in by_rank) for by_rank in table]
         departures = [
@@ -142,26 +147,59 @@ class HeadExchange:
             widths = [sum(map(_width, own, sizes)) for own in zip(*heads, strict=True)]
             of_my_tokens = [order.counts[self.rank] * width for width in widths]
             of_my_heads = [count * widths[self.rank] for count in order.counts]
-            yield order, shards, by_heads, heads, of_my_tokens, of_my_heads
+            yield order, shards, by_heads, heads, Counts.of(of_my_tokens), Counts.of(of_my_heads)
 
 
 def _width(heads: Range, size: int) -> int:
     return (heads[1] - heads[0]) * size
 
 
-def _sequence_order(pieces_by_rank: list[list[Piece]], rank: int) -> _Order:
+class _EverySample(TokenIndex):
+    """Groups of the first sample's ranges, each repeated for every sample. It is written out only if used.
+
+    A range is (start, stop, stride), and lies `stride` tokens further on in each later sample.
+    """
+
+    def __init__(self, groups: list[list[tuple[int, int, int]]], samples: int) -> None:
+        self._groups, self._samples = [np.array(group) for group in groups if group], samples
+        starts, stops, strides = np.concatenate(self._groups).T
+        self.count = samples * int((stops - starts).sum())
+        self.start, self.stop = int(starts.min()), int((stops + (samples - 1) * strides).max())
+        self.reverse = self.is_slice = False
+        self._uploaded = {}
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        samples = np.arange(self._samples)[:, None]
+        return np.concatenate(
+            [(expand(g[:, :2]) + samples * g[:, 2].repeat(g[:, 1] - g[:, 0])).ravel() for g in self._groups]
+        )
+
+
+def _sequence_order(sequence: Sequence, placement: Placement, samples: int, rank: int) -> _Order:
     """The sequence's own order, with this rank's copy of the replicated tokens."""
-    counts = [length(piece.span for piece in pieces) for pieces in pieces_by_rank]
-    arrived = sorted(
-        piece._replace(offset=base + piece.offset)
-        for peer, (base, pieces) in enumerate(zip([0, *accumulate(counts)], pieces_by_rank, strict=False))
-        for piece in pieces
-        if peer == rank or not piece.replicated
-    )
-    stops = accumulate(piece.stop - piece.start for piece in arrived)
-    computed = {p.start: (stop - (p.stop - p.start), stop) for p, stop in zip(arrived, stops, strict=True)}
-    outward = TokenIndex(computed[piece.start] for pieces in pieces_by_rank for piece in pieces)
-    return _Order(counts, TokenIndex(piece.span for piece in arrived), outward)
+    held = [sequence.with_replicated(ranges) for ranges in placement]
+    counts = [length(ranges) for ranges in held]
+    arrived, base = [], 0  # Each range's first token, and where it arrives as (start, stop, stride).
+    for peer, (ranges, count) in enumerate(zip(held, counts, strict=True)):
+        offset = base
+        for i, (start, stop) in enumerate(ranges):
+            if start < stop and (peer == rank or 0 < i < len(ranges) - 1):
+                arrived.append((start, (offset, offset + stop - start, count)))
+            offset += stop - start
+        base += samples * count
+    arrived.sort()
+    inward = [place for _, place in arrived]
+    *offsets, tokens = 0, *accumulate(stop - start for start, stop, _ in inward)
+    computed = {start: offset for (start, _), offset in zip(arrived, offsets, strict=True)}
+    outward = [[(computed[a], computed[a] + b - a, tokens) for a, b in ranges if a < b] for ranges in held]
+
+    def index(groups: list[list[tuple[int, int, int]]]) -> TokenIndex:
+        if samples > 1 and tokens:
+            return _EverySample(groups, samples)
+        return TokenIndex(place[:2] for group in groups for place in group)
+
+    return _Order([samples * count for count in counts], index([inward]), index(outward))
 
 
 def _mask_route(job: Job, mask: Buffer, queries: _Order, chunk_count: int) -> _Route:
@@ -171,10 +209,12 @@ def _mask_route(job: Job, mask: Buffer, queries: _Order, chunk_count: int) -> _R
         heads = tuple((0, int(first < last)) for first, last in heads)
     samples, rows = job.plan.mask.samples, []
     counts: list[int] = []
+    total = 0
     for tokens in queries.counts:
         own = np.arange(tokens // samples) * (not job.one_mask_row)
-        rows.append(sum(counts) + np.tile(own, samples))
+        rows.append(total + np.tile(own, samples))
         counts.append(1 if job.one_mask_row else len(own))
-    order = _Order(counts, TokenIndex.all(sum(counts)), TokenIndex.all(sum(counts)))
+        total += counts[-1]
+    order = _Order(counts, TokenIndex.all(total), TokenIndex.all(total))
     later = [(_NO_HEADS,) * len(heads)] * (chunk_count - 1)
     return _Route(order, [heads, *later], [*later, heads], np.concatenate(rows)[queries.inward.positions])

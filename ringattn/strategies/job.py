@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ringattn.plan.heads import HeadChunk, head_chunks
-from ringattn.plan.steps import Piece, Plan, Step
+from ringattn.plan.steps import Plan, Step
 from ringattn.runtime.schedule import Buffer, Operands
 from ringattn.strategies.builder import Builder
 from ringattn.tensors import TokenIndex
@@ -82,5 +82,11 @@ class Strategy(Protocol):
         """Write the gradients of q, k, v and attn_mask."""
 
 
-def replicated(pieces: list[Piece]) -> TokenIndex:
-    return TokenIndex(piece.span for piece in pieces if piece.replicated)
+def replicated(plan: Plan, rank: int, *, keys: bool = False) -> TokenIndex:
+    """Where the replicated queries, or keys, lie in a rank's tensor."""
+    prefix, suffix = (plan.mask.keys if keys else plan.mask.queries).replicated
+    if not prefix + suffix:
+        return TokenIndex.all(0)
+    count = (plan.key_counts if keys else plan.query_counts)[rank]
+    starts = range(0, plan.mask.samples * count, count)
+    return TokenIndex(r for at in starts for r in ((at, at + prefix), (at + count - suffix, at + count)))

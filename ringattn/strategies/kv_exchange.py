@@ -35,7 +35,7 @@ class KVExchange:
     def __init__(self, job: Job, step: Step) -> None:
         is_slow = job.links.speeds[0] <= _SLOW_LINK or job.plan.size > _FEW_RANKS
         self.step, self._point_to_point = step, step.is_sparse and is_slow
-        self._sent, self._received = TokenIndex(step.send), sum(step.receive_counts)
+        self._sent, self._received = TokenIndex(step.send), step.receive_counts.total
         self._order = None if step.reorder is None else TokenIndex(step.reorder)
 
     def fetch(self, build: Builder, x: Operands, chunk: HeadChunk) -> Fetched:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-from ringattn.plan.ranges import length
 from ringattn.runtime.schedule import AllReduce, Buffer, Operands, Schedule, Zero
 from ringattn.strategies.allgather import AllGather
 from ringattn.strategies.builder import Builder
@@ -30,7 +29,7 @@ def write_passes(name: str, job: Job) -> Iterator[Builder]:
 
     grad = grad._replace(lse=grad.lse if job.has_lse_gradient else None)
     backward = Builder(bool(forward.lag), forward.numbers)
-    if job.plan.size > 1 and (tokens := replicated(job.plan.queries[job.rank])).count:
+    if job.plan.size > 1 and (tokens := replicated(job.plan, job.rank)).count:
         for share in filter(None, (grad.out, grad.lse)):  # Each rank has only a share of their gradient.
             backward.add(AllReduce(share, tokens, len(job.links.shape)))
     if job.mask and job.learns_mask:
@@ -49,7 +48,8 @@ def schedules(name: str, job: Job) -> Iterator[Schedule]:
 def _operands(job: Job, prefix: str) -> Operands:
     """The call's own tensors on this rank, or with the prefix "d" their gradients."""
     batch, heads, key_heads, size, value_size, dtype = job.heads
-    queries, keys = (length(p.span for p in side[job.rank]) for side in (job.plan.queries, job.plan.keys))
+    plan = job.plan
+    queries, keys = (plan.mask.samples * counts[job.rank] for counts in (plan.query_counts, plan.key_counts))
     return Operands(
         Buffer(prefix + "q", batch, (0, heads), (0, heads), queries, size, dtype),
         Buffer(prefix + "k", batch, (0, key_heads), (0, key_heads), keys, size, dtype),

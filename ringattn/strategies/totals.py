@@ -51,7 +51,7 @@ class Output(Total):
             build.add(Sinks(_counted_queries(job), x._replace(out=sunk)))
             self.add(sunk)
         super().finish()
-        if job.plan.size > 1 and (tokens := replicated(job.plan.queries[job.rank])).count:
+        if job.plan.size > 1 and (tokens := replicated(job.plan, job.rank)).count:
             # Each rank has met the replicated queries with its own keys only.
             build.add(AllReduce(x.out, tokens, len(job.links.shape), x.lse))
 

@@ -47,8 +47,8 @@ class Ulysses:
         for chunk in pipeline(map(attend, arriving), build.lag):
             exchange.head_to_seq(build, chunk, [grad.q, grad.k, grad.v, grad.mask])
         # Every rank has received the replicated tokens' gradients, and only the first keeps them.
-        for shard, pieces in ((grad.q, plan.queries), (grad.k, plan.keys), (grad.v, plan.keys)):
-            if exchange.rank and (tokens := replicated(pieces[rank])).count:
+        for shard in (grad.q, grad.k, grad.v):
+            if exchange.rank and (tokens := replicated(plan, rank, keys=shard is not grad.q)).count:
                 build.add(Zero(shard, tokens))
 
     def _seq_to_head(self, build: Builder, *shards: Buffer | None) -> Iterator[int]:

@@ -1,0 +1,18 @@
+"""The largest inputs that are planned. Each is checked before the work that it bounds."""
+
+LIMITS = {
+    "ranks": 1 << 14,
+    "tokens in a sequence": 1 << 40,
+    "documents in all samples": 1 << 20,
+    "token ranges on all ranks": 1 << 22,
+    "pairs of ranges for the ring to plan": 1 << 25,
+}
+
+
+def check_limit(what: str, count: int, hint: str) -> None:
+    if count > LIMITS[what]:
+        raise ValueError(f"There are {count:,} {what}; ringattn takes at most {LIMITS[what]:,}. {hint}")
+
+
+def check_ranks(ranks: int) -> None:
+    check_limit("ranks", ranks, "Count only those that share one sequence.")
