@@ -1,16 +1,21 @@
-"""Time the sharder and the plan. It needs no GPU and no ranks.
+"""Time a new batch's planning, and show how it grows. It needs no GPU and no ranks.
 
     python -m scripts.planning
 
-Times are process times. They include building the sharder, the cost model, and one rank's schedules.
+Times are process times. The first table covers the sharder, the cost model and one rank's schedules.
+The second adds the rest of a first call: the executor's actions, and the Triton kernel's tables.
 """
 
+import gc
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable
+import tracemalloc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,8 +23,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ringattn
+from ringattn.kernels.adapters.math import Math
+from ringattn.kernels.adapters.triton import work_tables
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
+from ringattn.runtime.compute import Compute
+from ringattn.runtime.executor import Executor
+from ringattn.runtime.schedule import Attend, Schedule
+from ringattn.sharders.sharder import _placement
 from ringattn.strategies.choice import choose
 from ringattn.strategies.job import Heads, Job, Links
 from ringattn.strategies.passes import schedules
@@ -27,10 +38,26 @@ from ringattn.strategies.passes import schedules
 MIXED, SHORT = (256, 32_768), (128, 4_096)
 HEADS = Heads(batch=1, heads=32, key_heads=8, head_size=128, value_size=128, dtype=torch.bfloat16)
 CAUSAL = (-1, 0)
-SHARDERS = {
+SHARDERS: dict[str, Callable[..., ringattn.Sharder]] = {
     "balanced": ringattn.BalancedSharder,
     "zigzag": ringattn.ZigzagSharder,
     "per document": partial(ringattn.ZigzagSharder, per_document=True),
+    "equipartition": ringattn.EquipartitionSharder,
+}
+
+
+class Size(NamedTuple):
+    ranks: int
+    samples: int
+    documents: int  # In each sample.
+    tokens: int
+
+
+# What grows tenfold, and from what.
+GROWTH = {
+    "samples": Size(8, 13, 16, 1 << 13),
+    "documents": Size(8, 1, 64, 1 << 18),
+    "ranks": Size(64, 1, 4, 1 << 18),
 }
 
 
@@ -55,27 +82,81 @@ def pack_of(documents: int, tokens: int, seed: int) -> list[int]:
     return [round(tokens * total / sums[-1]) for total in sums]
 
 
-def milliseconds(mesh: DeviceMesh, kind: str, boundaries: list[int]) -> float:
-    start = time.process_time()
-    sharding = SHARDERS[kind](mesh, boundaries[-1], cu_seqlens=boundaries)._sharding
+def plan_call(sharder: ringattn.Sharder, strategy: str = "auto") -> tuple[str, list[Schedule]]:
+    """The strategy that runs, and this rank's schedules."""
+    sharding = sharder._sharding
     plan = Plan(Mask(sharding.sequence, sharding.sequence, CAUSAL), sharding.placement, sharding.placement)
-    links = Links((plan.size,), (300e9,))
-    strategy, tuning, _ = choose("auto", plan, HEADS, links)
-    list(schedules(strategy, Job(plan, HEADS, links, sharding.group.rank, tuning)))
+    links = Links(sharding.group.shape, (300e9,) * len(sharding.group.shape))
+    strategy, tuning, _ = choose(strategy, plan, HEADS, links)
+    return strategy, list(schedules(strategy, Job(plan, HEADS, links, sharding.group.rank, tuning)))
+
+
+def first_call(mesh: DeviceMesh, kind: str, strategy: str, size: Size) -> str:
+    """All that a first call does before it computes. Returns the strategy that runs."""
+    _placement.cache_clear()
+    boundaries = [pack_of(size.documents, size.tokens, seed) for seed in range(size.samples)]
+    strategy, passes = plan_call(SHARDERS[kind](mesh, size.tokens, cu_seqlens=boundaries), strategy)
+    compute = Compute(Math(), torch.device("cpu"))
+    for schedule in passes:
+        Executor(schedule, compute)
+    for op in {op.step: op for op in passes[0].operations if isinstance(op, Attend)}.values():
+        for launch in compute.launches(op):
+            work_tables(launch.mask["blocks"].blocks, launch.queries.count, 64, by_key=False)
+            work_tables(launch.mask["blocks"].blocks, launch.keys.count, 64, by_key=True)
+    return strategy
+
+
+@contextmanager
+def fake_mesh(*shape: int) -> Iterator[DeviceMesh]:
+    ranks = math.prod(shape)
+    dist.init_process_group("fake", rank=ranks // 2, world_size=ranks, store=FakeStore())
+    try:
+        yield DeviceMesh("cpu", torch.arange(ranks).view(shape))
+    finally:
+        dist.destroy_process_group()
+
+
+def milliseconds(run: Callable[[], Any]) -> float:
+    start = time.process_time()
+    run()
     return (time.process_time() - start) * 1e3
 
 
 def report(ranks: int, workloads: dict[str, list[list[int]]], kinds: list[str]) -> None:
-    dist.init_process_group("fake", rank=ranks // 2, world_size=ranks, store=FakeStore())
-    mesh = DeviceMesh("cpu", list(range(ranks)))
-    for name, packs in workloads.items():
-        for kind in kinds:
-            median = statistics.median(milliseconds(mesh, kind, boundaries) for boundaries in packs)
-            print(f"| {ranks} | {name} | {kind} | {median:.1f} |", flush=True)
-    dist.destroy_process_group()
+    def plan(kind: str, boundaries: list[int]) -> None:
+        plan_call(SHARDERS[kind](mesh, boundaries[-1], cu_seqlens=boundaries))
+
+    with fake_mesh(ranks) as mesh:
+        for name, packs in workloads.items():
+            for kind in kinds:
+                median = statistics.median(milliseconds(partial(plan, kind, own)) for own in packs)
+                print(f"| {ranks} | {name} | {kind} | {median:.1f} |", flush=True)
+
+
+def measure(kind: str, strategy: str, size: Size) -> tuple[str, float, float]:
+    """The strategy that runs, the better of two times in ms, and the peak memory in MiB."""
+    with fake_mesh(size.ranks) as mesh:
+        run = partial(first_call, mesh, kind, strategy, size)
+        best = min(milliseconds(run) for _ in range(2))
+        tracemalloc.start()
+        strategy = run()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return strategy, best, peak / 2**20
+
+
+def report_growth(name: str, size: Size) -> None:
+    tenfold = size._replace(**{name: 10 * getattr(size, name)})
+    for kind in SHARDERS:
+        for asked in ("auto", "ring"):
+            ran, times, peaks = zip(*(measure(kind, asked, own) for own in (size, tenfold)), strict=True)
+            cells = [f"{a:.1f} | {b:.1f} | {b / a:.1f}x" for a, b in (times, peaks)]
+            strategy = f"{asked}: {', '.join(dict.fromkeys(ran))}"
+            print(f"| {getattr(size, name)} {name} | {kind} | {strategy} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
+    gc.freeze()  # A collection would otherwise walk all of torch's objects, whatever the input.
     print("| Ranks | Workload | Sharder | ms |\n|---|---|---|---|")
     packs = {
         f"64K tokens, {name}": [pack(1 << 16, bounds, seed) for seed in range(15)]
@@ -89,6 +170,12 @@ def main() -> None:
     report(64, packs, ["balanced", "zigzag"])
     # It gives every rank two pieces of every document, so its cost grows with their product.
     report(64, {"1M tokens, 200 documents": [pack_of(200, 1 << 20, 0)]}, ["per document"])
+
+    print(
+        "\n| From | Sharder | Strategy | ms | At 10x | Growth | MiB | At 10x | Growth |\n" + "|---" * 9 + "|"
+    )
+    for name, size in GROWTH.items():
+        report_growth(name, size)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ LIMITS = {
     "tokens in a sequence": 1 << 40,
     "documents in all samples": 1 << 20,
     "token ranges on all ranks": 1 << 22,
-    "pairs of ranges for the ring to plan": 1 << 25,
 }
 
 

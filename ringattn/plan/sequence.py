@@ -75,11 +75,11 @@ class Mask:
         left, right = (UNBOUNDED if side < 0 else side for side in self.window)
         blocks = []
         for sample in range(self.samples):
+            q_base, k_base = sample * self.queries.length, sample * self.keys.length
             for q, k, shift in self.documents(sample):
                 diagonal = k.start - q.start + shift
-                block = tight(*q[2:], *k[2:], diagonal - left, diagonal + right)
-                if block:
-                    blocks.append(block.shift(sample * self.queries.length, sample * self.keys.length))
+                if block := tight(*q[2:], *k[2:], diagonal - left, diagonal + right):
+                    blocks.append(block.shift(q_base, k_base) if sample else block)
         return blocks
 
     @cached_property
@@ -98,6 +98,16 @@ class Mask:
     def blocks_of_queries(self, start: int, stop: int) -> range:
         first, last = bisect_right(self._query_stops, start), bisect_right(self._query_stops, stop - 1)
         return range(first, last + (last < len(self.blocks) and self.blocks[last].q_start < stop))
+
+    def seen_by(self, start: int, stop: int) -> list[Block]:
+        """The blocks, cut to these queries. Only the first and the last can reach beyond them."""
+        found = self.blocks_of_queries(start, stop)
+        blocks = self.blocks[found.start : found.stop]
+        for end in (0, -1)[: len(blocks)]:
+            clipped = blocks[end].clip(start, stop)
+            assert clipped is not None  # Every row of a block holds a pair.
+            blocks[end] = clipped
+        return blocks
 
     def blocks_of_keys(self, start: int, stop: int) -> range:
         first, last = bisect_right(self._key_stops, start), bisect_right(self._key_stops, stop - 1)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ringattn.plan.blocks import Block, join
-from ringattn.plan.limits import LIMITS
 from ringattn.plan.ranges import Range, coalesce, intersect, length, union
 from ringattn.plan.sequence import Mask, Sequence
 from ringattn.plan.traffic import Counts, Traffic
@@ -96,20 +95,13 @@ class Plan:
         """
         ranges = max(sum(map(len, placement)) for placement in self.placements)
         given = ranges + self.mask.document_count + self.size * self.mask.samples
-        most = LIMITS["pairs of ranges for the ring to plan"]
-        return self.size > 1 and self.range_pairs > min(max(affordable, 8 * given), most)
+        return self.size > 1 and self.range_pairs > max(affordable, 4 * given)
 
     @cached_property
     def _seen(self) -> list[list[Block]]:
         """For each rank, the part of the mask that its sharded queries see."""
         return [
-            [
-                block
-                for piece in pieces
-                if not piece.replicated
-                for i in self.mask.blocks_of_queries(piece.start, piece.stop)
-                if (block := self.mask.blocks[i].clip(piece.start, piece.stop))
-            ]
+            [b for p in pieces if not p.replicated for b in self.mask.seen_by(p.start, p.stop)]
             for pieces in self.queries
         ]
 
@@ -176,7 +168,7 @@ class Plan:
         if (rank, 0) not in self._steps:
             # Replicated queries meet replicated keys on every rank; only the first counts them.
             queries, keys = self.queries[rank], self.keys[rank]
-            is_whole = all(piece.start == piece.offset for piece in (*queries, *keys)) and self.size == 1
+            is_whole = self.size == 1 and all(piece.start == piece.offset for piece in (*queries, *keys))
             blocks = self.mask.blocks if is_whole else self._blocks(queries, keys, replicated_pairs=rank == 0)
             step = Step(self.mask, blocks, _ranges(queries), _ranges(keys))
             self._steps[rank, 0] = [step]

@@ -42,7 +42,7 @@ class Traffic:
     """From each rank's sorted, disjoint ranges: the keys that it needs, and those that it owns.
 
     `fetched`, `served` and `distances` are exact. `largest` and `is_dense` only tune a schedule, so
-    among many ranks they come from a sample of the readers, which is the same on every rank.
+    among many ranks they come from some of the readers, which are the same on every rank.
     """
 
     def __init__(self, needs: list[list[Range]], owned: list[list[Range]]) -> None:
@@ -53,9 +53,9 @@ class Traffic:
         self._sample = self.rows(range(0, size, -(-size // _READERS)))
         self._is_whole = size <= _READERS
         # How many keys each rank fetches from the others, and how many of its own they fetch.
-        self.fetched, self.served = (
-            (self._sample.sum(1), self._sample.sum(0)) if self._is_whole else self._totals()
-        )
+        totals = (self._sample.sum(1), self._sample.sum(0)) if self._is_whole else self._totals()
+        self.fetched: np.ndarray = totals[0]
+        self.served: np.ndarray = totals[1]
 
     def rows(self, readers: Sequence[int]) -> np.ndarray:
         """`[reader, owner]`: how many keys travel."""

@@ -130,6 +130,8 @@ class Transfer(NamedTuple):
     receive_counts: Counts
     row_size: int  # In elements.
     dtype: torch.dtype
+    # Over a whole 2-D mesh: the counts that this rank passes on, by sender in its row and then by receiver.
+    relayed: list[list[int]] | None = None
 
     def __str__(self) -> str:
         to, of = (
@@ -140,7 +142,7 @@ class Transfer(NamedTuple):
 
 @dataclass(slots=True)
 class Exchange:
-    """Start transfers among the ranks along one dimension of the mesh."""
+    """Start transfers among the ranks along one dimension of the mesh, or if they are relayed, both."""
 
     transfers: tuple[Transfer, ...]
     axis: int

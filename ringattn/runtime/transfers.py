@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ringattn.comm import Group
-from ringattn.comm.transport import all_to_all, can_point_to_point, point_to_point
+from ringattn.comm.transport import Axis, all_to_all, can_point_to_point, point_to_point
 from ringattn.plan.ranges import Range
 from ringattn.plan.traffic import Counts
-from ringattn.runtime.schedule import AllReduce, Buffer, Exchange, Pack, Unpack
+from ringattn.runtime.schedule import AllReduce, Buffer, Exchange, Pack, Transfer, Unpack
 from ringattn.runtime.state import Action, State, allocator
 from ringattn.tensors import TokenIndex, merge_stacked
 from ringattn.tensors.message import Field, Message
@@ -40,6 +41,8 @@ def pack(op: Pack, device: torch.device) -> Action:
 
 
 def exchange(op: Exchange, device: torch.device) -> Action:
+    if op.transfers[0].relayed:
+        return _relay(*op.transfers)
     name, blocking = op.writes[0], not op.in_background
     arrivals = [(t.received, t.receive_counts.total * t.row_size, t.dtype) for t in op.transfers]
     sends = [_splitter(t.sent, t.send_counts, t.row_size) for t in op.transfers if op.point_to_point]
@@ -68,6 +71,33 @@ def exchange(op: Exchange, device: torch.device) -> Action:
         state.pending[name] = works
         if blocking:
             state.wait(name)
+
+    return action
+
+
+def _relay(transfer: Transfer) -> Action:
+    """An all-to-all over a whole 2-D mesh, as one along its rows and then one along its columns."""
+    assert transfer.relayed
+    relayed = np.array(transfer.relayed) * transfer.row_size
+    sends, receives = (
+        np.array([*counts]).reshape(relayed.T.shape) * transfer.row_size
+        for counts in (transfer.send_counts, transfer.receive_counts)
+    )
+
+    def hop(axis: Axis, message: Tensor, sizes: np.ndarray, arriving: np.ndarray) -> Tensor:
+        """The message's parts have these sizes, and those of column i go to rank i."""
+        parts, peers = message.split(sizes.ravel().tolist()), len(axis.members)
+        if peers == 1:
+            return message
+        sent = torch.cat([part for peer in range(peers) for part in parts[peer::peers]])
+        received = message.new_empty(int(arriving.sum()))
+        all_to_all(axis, sent, received, sizes.sum(0).tolist(), arriving.sum(1).tolist(), blocking=True)
+        return received
+
+    def action(state: State) -> None:
+        column, row = state.group.axes
+        halfway = hop(row, state.buffers[transfer.sent], sends, relayed)
+        state.buffers[transfer.received] = hop(column, halfway, relayed, receives)
 
     return action
 

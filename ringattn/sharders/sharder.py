@@ -55,7 +55,8 @@ class Sharder:
 
     Raises:
         TypeError: `Sharder` itself is called, or an argument is unknown or has the wrong type.
-        ValueError: The documents, padding or replicated tokens do not fit `seq_len`.
+        ValueError: The documents, padding or replicated tokens do not fit `seq_len`; or there are
+            more ranks, documents or ranges than the limits in the manual.
 
     Example:
         sharder = ringattn.ZigzagSharder(mesh, 100, cu_seqlens=[0, 70, 100])

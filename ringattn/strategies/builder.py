@@ -73,6 +73,7 @@ class Builder:
         receive_counts: Counts,
         row_size: int,
         axis: int = 0,
+        relayed: list[list[int]] | None = None,
         *,
         point_to_point: bool = False,
         with_next: bool = False,
@@ -85,7 +86,7 @@ class Builder:
         self.add(pack)
         received = self.name("received")
         transfer = Transfer(
-            pack.message, received, send_counts, receive_counts, row_size, pack.sources[0].dtype
+            pack.message, received, send_counts, receive_counts, row_size, pack.sources[0].dtype, relayed
         )
         op = Exchange((transfer,), axis, point_to_point)
         if self._queued and point_to_point and self._queued.axis == axis and not with_next:

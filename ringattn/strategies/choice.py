@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ringattn.comm import Group
-from ringattn.plan.limits import check_limit
 from ringattn.plan.steps import Plan
 from ringattn.strategies import cost
 from ringattn.strategies.job import Heads, Job, Links, Tuning
@@ -19,8 +18,9 @@ ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to 
 SMALL = 32 << 20
 ALLGATHER_CHUNKS = 4  # More were never faster.
 # Pairs of ranges. Ulysses sorts the tokens, and so needs one block a document however they are placed.
-# It takes over a fragmented placement: at the first figure under "auto", and at the second in any case.
-AFFORDABLE, AFFORDABLE_IF_ASKED = 1 << 13, 1 << 16
+# It takes over a fragmented placement that has more than this many, even if another strategy was asked
+# for. The ranges of a single sample are the user's own choice, so there the request holds for longer.
+AFFORDABLE, AFFORDABLE_IF_ASKED = 1 << 12, 1 << 20
 
 
 class Estimate(NamedTuple):
@@ -48,12 +48,8 @@ def choose(name: str, plan: Plan, heads: Heads, links: Links, has_lse: bool = Tr
     queries, keys = plan.mask.queries, plan.mask.keys
     if plan.size == 1:
         return Choice("ring", Tuning(), "there is one rank, so nothing moves")
-    if len(links.shape) == 2:
-        hint = "Pack the batch into one sample, use ZigzagSharder without per_document, or use a 1-D mesh."
-        if links.shape[0] > 1:
-            check_limit("pairs of ranges for the ring to plan", plan.pooled(links.shape[1]).range_pairs, hint)
-    elif name != "ulysses" and plan.is_fragmented(AFFORDABLE if name == "auto" else AFFORDABLE_IF_ASKED):
-        reason = "the placement cuts the documents into too many ranges for ring or allgather"
+    if name != "ulysses" and _needs_ulysses(name, plan, links):
+        reason = "the placement cuts the documents into too many ranges for the other strategies"
         return Choice("ulysses", _tuning("ulysses", plan, heads, links), reason)
     if (queries.all_replicated or keys.all_replicated) and (has_lse or not any(queries.replicated)):
         return Choice("ring", Tuning(), "queries or keys are replicated, so no key moves under any strategy")
@@ -90,7 +86,7 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
 
 def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
     """Every strategy that fits the mesh and the placement."""
-    if len(links.shape) == 1 and plan.is_fragmented(AFFORDABLE_IF_ASKED):
+    if _needs_ulysses("ring", plan, links):
         return [estimate("ulysses", plan, heads, links)]
     names = ("hybrid",) if len(links.shape) == 2 else ("ring", "allgather", "ulysses")
     return [estimate(name, plan, heads, links) for name in names]
@@ -103,11 +99,17 @@ def estimate(strategy: str, plan: Plan, heads: Heads, links: Links) -> Estimate:
     return Estimate(strategy, tuning, cost.price(operations, job), _fetched(strategy, tuning, plan, heads))
 
 
+def _needs_ulysses(name: str, plan: Plan, links: Links) -> bool:
+    plan = plan.pooled(links.shape[1]) if len(links.shape) == 2 else plan  # As hybrid's ring sees it.
+    return plan.is_fragmented(AFFORDABLE if name == "auto" or plan.mask.samples > 1 else AFFORDABLE_IF_ASKED)
+
+
 def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
     query_bytes, key_bytes = _query_bytes(plan, heads), heads.key_heads * heads.head_bytes
     arithmetic = plan.total_pairs / plan.size * heads.flops_per_pair / cost.FLOPS
     if strategy in ("ulysses", "hybrid"):
         ranks, speed = links.shape[-1], links.speeds[-1]
+        ranks = plan.size if strategy == "ulysses" else ranks
         most = -(-(heads.heads if strategy == "ulysses" else heads.key_heads) // ranks)
         link = 4 * query_bytes * (ranks - 1) / ranks / speed  # Queries and outputs, and their gradients.
         chunks = cost.head_chunks(most, arithmetic, link, link * heads.key_heads / heads.heads)

@@ -128,15 +128,18 @@ def _tail(op: Attend, calls: int) -> float:
 def _transfer(op: Exchange, job: Job) -> tuple[float, int, int]:
     """Its seconds on the link, the bytes that leave, and how many point-to-point operations it takes."""
     rank = int(np.unravel_index(job.rank, job.links.shape)[op.axis]) if job.links.shape[1:] else job.rank
+    speed = job.links.speeds[op.axis]
+    if op.transfers[0].relayed:
+        rank, speed = job.rank, 1 / sum(1 / own for own in job.links.speeds)
     bytes_out = bytes_in = idle = peers = 0
-    for _, _, sends, receives, row_size, dtype in op.transfers:
+    for _, _, sends, receives, row_size, dtype, _ in op.transfers:
         bytes_out += (sends.total - sends[rank]) * row_size * dtype.itemsize
         bytes_in += (receives.total - receives[rank]) * row_size * dtype.itemsize
         if op.point_to_point:
             peers += len(sends.by_rank) + len(receives.by_rank)
         else:
             idle += len(sends) - len(sends.by_rank | receives.by_rank) - (not sends[rank])
-    return max(bytes_out, bytes_in) / job.links.speeds[op.axis] + idle * EMPTY_PART, bytes_out, peers
+    return max(bytes_out, bytes_in) / speed + idle * EMPTY_PART, bytes_out, peers
 
 
 def _copied_bytes(op: Operation) -> float:

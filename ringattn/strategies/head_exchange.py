@@ -42,10 +42,10 @@ class _Route(NamedTuple):
 
 
 class HeadExchange:
-    """Among the ranks of the mesh's last dimension. `chunks` are the heads that this rank computes."""
+    """Among all ranks, or those of a mesh's row. `chunks` are the heads that this rank computes."""
 
-    def __init__(self, job: Job) -> None:
-        plan, heads, ranks = job.plan, job.heads, job.links.shape[-1]
+    def __init__(self, job: Job, ranks: int) -> None:
+        plan, heads, self._row_length = job.plan, job.heads, job.links.shape[-1]
         self.rank, self._axis = job.rank % ranks, len(job.links.shape) - 1
         # Under hybrid, chunks don't share a key head: the ring would fetch it again for each.
         table = ulysses_chunks(
@@ -79,9 +79,9 @@ class HeadExchange:
                 is_new = arriving.head_count or not chunk
                 self.by_head[shard.name, chunk] = arriving if is_new else self.by_head[shard.name, chunk - 1]
                 moves.append((route.order, shard, arriving, route.arrivals[chunk]))
-        for order, sources, targets, heads, sends, receives in self._messages(moves):
+        for order, sources, targets, heads, sends, receives, relayed in self._messages(moves, True):
             pack = Pack(build.name("to_heads"), sources, TokenIndex.all(sources[0].tokens), heads)
-            received = build.exchange(pack, sends, receives, sources[0].batch, self._axis)
+            received = build.exchange(pack, sends, receives, sources[0].batch, self._axis, relayed)
             build.defer(Unpack(received, targets, order.inward))
 
     def operands(self, build: Builder, chunk: int, shards: Operands) -> Operands:
@@ -110,9 +110,9 @@ class HeadExchange:
                 build.add(Zero(self._totals[shard.name]))
             leaving = self._sum_over_chunks(build, shard, chunk, route.departures[chunk][self.rank])
             moves.append((route.order, self._totals.get(shard.name, shard), leaving, route.departures[chunk]))
-        for order, targets, sources, heads, receives, sends in self._messages(moves):
+        for order, targets, sources, heads, sends, receives, relayed in self._messages(moves, False):
             pack = Pack(build.name("to_tokens"), sources, order.outward)
-            received = build.exchange(pack, sends, receives, sources[0].batch, self._axis)
+            received = build.exchange(pack, sends, receives, sources[0].batch, self._axis, relayed)
             adds_to = tuple(target.name for target in targets if target in self._totals.values())
             build.defer(Unpack(received, targets, None, heads, adds_to))
         for shard in filter(None, shards):
@@ -134,7 +134,9 @@ class HeadExchange:
         build.add(Merge(total := build.like(parts[0].buffer), tuple(parts)))
         return total
 
-    def _messages(self, moves: list[tuple[_Order, Buffer, Buffer, tuple[Range, ...]]]) -> Iterable[Any]:
+    def _messages(
+        self, moves: list[tuple[_Order, Buffer, Buffer, tuple[Range, ...]]], to_heads: bool
+    ) -> Iterable[Any]:
         """Group the tensors that can share a message. Counts are of one sample's elements, for each rank."""
         groups = defaultdict(list)
         for order, shard, by_head, heads in moves:
@@ -145,9 +147,17 @@ class HeadExchange:
             (order, *_), shards, by_heads, heads = zip(*group, strict=True)
             sizes = [shard.size or 1 for shard in shards]
             widths = [sum(map(_width, own, sizes)) for own in zip(*heads, strict=True)]
-            of_my_tokens = [order.counts[self.rank] * width for width in widths]
-            of_my_heads = [count * widths[self.rank] for count in order.counts]
-            yield order, shards, by_heads, heads, Counts.of(of_my_tokens), Counts.of(of_my_heads)
+            counts = self._counts(order.counts, widths) if to_heads else self._counts(widths, order.counts)
+            yield order, shards, by_heads, heads, *counts
+
+    def _counts(self, source: list[int], target: list[int]) -> tuple[Counts, Counts, list[list[int]] | None]:
+        """What this rank sends, receives and relays, if rank i sends `source[i] * target[j]` to rank j."""
+        rank, step, relayed = self.rank, self._row_length, None
+        if len(source) > step:
+            row = source[rank - rank % step :][:step]
+            relayed = [[a * b for b in target[rank % step :: step]] for a in row]
+        sends, receives = [source[rank] * b for b in target], [a * target[rank] for a in source]
+        return Counts.of(sends), Counts.of(receives), relayed
 
 
 def _width(heads: Range, size: int) -> int:

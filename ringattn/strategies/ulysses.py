@@ -19,7 +19,7 @@ class Ulysses:
 
     def __init__(self, job: Job, pooled: Job | None = None) -> None:
         pooled = pooled or job._replace(plan=job.plan.pooled(job.plan.size), rank=0)
-        self.job, self._exchange = job, HeadExchange(job)
+        self.job, self._exchange = job, HeadExchange(job, job.plan.size // pooled.plan.size)
         self._attention = Ring(pooled._replace(tuning=Tuning(), saves=False))
 
     def forward(self, build: Builder, x: Operands) -> list[Buffer | None]:

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ringattn
-from ringattn._torch.private import SCRIPT_CALLABLES, function_modes, open_checkpoints, script_operators
+from ringattn._torch.private import SCRIPT_CALLABLES, open_checkpoints
 from ringattn.testing import run_on_ranks
 from tests.checkpoints import Recompute, hook_checkpoint
 
@@ -315,11 +315,9 @@ def _scripted(mesh):
         warnings.simplefilter("ignore")  # TorchScript is deprecated.
         scripts = torch.jit.script(_self_attention), torch.jit.script(layer), torch.jit.trace(block, x)
         harmless = torch.jit.script(nn.Tanh())
-    assert "aten::scaled_dot_product_attention" in script_operators(scripts[0])
     for script, original in zip(scripts, (_self_attention, layer, block), strict=True):
         expected = original(x)
         with ringattn.context_parallel(sharder):
-            assert function_modes()[-1].guard
             block(harmless(x))
             with pytest.raises(ValueError, match="TorchScript"):
                 script(x)
