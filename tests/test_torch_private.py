@@ -81,6 +81,26 @@ def test_a_function_is_kept_out_of_graphs():
     assert torch.compile(lambda x: x + outside(), backend="eager")(torch.zeros(1)).item() == 0
 
 
+def test_function_modes_are_listed_innermost_last():
+    with torch.overrides.BaseTorchFunctionMode() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
+        assert torch_private.function_modes()[-2:] == [outer, inner]
+
+
+def test_a_scripts_operators_are_listed():
+    script = torch.jit.CompilationUnit("def f(x, n: int):\n    return x.sin() if n > 0 else x\n").f
+    assert isinstance(script, torch_private.SCRIPT_CALLABLES)
+    assert "aten::sin" in torch_private.script_operators(script)
+
+
+def test_a_function_is_inlined_but_not_compiled_alone():
+    @torch_private.only_inlined
+    def is_compiled(x):
+        return x + torch.compiler.is_compiling()
+
+    assert torch.compile(lambda x: is_compiled(x), backend="eager")(torch.zeros(1)) == 1
+    assert torch.compile(is_compiled, backend="eager")(torch.zeros(1)) == 0
+
+
 def test_scopes_nest_and_belong_to_their_thread():
     scope = Scope()
     with scope.set("outer"):

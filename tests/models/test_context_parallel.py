@@ -230,7 +230,7 @@ keep_local = partial(ringattn.context_parallel, None)
 def _temporal(mesh):
     torch.compiler.reset()
     torch.manual_seed(0)
-    model, x = Video().to(mesh.device_type), torch.randn(2, 4, 8, 16, device=mesh.device_type)
+    model, x = Video().to(mesh.device_type).double(), torch.randn(2, 4, 8, 16).to(mesh.device_type).double()
     expected = model(x)
     expected.sin().sum().backward()
     gradients, sharder = _gradients(model, summed=False), ringattn.ZigzagSharder(mesh, 8)
@@ -264,8 +264,8 @@ def test_temporal_attention_is_refused_unless_it_is_kept_local():
 def _decoder(mesh):
     device = mesh.device_type
     torch.manual_seed(0)
-    layer = nn.TransformerDecoderLayer(16, 2, 32, dropout=0.0, batch_first=True, device=device)
-    x, memory = torch.randn(2, 2, 8, 16, device=device)
+    layer = nn.TransformerDecoderLayer(16, 2, 32, dropout=0.0, batch_first=True, device=device).double()
+    x, memory = torch.randn(2, 2, 8, 16, device=device).double()
     valid = torch.arange(8, device=device) < torch.tensor([[8], [5]], device=device)
     sharder, padded = (ringattn.ZigzagSharder(mesh, 8, padding_mask=mask) for mask in (None, valid))
     shards = sharder.shard(x, 1), sharder.shard(memory, 1)
@@ -313,7 +313,11 @@ def _scripted(mesh):
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True, device=x.device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # TorchScript is deprecated.
-        scripts = torch.jit.script(_self_attention), torch.jit.script(layer), torch.jit.trace(block, x)
+        scripts = (
+            torch.jit.script(_self_attention),
+            torch.jit.script(layer),
+            torch.jit.trace(block, x, check_trace=False),
+        )
         harmless = torch.jit.script(nn.Tanh())
     for script, original in zip(scripts, (_self_attention, layer, block), strict=True):
         expected = original(x)
