@@ -29,7 +29,8 @@ class Guard:
 
     def refuse(self, query: object, error: Exception) -> NoReturn:
         """Raise on every rank that is comparing its arguments."""
-        refuse(query, self._sharder._handle, self._kv_sharder and self._kv_sharder._handle, error)
+        keys = None if self._kv_sharder is None else self._kv_sharder._handle
+        refuse(query, self._sharder._handle, keys, error)
 
     def note_reshape(self, x: Any = None, *_: Any) -> None:
         """Temporal attention starts by swapping frames and tokens in `[batch, frames, tokens, ...]`."""

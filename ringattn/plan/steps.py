@@ -82,20 +82,20 @@ class Plan:
             return self.queries
         return [_pieces(self.mask.keys, ranges, self.mask.samples) for ranges in self.placements[1]]
 
-    @cached_property
-    def range_pairs(self) -> int:
-        """About how many ranges, or pairs of a document's ranges, ring and allgather must look at."""
-        queries, keys = (self.mask.samples * sum(map(len, placement)) for placement in self.placements)
-        return max(queries, keys, queries * keys // (self.size * self.mask.document_count))
-
     def is_fragmented(self, affordable: int) -> bool:
-        """Whether `range_pairs` is more than is affordable, and out of proportion to the input.
+        """Whether ring and allgather would plan more than is affordable, and far more than the input.
 
-        It is when many samples share a placement that is cut at the documents of each.
+        They look at every sample's copy of each range, and at each pair of ranges within a document.
+        Both explode when many samples share a placement that is cut at the documents of each.
         """
-        ranges = max(sum(map(len, placement)) for placement in self.placements)
-        given = ranges + self.mask.document_count + self.size * self.mask.samples
-        return self.size > 1 and self.range_pairs > max(affordable, 4 * given)
+        samples, documents = self.mask.samples, self.mask.document_count
+        queries, keys = (sum(map(len, placement)) for placement in self.placements)
+        given = max(queries, keys) + documents + self.size * samples
+        pieces = samples * max(queries, keys)
+        pairs = samples**2 * queries * keys // (self.size * documents)
+        return self.size > 1 and (
+            pieces > max(affordable // 4, 3 * given) or pairs > max(affordable, 16 * given)
+        )
 
     @cached_property
     def _seen(self) -> list[list[Block]]:

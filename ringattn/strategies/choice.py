@@ -18,7 +18,7 @@ ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to 
 SMALL = 32 << 20
 ALLGATHER_CHUNKS = 4  # More were never faster.
 # Pairs of ranges. Ulysses sorts the tokens, and so needs one block a document however they are placed.
-# It takes over a fragmented placement that has more than this many, even if another strategy was asked
+# It takes over a fragmented placement with about this many or more, even if another strategy was asked
 # for. The ranges of a single sample are the user's own choice, so there the request holds for longer.
 AFFORDABLE, AFFORDABLE_IF_ASKED = 1 << 12, 1 << 20
 
