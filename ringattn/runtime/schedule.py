@@ -13,6 +13,7 @@ import torch
 from ringattn.plan.heads import HeadChunk
 from ringattn.plan.ranges import Range
 from ringattn.plan.steps import Step
+from ringattn.plan.traffic import Counts
 from ringattn.tensors import TokenIndex
 
 
@@ -125,10 +126,12 @@ class Transfer(NamedTuple):
 
     sent: str
     received: str
-    send_counts: list[int]
-    receive_counts: list[int]
+    send_counts: Counts
+    receive_counts: Counts
     row_size: int  # In elements.
     dtype: torch.dtype
+    # Over a whole 2-D mesh: the counts that this rank passes on, by sender in its row and then by receiver.
+    relayed: list[list[int]] | None = None
 
     def __str__(self) -> str:
         to, of = (
@@ -139,7 +142,7 @@ class Transfer(NamedTuple):
 
 @dataclass(slots=True)
 class Exchange:
-    """Start transfers among the ranks along one dimension of the mesh."""
+    """Start transfers among the ranks along one dimension of the mesh, or if they are relayed, both."""
 
     transfers: tuple[Transfer, ...]
     axis: int

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ringattn._torch import handles
 from ringattn.comm import Group, Mesh
+from ringattn.plan.limits import check_ranks
 from ringattn.plan.ranges import Range
 from ringattn.plan.sequence import Sequence
 from ringattn.plan.steps import Placement
@@ -54,7 +55,8 @@ class Sharder:
 
     Raises:
         TypeError: `Sharder` itself is called, or an argument is unknown or has the wrong type.
-        ValueError: The documents, padding or replicated tokens do not fit `seq_len`.
+        ValueError: The documents, padding or replicated tokens do not fit `seq_len`; or there are
+            more ranks, documents or ranges than the limits in the manual.
 
     Example:
         sharder = ringattn.ZigzagSharder(mesh, 100, cu_seqlens=[0, 70, 100])
@@ -229,6 +231,7 @@ class Sharder:
                 f"{type(self).__name__} has no option {min(unknown)!r}; "
                 f"expected some of {', '.join(Options.__annotations__)}."
             )
+        check_ranks(group.size)
         description = describe(seq_len, cu_seqlens, padding_mask, replicated)
         placement = place(description.sequence)
         speeds = _link_speeds(link_speed, len(group.shape))

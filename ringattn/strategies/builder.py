@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ringattn.plan.ranges import Range
 from ringattn.plan.steps import Step
+from ringattn.plan.traffic import Counts
 from ringattn.runtime.schedule import (
     Attend,
     Buffer,
@@ -68,10 +69,11 @@ class Builder:
     def exchange(
         self,
         pack: Pack,
-        send_counts: list[int],
-        receive_counts: list[int],
+        send_counts: Counts,
+        receive_counts: Counts,
         row_size: int,
         axis: int = 0,
+        relayed: list[list[int]] | None = None,
         *,
         point_to_point: bool = False,
         with_next: bool = False,
@@ -84,7 +86,7 @@ class Builder:
         self.add(pack)
         received = self.name("received")
         transfer = Transfer(
-            pack.message, received, send_counts, receive_counts, row_size, pack.sources[0].dtype
+            pack.message, received, send_counts, receive_counts, row_size, pack.sources[0].dtype, relayed
         )
         op = Exchange((transfer,), axis, point_to_point)
         if self._queued and point_to_point and self._queued.axis == axis and not with_next:

@@ -17,6 +17,9 @@ ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to 
 # fetch this much even if it is more than a shard.
 SMALL = 32 << 20
 ALLGATHER_CHUNKS = 4  # More were never faster.
+# Pairs of ranges, beyond which "auto" leaves a fragmented placement to Ulysses. That sorts the tokens,
+# and so needs one block a document however they are placed.
+AFFORDABLE = 1 << 12
 
 
 class Estimate(NamedTuple):
@@ -44,6 +47,9 @@ def choose(name: str, plan: Plan, heads: Heads, links: Links, has_lse: bool = Tr
     queries, keys = plan.mask.queries, plan.mask.keys
     if plan.size == 1:
         return Choice("ring", Tuning(), "there is one rank, so nothing moves")
+    if name == "auto" and _is_fragmented(plan, links):
+        reason = "the placement cuts the documents into too many ranges for the other strategies"
+        return Choice("ulysses", _tuning("ulysses", plan, heads, links), reason)
     if (queries.all_replicated or keys.all_replicated) and (has_lse or not any(queries.replicated)):
         return Choice("ring", Tuning(), "queries or keys are replicated, so no key moves under any strategy")
     if len(links.shape) == 2:
@@ -66,7 +72,7 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
         names.append("ring")
     # Ulysses evens out the work, but makes every rank wait for every other. Its own traffic is only
     # worth it if the keys would take a good share of that time.
-    uneven = (max(plan.pairs) - sum(plan.pairs) / plan.size) * heads.flops_per_pair / cost.FLOPS
+    uneven = (max(plan.pairs) - plan.total_pairs / plan.size) * heads.flops_per_pair / cost.FLOPS
     if uneven + _kv_seconds(plan, heads, links) > 0.7 * _query_seconds(plan, heads, links):
         names.append("ulysses")
     if len(names) > 1:
@@ -76,7 +82,9 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
 
 
 def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
-    """Every strategy that fits the mesh."""
+    """Every strategy that fits the mesh and the placement."""
+    if _is_fragmented(plan, links):
+        return [estimate("ulysses", plan, heads, links)]
     names = ("hybrid",) if len(links.shape) == 2 else ("ring", "allgather", "ulysses")
     return [estimate(name, plan, heads, links) for name in names]
 
@@ -88,9 +96,14 @@ def estimate(strategy: str, plan: Plan, heads: Heads, links: Links) -> Estimate:
     return Estimate(strategy, tuning, cost.price(operations, job), _fetched(strategy, tuning, plan, heads))
 
 
+def _is_fragmented(plan: Plan, links: Links) -> bool:
+    plan = plan.pooled(links.shape[1]) if len(links.shape) == 2 else plan  # As hybrid's ring sees it.
+    return plan.is_fragmented(AFFORDABLE)
+
+
 def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
     query_bytes, key_bytes = _query_bytes(plan, heads), heads.key_heads * heads.head_bytes
-    arithmetic = sum(plan.pairs) / plan.size * heads.flops_per_pair / cost.FLOPS
+    arithmetic = plan.total_pairs / plan.size * heads.flops_per_pair / cost.FLOPS
     if strategy in ("ulysses", "hybrid"):
         most = -(-(heads.heads if strategy == "ulysses" else heads.key_heads) // links.shape[-1])
         link = _query_seconds(plan, heads, links)
@@ -100,7 +113,7 @@ def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
     if strategy == "allgather":
         chunks = cost.head_chunks(min(heads.key_heads, ALLGATHER_CHUNKS), arithmetic, link)
         return Tuning(chunks, overlap=chunks > 1 and query_bytes <= chunks * SMALL)
-    steps, shard = len(plan.distances), int(plan.traffic.max()) * key_bytes
+    steps, shard = len(plan.distances), plan.transfers.largest * key_bytes
     overlap = query_bytes <= SMALL and steps > 0
     if steps >= 6 and 4 * shard <= SMALL and cost.cpu_seconds(steps // 2) > max(arithmetic, link):
         return Tuning(1, 4, overlap)  # The CPU could not keep up with more steps.
@@ -114,9 +127,7 @@ def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
 def _kv_seconds(plan: Plan, heads: Heads, links: Links) -> float:
     """On the link under ring and allgather, for the rank that moves most."""
     fetches = 1 if plan.fetches_a_halo else 2
-    return (
-        (fetches + 1) * int(plan.traffic.sum(1).max()) * heads.key_heads * heads.head_bytes / links.speeds[0]
-    )
+    return (fetches + 1) * plan.transfers.most_fetched * heads.key_heads * heads.head_bytes / links.speeds[0]
 
 
 def _query_seconds(plan: Plan, heads: Heads, links: Links) -> float:
@@ -126,13 +137,13 @@ def _query_seconds(plan: Plan, heads: Heads, links: Links) -> float:
 
 def _query_bytes(plan: Plan, heads: Heads) -> int:
     """Of the largest shard's queries, or its output."""
-    return max(pieces[-1].span[1] for pieces in plan.queries if pieces) * heads.heads * heads.head_bytes // 2
+    return max(plan.query_counts) * plan.mask.samples * heads.heads * heads.head_bytes // 2
 
 
 def _busiest_rank(strategy: str, plan: Plan, heads: Heads, links: Links) -> int:
     if strategy in ("ulysses", "hybrid"):
         return 0  # It has the most heads.
-    keys = np.maximum(plan.traffic.sum(0), plan.traffic.sum(1))
+    keys = np.maximum(plan.transfers.served, plan.transfers.fetched)
     link = 3 * keys * heads.key_heads * heads.head_bytes / links.speeds[0]
     return int(np.argmax(np.array(plan.pairs, dtype=float) * heads.flops_per_pair / cost.FLOPS + link))
 
@@ -140,7 +151,7 @@ def _busiest_rank(strategy: str, plan: Plan, heads: Heads, links: Links) -> int:
 def _fetched(strategy: str, tuning: Tuning, plan: Plan, heads: Heads) -> int:
     if strategy not in ("ring", "allgather"):
         return 0
-    keys = int(plan.traffic.sum(1).max())
+    keys = plan.transfers.most_fetched
     if strategy == "ring":  # One step's, and the next one's.
-        keys = min(keys, 2 * tuning.ranks_per_step * int(plan.traffic.max()) // tuning.head_chunks)
+        keys = min(keys, 2 * tuning.ranks_per_step * plan.transfers.largest // tuning.head_chunks)
     return keys * heads.key_heads * heads.head_bytes

@@ -19,7 +19,7 @@ class Ulysses:
 
     def __init__(self, job: Job, pooled: Job | None = None) -> None:
         pooled = pooled or job._replace(plan=job.plan.pooled(job.plan.size), rank=0)
-        self.job, self._exchange = job, HeadExchange(job)
+        self.job, self._exchange = job, HeadExchange(job, job.plan.size // pooled.plan.size)
         self._attention = Ring(pooled._replace(tuning=Tuning(), saves=False))
 
     def forward(self, build: Builder, x: Operands) -> list[Buffer | None]:
@@ -47,8 +47,8 @@ class Ulysses:
         for chunk in pipeline(map(attend, arriving), build.lag):
             exchange.head_to_seq(build, chunk, [grad.q, grad.k, grad.v, grad.mask])
         # Every rank has received the replicated tokens' gradients, and only the first keeps them.
-        for shard, pieces in ((grad.q, plan.queries), (grad.k, plan.keys), (grad.v, plan.keys)):
-            if exchange.rank and (tokens := replicated(pieces[rank])).count:
+        for shard in (grad.q, grad.k, grad.v):
+            if exchange.rank and (tokens := replicated(plan, rank, keys=shard is not grad.q)).count:
                 build.add(Zero(shard, tokens))
 
     def _seq_to_head(self, build: Builder, *shards: Buffer | None) -> Iterator[int]:
