@@ -4,11 +4,15 @@ The attention operators of `torch.ops.aten` are private too; each lives in its k
 """
 
 import gc
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import _CheckpointFrame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -109,6 +113,81 @@ def triton_launch(compiled: Any, programs: int, device: int) -> Callable[..., No
 
 def unseen_by_modes() -> AbstractContextManager[None]:
     return torch._C._DisableTorchDispatch()
+
+
+def outside_transforms() -> AbstractContextManager[None]:
+    """Keep `torch.func` from wrapping the tensors that are made here."""
+    return torch._C._DisableFuncTorch()
+
+
+def active_transform(tensors: Iterable[torch.Tensor | None]) -> str | None:
+    """The name of what transforms these tensors or their gradients beyond ordinary autograd, if any does."""
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func transforms, such as grad, vmap and jvp"
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if torch._C._functorch.is_legacy_batchedtensor(tensor):
+            return "batched gradients (is_grads_batched, or vectorize=True)"
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            return "forward-mode differentiation"
+    return None
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def add_flop_formulas(formulas: dict[Any, Callable[..., int]]) -> None:
+    """Give them to the open `FlopCounterMode`s and to later ones, if anyone has imported that.
+
+    Registering them up front would import Triton along with this package.
+    """
+    if module := sys.modules.get("torch.utils.flop_counter"):
+        modes = [mode for mode in _get_current_dispatch_mode_stack() if type(mode) is module._FlopCounterMode]
+        for owner in (module, *(mode.counter for mode in cast(Any, modes))):
+            for operator, formula in formulas.items():
+                owner.flop_registry.setdefault(operator, formula)
+
+
+def default_store() -> Any:
+    """The key-value store that all ranks were started with."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+class _KeepingHooks:
+    def __init__(self, pack: Any, unpack: Any, is_kept: Callable[[torch.Tensor], bool]) -> None:
+        self._pack, self._unpack, self._is_kept = pack, unpack, is_kept
+
+    def __call__(self, tensor: torch.Tensor) -> tuple[Any, torch.Tensor | None]:
+        return self._pack(tensor), tensor if self._is_kept(tensor) else None
+
+    def unpack(self, saved: tuple[Any, torch.Tensor | None]) -> torch.Tensor:
+        packed, original = saved
+        tensor = self._unpack(packed)
+        return tensor if original is None or self._is_kept(tensor) else original
+
+
+def keep_through_hooks(is_kept: Callable[[torch.Tensor], bool]) -> None:
+    """Make the open saved-tensor hooks give backward these tensors themselves, rather than copies.
+
+    A checkpoint's hooks are left alone, since it makes the tensors again.
+    """
+    autograd: Any = torch._C._autograd
+    if hooks := autograd._top_saved_tensors_default_hooks(True):
+        pack, unpack = hooks
+        if (
+            not isinstance(pack, _KeepingHooks)
+            and getattr(pack, "__module__", "") != _CheckpointFrame.__module__
+        ):
+            keeping = _KeepingHooks(pack, unpack, is_kept)
+            autograd._pop_saved_tensors_default_hooks()
+            autograd._push_saved_tensors_default_hooks(keeping, keeping.unpack)
 
 
 def many_compiles() -> AbstractContextManager[None]:

@@ -116,7 +116,7 @@ def check_local(**tensors: Tensor | None) -> None:
                 f"{name} is a DTensor, which it can be only with a DTensor query (attn_mask never). "
                 "Pass .to_local()."
             )
-        if tensor.is_meta:
+        if tensor.is_meta and not all(other is None or other.is_meta for other in tensors.values()):
             raise ValueError(f"{name} is on meta, which holds no data. Move it to the mesh's device.")
 
 

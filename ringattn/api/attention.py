@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ringattn._torch import handles
+from ringattn._torch.private import active_transform, is_fake
 from ringattn.api import arguments as check
 from ringattn.api.arguments import Callbacks, Config, Inputs
 from ringattn.api.dtensor import Distributed
-from ringattn.api.operator import CompiledAttention, EagerAttention, References, refuse
+from ringattn.api.operator import CompiledAttention, EagerAttention, References, refuse, without_data
 from ringattn.kernels.registry import KernelLike, check_kernel_argument, check_trainable
 from ringattn.sharders import Sharder
 from ringattn.sharders.describe import flag
@@ -203,6 +204,11 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         mask = mask if is_dtensor(mask) else distributed.per_head(mask, -3)
     check.check_local(query=query, key=key, value=value, attn_mask=mask, sinks=sinks, alibi_slopes=alibi)
 
+    if not torch.compiler.is_compiling() and (
+        name := active_transform((query, key, value, mask, sinks, alibi))
+    ):
+        raise TypeError(f"ringattn.attention does not support {name}. Use ordinary autograd.")
+
     inputs = [_autocast(tensor) for tensor in (query, key, value)]
     gradients = 0
     if torch.is_grad_enabled():
@@ -241,6 +247,8 @@ def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None
         None if kv_sharder is None else kv_sharder._anchor,
         None if callbacks is None else handles.hold(callbacks),
     )
+    if not config.compiled and (q.is_meta or is_fake(q)):
+        return without_data(references, config, q, k, v, mask, sinks, alibi, seed)
     if not config.compiled:
         return EagerAttention.apply(references, config, q, k, v, mask, sinks, alibi, seed)
     capturable = all(_is_capturable(s, q.device) for s in (sharder, kv_sharder) if s is not None)
@@ -265,6 +273,6 @@ def _breaks_graph(prepared: Prepared, *sharders: Sharder | None) -> bool:
 
 def _autocast(tensor: Tensor) -> Tensor:
     device = tensor.device.type
-    if torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
+    if not tensor.is_meta and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor

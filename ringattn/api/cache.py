@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,12 +11,14 @@ from ringattn.api import shapes
 from ringattn.api.arguments import Callbacks, Config, Inputs, token_dim
 from ringattn.api.call import Call
 from ringattn.comm import Group
+from ringattn.comm.history import signature
 from ringattn.kernels import registry
 from ringattn.sharders.describe import describe
-from ringattn.sharders.sharding import Sharding
+from ringattn.sharders.sharding import Sharding, digest
 
 _CALLS_CACHED = 32
 _calls: dict[Any, Call] = {}  # By value, with the least recently used first.
+_signatures: WeakKeyDictionary[Call, str] = WeakKeyDictionary()
 
 
 def resolve(
@@ -28,24 +31,56 @@ def resolve(
 ) -> tuple[Call, Group]:
     """The call, checked, and the ranks that make it. On a sharder's first call, all raise if any would."""
     if queries is None:
-        queries, keys = _alone("query", inputs.query, config.layout), _alone("key", inputs.key, config.layout)
+        queries, keys = alone("query", inputs.query, config.layout), alone("key", inputs.key, config.layout)
     keys = keys or queries
-    callbacks = Callbacks(registry.requested(callbacks.kernel or config.kernel), *callbacks[1:])
-    is_first = not queries.has_agreed("attention")
-    saves_received = not config.compiled if is_first else queries.saves_received
-    if not (compare and must_compare(queries, keys)):
-        return _cached(inputs, queries, keys, config, callbacks, saves_received), queries.group
-    error, fields = None, shapes.fields(inputs.in_bhsd(config.layout), queries, keys, config, callbacks)
+    compares = compare and must_compare(queries, keys)
+    saves_received = queries.saves_received if queries.has_agreed("attention") else not config.compiled
+    error, fields = None, {}
     try:
+        callbacks = Callbacks(registry.requested(callbacks.kernel or config.kernel), *callbacks[1:])
+        if compares:
+            fields = shapes.fields(inputs.in_bhsd(config.layout), queries, keys, config, callbacks)
         call = _cached(inputs, queries, keys, config, callbacks, saves_received)
+        if queries.group.size > 1 and call not in _signatures:
+            _signatures[call] = _signature(inputs, queries, keys, config, callbacks)
     except Exception as caught:  # Of any kind: the other ranks are waiting to hear.
+        if not compares:
+            raise
         error = caught
-    queries.compare("attention", fields, error, inputs.query.device)
-    queries.saves_received = saves_received
-    if not keys.has_agreed("attention"):
-        keys.saves_received = not config.compiled
-        keys.mark_agreed("attention")
+    if compares:
+        queries.compare("attention", fields, error, inputs.query.device)
     return call, queries.group
+
+
+def mark_agreed(queries: Sharding, keys: Sharding, config: Config) -> None:
+    """After a compared call has succeeded on every rank. Until then, each attempt is a first call."""
+    for sharding in (queries, keys):
+        if not sharding.has_agreed("attention"):
+            sharding.saves_received = not config.compiled
+            sharding.mark_agreed("attention")
+
+
+def signature_of(call: Call, callbacks: Callbacks) -> str:
+    """What the group's history notes of a call."""
+    if callbacks.mask_mod is None and callbacks.score_mod is None:
+        return _signatures[call]
+    functions = {"mask_mod": callbacks.mask_mod, "score_mod": callbacks.score_mod}
+    names = {name: getattr(f, "__qualname__", type(f).__qualname__) for name, f in functions.items() if f}
+    return _signatures[call] + signature(names)
+
+
+def _signature(
+    inputs: Inputs, queries: Sharding, keys: Sharding, config: Config, callbacks: Callbacks
+) -> str:
+    """It reads no tensor, and nothing that is not in the cache's key: ranks may have cached other calls."""
+    bare = inputs._replace(sinks=None, alibi_slopes=None).in_bhsd(config.layout)
+    fields = shapes.fields(bare, queries, queries, config, Callbacks(callbacks.kernel))
+    del fields["torch.compile"]  # A rank may fall back to eager mode.
+    for name, tensor in (("sinks", inputs.sinks), ("alibi_slopes", inputs.alibi_slopes)):
+        fields[name] = str(None if tensor is None else list(tensor.shape))
+    if keys is not queries:
+        fields["kv_sharder"] = f"#{digest(keys.signature.encode())}"
+    return signature({"the call": "attention"} | fields) + queries.signature
 
 
 def must_compare(queries: Sharding, keys: Sharding) -> bool:
@@ -82,7 +117,7 @@ def _cached(
     return call
 
 
-def _alone(name: str, tensor: Tensor, layout: str) -> Sharding:
+def alone(name: str, tensor: Tensor, layout: str) -> Sharding:
     if not (tokens := tensor.shape[token_dim(layout)]):
         raise ValueError(f"{name} has no tokens; expected at least one, since there is no sharder.")
     return _whole(tokens)

@@ -4,22 +4,35 @@
 as on later ones. With no one watching, the call goes round the dispatcher, which is slow.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context, copy_context
-from typing import Any, NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from ringattn._torch import handles
-from ringattn._torch.private import as_inside_operator, is_watched
+from ringattn._torch.private import (
+    active_transform,
+    add_flop_formulas,
+    as_inside_operator,
+    is_fake,
+    is_watched,
+)
+from ringattn.api import flops
 from ringattn.api.arguments import Callbacks, Config, Inputs, from_bhsd, to_bhsd
-from ringattn.api.cache import must_compare, resolve
+from ringattn.api.cache import mark_agreed, must_compare, resolve, signature_of
 from ringattn.api.call import Call
-from ringattn.comm import Group
+from ringattn.comm import Group, agree
+from ringattn.comm.history import UNKNOWN
+from ringattn.runtime.drain import Progress
+from ringattn.runtime.schedule import Schedule
 from ringattn.sharders.sharding import Sharding
 from ringattn.tensors import accum_dtype, copy_into, empty_output, is_capturing, tables
+
+T = TypeVar("T")
 
 
 class References(NamedTuple):
@@ -43,6 +56,8 @@ class _Forward(NamedTuple):
     call: Call
     group: Group
     callbacks: Callbacks
+    number: int  # In the group's history.
+    check_every_call: bool
     received: Sequence[Tensor] = ()  # What a compiled forward saved, which its graph knows nothing of.
 
 
@@ -73,7 +88,53 @@ def _run(
     callbacks = Callbacks() if references.callbacks is None else handles.held(references.callbacks)
     with _no_autocast(inputs.query):
         call, group = resolve(inputs, queries, keys, config, callbacks)
-        return *call.forward(inputs, callbacks, group), _Forward(call, group, callbacks)
+        if queries is None or group.size == 1:
+            return *call.forward(inputs, callbacks, group), _Forward(call, group, callbacks, UNKNOWN, False)
+        keys = keys or queries
+        group.history.record(signature_of(call, callbacks), is_capturing(call.device))
+        forward = _Forward(call, group, callbacks, group.history.last_forward, _always_checks(queries, keys))
+        if not must_compare(queries, keys):
+            return *call.forward(inputs, callbacks, group), forward
+        results = _together(forward, call.forward_schedule, partial(call.forward, inputs, callbacks, group))
+        mark_agreed(queries, keys, config)
+        return *results, forward
+
+
+def _run_backward(
+    forward: _Forward, grad_out: Tensor, grad_lse: Tensor | None, saved: Sequence[Any]
+) -> list[Tensor | None]:
+    call, group, callbacks = forward.call, forward.group, forward.callbacks
+    if group.size > 1:
+        group.history.record(signature_of(call, callbacks), is_capturing(call.device), forward.number)
+    with _no_autocast(grad_out):
+        if not forward.check_every_call:
+            return call.backward(grad_out, grad_lse, saved, callbacks, group)
+        _compare_backward(forward, None)
+        run = partial(call.backward, grad_out, grad_lse, saved, callbacks, group)
+        return _together(forward, call.backward_schedule, run)
+
+
+def _compare_backward(forward: _Forward, error: Exception | None) -> None:
+    agree(forward.group, {"the call": "attention's backward"}, error, forward.call.device)
+
+
+def _always_checks(*shardings: Sharding | None) -> bool:
+    return any(s is not None and s.check_every_call and s.group.size > 1 for s in shardings)
+
+
+def _together(forward: _Forward, schedule: Schedule, run: Callable[[], T]) -> T:
+    """Run a pass whose schedule this is. If it raises on any rank, it raises on all."""
+    progress, error = Progress(schedule, forward.group, forward.call.device), None
+    try:
+        with progress:
+            results = run()
+    except Exception as caught:
+        if progress.failed_in_transfer:
+            raise
+        progress.drain()
+        error = caught
+    agree(forward.group, {}, error, forward.call.device)
+    return results
 
 
 def _in_operator(config: Config) -> Context:
@@ -84,9 +145,15 @@ def _in_operator(config: Config) -> Context:
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
     inputs, references, config = _parse(arguments)
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
+        raise RuntimeError(  # The operator's gradient is in the autograd functions below, which it has lost.
+            "An exported or traced ringattn.attention has no backward. Run the program under "
+            "torch.no_grad(), or train with torch.compile."
+        )
     out, lse, received, forward = _in_operator(config).run(_run, inputs, references, config)
     if not config.compiled:
         return out, lse, handles.anchor(forward, out.device), received
+    handles.survive_offloading()
     if is_capturing(out.device):
         _captured.update(references.shardings())
     # A compiled graph fixes its outputs' shapes and strides, and what was received depends on the sharder.
@@ -99,24 +166,26 @@ def _backward(
 ) -> list[Tensor]:
     inputs, references, config = _parse(arguments)
     forward, context = handles.anchored(anchor), _in_operator(config)
-    if forward is None:  # The forward was a CUDA graph's replay, or its saved tensors were copied.
+    if forward is None:  # The forward was a CUDA graph's replay, or the graph itself copied its anchor.
         queries, keys = references.shardings()
-        forward = _Forward(
-            *context.run(resolve, inputs, queries, keys, config, Callbacks(), compare=False), Callbacks()
-        )
-        if forward.call.saved_names:
+        callbacks = Callbacks() if references.callbacks is None else handles.held(references.callbacks)
+        call, group = context.run(resolve, inputs, queries, keys, config, callbacks, compare=False)
+        forward = _Forward(call, group, callbacks, UNKNOWN, _always_checks(queries, keys))
+        if call.saved_names:
             raise RuntimeError(
                 "What the compiled forward saved is lost, because its saved tensors were copied. That works "
                 "if the sharder's first call is compiled too."
             )
     saved = *inputs, out, lse, *forward.received
-    with _no_autocast(grad_out):
-        arguments = grad_out, grad_lse, saved, forward.callbacks, forward.group
-        grads: list[Any] = context.run(forward.call.backward, *arguments)
+    grads: list[Any] = context.run(_run_backward, forward, grad_out, grad_lse, saved)
     return [
         *(_canonical(grad, config.layout) for grad in grads[:3]),
         *(grad.contiguous() for grad in grads[3:] if grad is not None),
     ]
+
+
+def _eager_backward(anchor: Tensor, *arguments: Any) -> list[Tensor | None]:
+    return _run_backward(handles.anchored(anchor), *arguments)
 
 
 def _refuse(
@@ -126,7 +195,11 @@ def _refuse(
 
 
 def refuse(query: object, sharder: Tensor | None, kv_sharder: Tensor | None, error: Exception) -> NoReturn:
-    """Raise `error`. The other ranks may be inside the operator, waiting to compare arguments."""
+    """Raise `error` in place of a call to `attention`, and on every rank if that call would compare them.
+
+    The other ranks may be inside the operator, waiting to compare arguments, or in here too. The
+    sharders are given by their `_handle`, and `query` only says which device the call is on.
+    """
     if sharder is not None:
         queries = handles.held(sharder)
         if must_compare(queries, queries if kv_sharder is None else handles.held(kv_sharder)):
@@ -135,6 +208,7 @@ def refuse(query: object, sharder: Tensor | None, kv_sharder: Tensor | None, err
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    add_flop_formulas(_FLOP_FORMULAS)  # For a counter around the compiled graph.
     inputs, _, config = _parse(arguments)
     query, layout = inputs.query, config.layout
     lse = query.new_empty(to_bhsd(query, layout).shape[:3], dtype=accum_dtype(query.dtype))
@@ -176,6 +250,11 @@ for _overload in ("", ".uncaptured"):
         _fake_backward,
         capturable=not _overload,
     )
+_library.define(
+    "eager_attention_backward(Tensor forward, Tensor grad_out, Tensor? grad_lse, Tensor?[] saved)"
+    " -> Tensor?[]"
+)
+_library.impl("eager_attention_backward", _eager_backward, "CompositeExplicitAutograd")
 _define(
     "refuse",
     "(Tensor query, Tensor? sharder, Tensor? kv_sharder, bool is_type_error, str message) -> Tensor",
@@ -183,6 +262,24 @@ _define(
     lambda query, *_: torch.empty_like(query),
     capturable=False,
 )
+
+
+def _flops(arguments: Sequence[Any], backward: bool) -> int:
+    inputs, references, config = _parse(arguments)
+    if config.compiled and is_fake(inputs.query):  # The compiler asks, and its graph serves any sharder.
+        return 0
+    return flops.of_arguments(inputs, *references.shardings(), config, backward)
+
+
+def _eager_backward_flops(anchor: Tensor, *_: Any, **__: Any) -> int:
+    return flops.of_job(handles.anchored(anchor).call.job, backward=True)
+
+
+_FLOP_FORMULAS: dict[Any, Callable[..., int]] = {
+    torch.ops.ringattn.attention: lambda *arguments, **_: _flops(arguments, backward=False),
+    torch.ops.ringattn.attention_backward: lambda *arguments, **_: _flops(arguments[5:], backward=True),
+    torch.ops.ringattn.eager_attention_backward: _eager_backward_flops,
+}
 
 
 def _empty(like: Tensor, size: int, layout: str) -> Tensor:
@@ -209,6 +306,7 @@ class EagerAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, references: References, config: Config, *tensors: Any) -> tuple[Tensor, Tensor]:
         if is_watched(tensors) or torch.overrides.has_torch_function(tensors):
+            add_flop_formulas(_FLOP_FORMULAS)
             out, lse, anchor, received = torch.ops.ringattn.attention.default(*tensors, *references, *config)
             ctx.record = handles.anchored(anchor)
         else:
@@ -221,16 +319,38 @@ class EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, group, callbacks, _ = ctx.record
-        saved = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "ringattn.attention has no double backward. Call backward without create_graph=True."
-            )
+        forward = ctx.record
+        try:
+            saved = ctx.saved_tensors
+            if torch.is_grad_enabled():
+                raise RuntimeError(
+                    "ringattn.attention has no double backward. Call backward without create_graph=True."
+                )
+            if transform := active_transform((grad_out, grad_lse)):
+                raise RuntimeError(
+                    f"ringattn.attention does not support {transform}. Run one backward for each gradient."
+                )
+        except RuntimeError as error:
+            if forward.check_every_call:
+                _compare_backward(forward, error)
+            raise
         if grad_out is None:
-            grad_out = torch.zeros(ctx.out_shape, dtype=call.dtype, device=call.device)
-        with _no_autocast(grad_out):
-            return None, None, *call.backward(grad_out, grad_lse, saved, callbacks, group), None, None
+            grad_out = torch.zeros(ctx.out_shape, dtype=forward.call.dtype, device=forward.call.device)
+        if is_watched(()):  # A mode, such as FlopCounterMode, sees one operator, as it did in forward.
+            add_flop_formulas(_FLOP_FORMULAS)
+            anchor = handles.anchor(forward, grad_out.device)
+            grads = torch.ops.ringattn.eager_attention_backward(anchor, grad_out, grad_lse, saved)
+        else:
+            grads = _run_backward(forward, grad_out, grad_lse, saved)
+        return None, None, *grads, None, None
+
+
+def without_data(references: References, config: Config, *tensors: Any) -> tuple[Tensor, Tensor]:
+    """The call on fake or meta tensors. It gives shapes only, and does not communicate."""
+    callbacks = None if references.callbacks is None else handles.fake(references.callbacks)
+    references = references._replace(sharder_anchor=None, kv_sharder_anchor=None, callbacks=callbacks)
+    add_flop_formulas(_FLOP_FORMULAS)
+    return CompiledAttention.apply(False, references, config, *tensors)
 
 
 class CompiledAttention(torch.autograd.Function):

@@ -1,19 +1,20 @@
-"""Make every rank raise when one has bad arguments, or when theirs differ."""
+"""Make every rank raise when one has an error, or when their arguments or their earlier calls differ."""
 
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Iterable
+import secrets
 
 import torch
 
+from ringattn._torch.private import outside_transforms, unseen_by_modes
 from ringattn.comm.group import Group
+from ringattn.comm.history import by_value, disagreements
 
 
 def agree(
     group: Group, fields: dict[str, str], error: Exception | None = None, device: torch.device | None = None
 ) -> None:
-    """Compare `fields` between the ranks. When all is well this is one message of 16 bytes.
+    """Compare `fields`, and the group's history, between the ranks. When all is well this sends 24 bytes.
 
     `device` is that of the call's tensors, which need not be the current one.
     """
@@ -22,30 +23,30 @@ def agree(
             raise error
         return
     device = group.control_device(device)
-    problem = error and [isinstance(error, TypeError), str(error)]
-    report = json.dumps([fields, problem]).encode()
+    problem = error and {"is_type_error": isinstance(error, TypeError), "text": _text(error)}
+    own = {"fields": fields, "problem": problem, "history": group.history.report()}
+    report = json.dumps(own).encode()
     digest = int.from_bytes(hashlib.blake2b(report, digest_size=7).digest())
-    digests, sizes = group.all_gather(torch.tensor([digest, len(report)], device=device)).T.tolist()
-    if len(set(digests)) == 1:
+    with outside_transforms(), unseen_by_modes():
+        message = torch.tensor([digest, len(report), secrets.randbits(63)], device=device)
+        digests, sizes, tokens = group.all_gather(message).T.tolist()
+        reports: list[dict] = [own]
+        if len(set(digests)) > 1:
+            text = torch.tensor(list(report), dtype=torch.uint8, device=device)
+            parts = group.concatenate(text, sizes).split(sizes)
+            reports = [json.loads(bytes(part.tolist())) for part in parts]
+    earlier = group.history.restart([r["history"] for r in reports], tokens[0], group.rank, group.size)
+    lines = [f"{line} Pass the same on every rank." for line in disagreements(r["fields"] for r in reports)]
+    problems = [r["problem"] for r in reports]
+    if not (earlier or lines) and all(other == problem for other in problems):
         if error:
             raise error
         return
-
-    text = torch.tensor(list(report), dtype=torch.uint8, device=device)
-    reports = [json.loads(bytes(part.tolist())) for part in group.concatenate(text, sizes).split(sizes)]
-    problems = [problem for _, problem in reports]
-    lines = [f"On {ranks}: {text}" for text, ranks in _by_value(p and p[1] for p in problems) if text]
-    for name in dict.fromkeys(name for fields, _ in reports for name in fields):
-        values = [(v, ranks) for v, ranks in _by_value(fields.get(name) for fields, _ in reports) if v]
-        if len(values) > 1:
-            seen = "; ".join(f"{value} on {ranks}" for value, ranks in values)
-            lines.append(f"The ranks disagree on {name}: {seen}. Pass the same on every rank.")
-    kind = TypeError if any(p and p[0] for p in problems) else ValueError
-    raise kind("\n".join(lines)) from error
+    errors = [f"On {ranks}: {text}" for text, ranks in by_value(p and p["text"] for p in problems) if text]
+    kind = TypeError if any(p and p["is_type_error"] for p in problems) else ValueError
+    raise kind("\n".join(errors + lines + earlier)) from error
 
 
-def _by_value(values: Iterable[str | None]) -> list[tuple[str | None, str]]:
-    ranks = defaultdict(list)
-    for rank, value in enumerate(values):
-        ranks[value].append(str(rank))
-    return [(value, f"rank{'s' * (len(r) > 1)} {', '.join(r)}") for value, r in ranks.items()]
+def _text(error: Exception) -> str:
+    is_ours = isinstance(error, TypeError | ValueError) and str(error)
+    return str(error) if is_ours else f"{type(error).__name__}: {error}"

@@ -13,12 +13,16 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ringattn._torch.private import unseen_by_modes
+from ringattn.comm.history import History
 from ringattn.comm.transport import Axis, all_to_all
 
 Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
 
 
 _by_mesh = WeakIdKeyDictionary()
+_histories = WeakIdKeyDictionary()  # By the first axis's process group, and then by the names of all.
+_BACKENDS_WITH_STORE = {"gloo", "nccl", "xccl"}  # Others have none, or only pretend to have other ranks.
 
 
 class Group:
@@ -53,7 +57,8 @@ class Group:
                 'Pass a slice of it, such as mesh["cp"].'
             )
         if mesh not in _by_mesh:  # Reading a mesh is slow, and every batch has a new sharder.
-            _by_mesh[mesh] = Group._of_mesh(mesh)
+            with unseen_by_modes():
+                _by_mesh[mesh] = Group._of_mesh(mesh)
         return _by_mesh[mesh]
 
     @staticmethod
@@ -78,6 +83,13 @@ class Group:
         """The back end for each device type that the ranks can exchange tensors on."""
         pairs = (pair.partition(":") for pair in dist.get_backend_config(self.axes[0].group).split(","))
         return {device: backend for device, _, backend in pairs}
+
+    @cached_property
+    def history(self) -> History:
+        """It is shared by all sharders on the same process groups."""
+        names = tuple(axis.group.group_name for axis in self.axes)
+        new = History(has_store=_BACKENDS_WITH_STORE.issuperset(self.backends.values()))
+        return _histories.setdefault(self.axes[0].group, {}).setdefault(names, new)
 
     def unreachable_reason(self, name: str, device: torch.device) -> str | None:
         """Why a tensor on this device cannot travel, if it cannot."""

@@ -16,6 +16,7 @@ from ringattn.kernels.modifiers import Modifiers
 from ringattn.runtime import schedule as ops
 from ringattn.runtime import transfers
 from ringattn.runtime.compute import Compute
+from ringattn.runtime.drain import followed
 from ringattn.runtime.state import Action, State
 from ringattn.tensors import protect_tables
 
@@ -28,13 +29,14 @@ class Executor:
     def run(self, inputs: dict[str, Any], group: Group, modifiers: Modifiers) -> dict[str, Tensor]:
         """From the schedule's inputs to its outputs, both by name."""
         with State(inputs, group, modifiers, self._compute.device) as state:
+            actions = followed(self._operations, self._actions, state)
             try:
                 if is_profiling():
-                    for op, action in zip(self._operations, self._actions, strict=True):
+                    for op, action in zip(self._operations, actions, strict=True):
                         with torch.profiler.record_function(f"ringattn::{type(op).__name__}", str(op)):
                             action(state)
                 else:
-                    for action in self._actions:
+                    for action in actions:
                         action(state)
             finally:
                 protect_tables(state.device)

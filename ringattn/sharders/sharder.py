@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NoReturn, TypedDict, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ringattn._torch import handles
+from ringattn._torch.private import active_transform, is_fake, is_faking
 from ringattn.comm import Group, Mesh
 from ringattn.plan.ranges import Range
 from ringattn.plan.sequence import Sequence
@@ -45,7 +47,8 @@ class Sharder:
         replicated: How many tokens at the start and at the end every rank holds.
         link_speed: GB/s between ranks in each direction, for `strategy="auto"`; on a 2-D mesh, one
             figure or one a dimension. By default 300 within a machine and 40 between machines.
-        check_every_call: Compare the ranks' arguments on every call, not only on the first.
+        check_every_call: Compare the ranks before and after every forward and backward, which waits for
+            the GPU. Without it, ranks that differ after the first call raise up to 256 calls later.
 
     Attributes:
         seq_len, local_len: The number of tokens in the whole sequence, and on this rank.
@@ -135,9 +138,13 @@ class Sharder:
             )
         if dtensor.is_dtensor(tensor):
             return dtensor.shard(self, tensor, dim)
-        index = self._index if tensor.device == self._index.device else self._host_index.to(tensor.device)
-        if not torch.compiler.is_compiling():
-            protect_tables(index.device)
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and is_fake(tensor):  # It cannot be mixed with a real index.
+            index = _fake_table(self._sharding.indices, tensor.device)
+        else:
+            index = self._index if tensor.device == self._index.device else self._host_index.to(tensor.device)
+            if is_eager:
+                protect_tables(index.device)
         if tensor.dtype in _SIGNED:  # torch cannot index these.
             return tensor.view(_SIGNED[tensor.dtype]).index_select(dim, index).view(tensor.dtype)
         return tensor.index_select(dim, index)
@@ -159,18 +166,22 @@ class Sharder:
 
         Raises:
             ValueError: `dim` does not have `local_len` tokens, or the ranks' arguments disagree.
-            TypeError: An argument has the wrong type.
+            TypeError: An argument has the wrong type, or is under `torch.func` or forward-mode autograd.
 
         Example:
             assert torch.equal(sharder.unshard(sharder.indices, dim=0), torch.arange(100, device=device))
         """
-        dims = None
+        dims, handle = None, self._handle
         try:
             dim, sum_grad = _checked_dim(tensor, dim), flag(sum_grad, "sum_grad")
             if dtensor.is_dtensor(tensor):
                 dims = dtensor.sharded_dims(self, tensor, dim)
-            elif tensor.is_meta:  # It would never reach the operator's own check.
-                raise ValueError("The tensor is on meta, which holds no data. Move it to the mesh's device.")
+            elif not torch.compiler.is_compiling():
+                if transform := active_transform([tensor]):
+                    raise TypeError(f"unshard does not support {transform}. Use ordinary autograd.")
+                if tensor.is_meta or is_fake(tensor):  # It never reaches the operator's own check.
+                    unshard.check_tokens(self._sharding, tensor, dim)
+                    handle = handles.fake(handle)
         except (TypeError, ValueError) as error:
             unshard.refuse(self._sharding, error, tensor)
         if dims is not None:
@@ -179,7 +190,7 @@ class Sharder:
         gather = unshard.gather
         if self._breaks_graph and torch.compiler.is_compiling():
             gather = torch.compiler.disable(gather)
-        return gather(tensor, self._handle, dim, self.seq_len, sum_grad, grad)
+        return gather(tensor, handle, dim, self.seq_len, sum_grad, grad)
 
     def __setattr__(self, name: str, value: object = None) -> None:
         raise AttributeError(f"A sharder is immutable; build a new one instead of changing {name}.")
@@ -242,19 +253,19 @@ class Sharder:
         )
         # Tensors are made now: made on first use, they would upset selective checkpointing's replay.
         with torch.inference_mode(False):
-            handle = handles.hold(sharding)
+            handle, table = handles.hold(sharding), _fake_table if is_faking() else upload
             vars(self).update(
                 seq_len=sharding.sequence.length,
                 local_len=sharding.local_len,
-                indices=upload(sharding.indices.copy(), group.device_type),
-                position_ids=upload(sharding.positions, group.device_type),
+                indices=table(sharding.indices.copy(), group.device_type),
+                position_ids=table(sharding.positions, group.device_type),
                 _sharding=sharding,
                 _handle=handle,
                 _number=handles.number(handle),
                 _anchor=handles.anchor(handle, torch.device(group.device_type)),
                 _breaks_graph=0 in sharding.counts,
-                _index=upload(sharding.indices, group.device_type),
-                _host_index=upload(sharding.indices, "cpu"),
+                _index=table(sharding.indices, group.device_type),
+                _host_index=table(sharding.indices, "cpu"),
                 _group_names=tuple(axis.group.group_name for axis in group.axes),
                 _members=tuple(rank for axis in group.axes for rank in axis.members),
                 _is_even=all(count * group.size == seq_len for count in sharding.counts),
@@ -362,6 +373,10 @@ def _placement(
     rule: Callable[[Sequence, int], Placement], sequence: Sequence, ring: int, ulysses: int
 ) -> Placement:
     return placements.split_ring_shards(rule(sequence, ring), ulysses)
+
+
+def _fake_table(array: np.ndarray, device: torch.device | str) -> Tensor:
+    return torch.tensor(array, device="cpu").to(device)
 
 
 def _checked_dim(tensor: Tensor, dim: int) -> int:

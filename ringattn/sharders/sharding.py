@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ringattn.comm import Group, agree
+from ringattn.comm.history import signature
 from ringattn.plan.ranges import Range, expand, length
 from ringattn.plan.steps import Placement
 from ringattn.sharders.describe import Description
@@ -68,7 +69,6 @@ class Sharding:
                 "sharder's first call before the capture, and leave check_every_call off."
             ) from error
         agree(self.group, {"the call": operation} | self.fields | fields, error, device)
-        self.mark_agreed(operation)
 
     def has_agreed(self, operation: str) -> bool:
         return operation in self._agreed
@@ -99,6 +99,13 @@ class Sharding:
             "link_speed": str(self.link_speed),
             "check_every_call": str(self.check_every_call),
         }
+
+    @cached_property
+    def signature(self) -> str:
+        """For the group's history: those of `fields` that are equal whenever `key` is."""
+        fields = {name: text.removeprefix(f"{self.kind} ") for name, text in self.fields.items()}
+        del fields["check_every_call"]
+        return signature(fields)
 
 
 def digest(data: bytes) -> str:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ringattn._torch import handles
+from ringattn._torch.private import active_transform
+from ringattn.comm.history import UNKNOWN, signature
 from ringattn.plan.ranges import length
 from ringattn.sharders.sharding import Sharding
-from ringattn.tensors import TokenIndex, protect_tables
+from ringattn.tensors import TokenIndex, is_capturing, protect_tables
 
 _library = torch.library.Library("ringattn", "FRAGMENT")
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -19,7 +21,8 @@ _library.define(
     tags=_TAGS,
 )
 _library.define(
-    "unshard_backward(Tensor grad, Tensor sharder, int dim, SymInt local_len, bool sum_grad) -> Tensor",
+    "unshard_backward(Tensor grad, Tensor sharder, int dim, SymInt local_len, bool sum_grad, int forward)"
+    " -> Tensor",
     tags=_TAGS,
 )
 
@@ -75,46 +78,78 @@ def gather(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: boo
     return torch.ops.ringattn.unshard(shard, sharder, dim, seq_len, sum_grad, grad)
 
 
-def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: bool, grad: bool) -> Tensor:
-    sharding: Sharding = handles.held(sharder)
+def check_tokens(sharding: Sharding, shard: Tensor, dim: int) -> None:
     if shard.shape[dim] != sharding.local_len:
-        message = (
+        raise ValueError(
             f"unshard got {shard.shape[dim]} tokens along dim {dim} of shape {list(shard.shape)}; "
             f"expected this rank's {sharding.local_len}. Pass a shard, and the dimension of its tokens."
         )
-        refuse(sharding, ValueError(message), shard)
-    if reason := sharding.group.unreachable_reason("The tensor", shard.device):
-        refuse(sharding, ValueError(reason), shard)
+
+
+def _fields(tensor: Tensor, dim: int, sum_grad: bool) -> dict[str, str]:
+    shape = ["tokens" if d == dim else size for d, size in enumerate(tensor.shape)]
+    fields = {"shape": shape, "dtype": tensor.dtype, "device": tensor.device.type, "sum_grad": sum_grad}
+    return {name: str(value) for name, value in fields.items()}
+
+
+def _record(sharding: Sharding, tensor: Tensor, dim: int, sum_grad: bool, forward: int | None = None) -> None:
+    if sharding.group.size > 1:
+        own = signature({"the call": "unshard"} | _fields(tensor, dim, sum_grad)) + sharding.signature
+        sharding.group.history.record(own, is_capturing(tensor.device), forward)
+
+
+def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: bool, grad: bool) -> Tensor:
+    sharding: Sharding = handles.held(sharder)
+    try:
+        check_tokens(sharding, shard, dim)
+        if reason := sharding.group.unreachable_reason("The tensor", shard.device):
+            raise ValueError(reason)
+    except ValueError as error:
+        refuse(sharding, error, shard)
     if sharding.must_compare("unshard"):
-        shape = ["tokens" if d == dim else size for d, size in enumerate(shard.shape)]
-        fields = {"shape": shape, "dtype": shard.dtype, "device": shard.device.type}
-        fields |= {"sum_grad": sum_grad, "requires_grad": grad}
-        sharding.compare("unshard", {name: str(value) for name, value in fields.items()}, None, shard.device)
+        fields = _fields(shard, dim, sum_grad) | {"requires_grad": str(grad)}
+        sharding.compare("unshard", fields, None, shard.device)
+        sharding.mark_agreed("unshard")
+    _record(sharding, shard, dim, sum_grad)
+    if grad:
+        handles.survive_offloading()
     whole = _Gather.of(sharding).forward(shard.movedim(dim, 0))
     protect_tables(shard.device)
     return whole.movedim(0, dim).contiguous()
 
 
-def _unshard_backward(grad: Tensor, sharder: Tensor, dim: int, local_len: int, sum_grad: bool) -> Tensor:
-    shard = _Gather.of(handles.held(sharder)).backward(grad.movedim(dim, 0), sum_grad)
+def _unshard_backward(
+    grad: Tensor, sharder: Tensor, dim: int, local_len: int, sum_grad: bool, forward: int
+) -> Tensor:
+    sharding: Sharding = handles.held(sharder)
+    if sum_grad:  # Otherwise nothing is sent, and a rank may do as it likes.
+        _record(sharding, grad, dim, sum_grad, forward)
+        if sharding.check_every_call:
+            sharding.compare("unshard's backward", {}, None, grad.device)
+    shard = _Gather.of(sharding).backward(grad.movedim(dim, 0), sum_grad)
     protect_tables(grad.device)
     return shard.movedim(0, dim).contiguous()
 
 
-def _resized(tensor: Tensor, sharder: Tensor, dim: int, tokens: int, *_: bool) -> Tensor:
+def _resized(tensor: Tensor, sharder: Tensor, dim: int, tokens: int, *_: int) -> Tensor:
     return tensor.new_empty([tokens if d == dim else size for d, size in enumerate(tensor.shape)])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     shard, ctx.sharder, ctx.dim, _, ctx.sum_grad, _ = inputs
-    ctx.local_len = shard.shape[ctx.dim]
+    ctx.local_len, ctx.number = shard.shape[ctx.dim], UNKNOWN
+    if ctx.sum_grad and type(output) is Tensor and not output.is_meta:  # A graph would fix the number.
+        group = handles.held(ctx.sharder).group
+        ctx.number = group.history.last_forward if group.size > 1 else UNKNOWN
 
 
 def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("unshard has no double backward. Call backward without create_graph=True.")
-    shard = torch.ops.ringattn.unshard_backward(grad, ctx.sharder, ctx.dim, ctx.local_len, ctx.sum_grad)
-    return shard, None, None, None, None, None
+    if transform := active_transform([grad]):
+        raise RuntimeError(f"unshard does not support {transform}. Run one backward for each gradient.")
+    arguments = ctx.sharder, ctx.dim, ctx.local_len, ctx.sum_grad, ctx.number
+    return torch.ops.ringattn.unshard_backward(grad, *arguments), None, None, None, None, None
 
 
 for _name, _function in (("unshard", _unshard), ("unshard_backward", _unshard_backward)):

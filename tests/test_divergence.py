@@ -1,0 +1,395 @@
+"""Ranks that part ways, fail alone or die: every rank raises, and none hangs or is silently wrong.
+
+DRAWS and DRAWS_SEED in the environment make a longer or another run of the property test.
+"""
+
+import multiprocessing
+import os
+import time
+import traceback
+from contextlib import nullcontext
+from datetime import timedelta
+from functools import cache, partial
+from random import Random
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+import ringattn
+from ringattn._torch.private import default_store
+from ringattn.api import cache as call_cache
+from ringattn.api import operator, shapes
+from ringattn.comm import history
+from ringattn.runtime.compute import Compute
+from ringattn.runtime.executor import Executor
+from ringattn.testing import reference, run_on_ranks
+from ringattn.testing.ranks import join_world
+from tests.cases import (
+    STRATEGIES,
+    assert_shards_equal,
+    checkerboard,
+    every_strategy,
+    leaves,
+    mesh_for,
+    on_ranks,
+    random_qkv,
+    tuned,
+    with_gradients,
+)
+
+TOKENS = 16
+
+
+def problem(mesh, strategy="ulysses", **options):
+    """A new sharder, this rank's inputs, and attention on them. Ulysses sends the same for any mask."""
+    sharder = ringattn.ZigzagSharder(mesh_for(mesh, strategy), TOKENS, **options)
+    qkv = leaves(random_qkv(TOKENS), sharder)
+    return sharder, qkv, partial(ringattn.attention, *qkv, sharder, strategy=strategy)
+
+
+def next_batch(mesh, strategy="ulysses"):
+    """A new sharder's first call, which must be right."""
+    (sharder, qkv, attend), whole = problem(mesh, strategy), leaves(random_qkv(TOKENS))
+    assert_shards_equal(sharder, with_gradients(attend(), qkv), with_gradients(reference(*whole), whole))
+
+
+def raised_by_now(mesh, pattern, check_every_call, deviate):
+    """At once with `check_every_call`, and otherwise by the next batch. The group is then usable again."""
+    if not check_every_call:
+        deviate()
+    with pytest.raises(ValueError, match=pattern):
+        deviate() if check_every_call else next_batch(mesh)
+    next_batch(mesh)
+
+
+both_modes = pytest.mark.parametrize("check_every_call", [False, True])
+
+
+@both_modes
+@on_ranks(2)
+def test_a_later_call_disagrees(mesh, check_every_call):
+    for name, value in (("is_causal", True), ("scale", 0.5), ("mask_mod", checkerboard)):
+        _, _, attend = problem(mesh, check_every_call=check_every_call)
+        attend()
+        later = partial(attend, **{name: value} if mesh.get_rank() else {})
+        raised_by_now(mesh, f"disagree on {name}: .* on rank 0; .* on rank 1", check_every_call, later)
+
+
+@both_modes
+@on_ranks(2)
+def test_a_later_unshard_disagrees(mesh, check_every_call):
+    sharder, (q, _, _), _ = problem(mesh, check_every_call=check_every_call)
+    sharder.unshard(q, 2)
+    later = partial(sharder.unshard, q.transpose(0, 1) if mesh.get_rank() else q, 2)
+    raised_by_now(mesh, "disagree on shape", check_every_call, later)
+
+
+@both_modes
+@pytest.mark.parametrize("kind", ["eager", "compiled", "unshard"])
+@on_ranks(2)
+def test_backwards_in_different_orders(mesh, kind, check_every_call):
+    sharder, qkv, _ = problem(mesh, check_every_call=check_every_call)
+
+    def layer(q, k, v):
+        if kind == "unshard":
+            return sharder.unshard(q, 2, sum_grad=True)
+        return ringattn.attention(q, k, v, sharder, strategy="ring")
+
+    if kind == "compiled":
+        torch.compiler.reset()
+        layer = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    losses = [layer(*qkv).sum() for _ in range(2)]
+
+    def backwards():
+        for loss in losses[::-1] if mesh.get_rank() else losses:
+            loss.backward()
+
+    raised_by_now(mesh, "disagree on which forward this backward is of", check_every_call, backwards)
+
+
+@on_ranks(2)
+def test_a_skipped_call_that_sends_nothing(mesh):
+    sharder = ringattn.EquipartitionSharder(mesh, TOKENS, cu_seqlens=[0, TOKENS // 2, TOKENS])
+    for _ in range(3 - mesh.get_rank()):
+        ringattn.attention(*leaves(random_qkv(TOKENS), sharder), sharder, strategy="ring")
+    with pytest.raises(ValueError, match="the call: attention on rank 0; none on rank 1"):
+        next_batch(mesh)
+    next_batch(mesh)
+
+
+@on_ranks(2)
+def test_a_skipped_backward_raises_at_once_with_the_switch_on(mesh):
+    _, _, attend = problem(mesh, check_every_call=True)
+    loss = attend().sum()
+    with pytest.raises(ValueError, match="the call: attention's backward on rank 0; attention on rank 1"):
+        attend() if mesh.get_rank() else loss.backward()
+    next_batch(mesh)
+
+
+@on_ranks(2)
+def test_one_sharder_for_ever_raises_within_256_calls(mesh):
+    _, _, attend = problem(mesh)
+    attend()
+    attend(is_causal=bool(mesh.get_rank()))
+    with pytest.raises(ValueError, match=r"(?s)parted ways at call 1 .*is_causal: False on rank 0; True"):
+        for _ in range(256):
+            attend()
+    next_batch(mesh)
+
+
+@on_ranks(2)
+def test_a_long_run_has_no_barrier_and_leaves_nothing_in_the_store(mesh, tmp_path):
+    """The late rank stays almost a block behind until the other has finished."""
+    sharder = ringattn.EquipartitionSharder(mesh, TOKENS, cu_seqlens=[0, TOKENS // 2, TOKENS])
+    attend = partial(ringattn.attention, *leaves(random_qkv(TOKENS), sharder), sharder, strategy="ring")
+    with patch.object(history, "BLOCK", 4):
+        attend()
+        for _ in range(13 if mesh.get_rank() else 16):
+            attend()
+        if not mesh.get_rank():
+            (tmp_path / "finished").touch()
+        deadline = time.monotonic() + 30
+        while not (tmp_path / "finished").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        for _ in range(3 * mesh.get_rank()):
+            attend()
+    keys = list(sharder._sharding.group.history._keys)
+    assert len(keys) == 2 and default_store().check(keys)
+    next_batch(mesh)
+    assert not any(default_store().check([key]) for key in keys)
+
+
+@on_ranks(2)
+def test_one_rank_may_replay_a_graph_of_calls_that_another_runs(mesh):
+    """The capture is pretended. A replay is, to Python, no call, and these calls send nothing."""
+    options = {"cu_seqlens": [0, TOKENS // 2, TOKENS]}
+    sharder = ringattn.EquipartitionSharder(mesh, TOKENS, **options)
+    attend = partial(ringattn.attention, *leaves(random_qkv(TOKENS), sharder), sharder, strategy="ring")
+    with patch.object(history, "BLOCK", 4):
+        attend(scale=0.123)
+        with patch.object(operator, "is_capturing", lambda _: bool(mesh.get_rank())):
+            attend(scale=0.123)
+        for _ in range(2):
+            for _ in range(0 if mesh.get_rank() else 10):
+                attend(scale=0.123)
+            next_batch(mesh)
+    raised_by_now(mesh, "disagree on scale", False, partial(attend, scale=1.0 + mesh.get_rank()))
+
+
+@on_ranks(2)
+def test_ranks_may_differ_in_what_they_explain_cache_and_compile(mesh):
+    def layer(q, k, v):
+        return ringattn.attention(q.cos(), k, v, sharder, strategy="ring").sin()
+
+    def checkpointed(*qkv):
+        return checkpoint(layer, *qkv, use_reentrant=False)
+
+    (sharder, qkv, attend), odd = problem(mesh, "ring"), mesh.get_rank()
+    call_cache._calls.clear()
+    if odd:  # An equal sharder of another class, whose call the cache then holds.
+        twin = ringattn.Sharder.from_ranges(mesh, sharder._sharding.placement, check_every_call=True)
+        ringattn.explain(*qkv, twin, strategy="ring")
+    attend()
+    torch.compiler.reset()
+    function = torch.compile(checkpointed, backend="aot_eager", fullgraph=True) if odd else checkpointed
+    whole = leaves(random_qkv(TOKENS))
+    truth = with_gradients(reference(whole[0].cos(), *whole[1:]).sin(), whole)
+    assert_shards_equal(sharder, with_gradients(function(*qkv), qkv), truth)
+    next_batch(mesh)
+
+
+@cache
+def cpu_group():
+    return dist.new_group(backend="gloo")
+
+
+@pytest.mark.parametrize("strategy", ["ring", "allgather"])
+@on_ranks(2)
+def test_a_mask_mod_that_indexes_a_tensor_of_local_length(mesh, strategy):
+    """On the CPU, whatever the device: on a GPU a bad index is a device-side assert, which is fatal."""
+    sharder = ringattn.EquipartitionSharder(cpu_group(), TOKENS)
+    x, keep = torch.ones(1, 2, sharder.local_len, 8, dtype=torch.float64), torch.ones(sharder.local_len) > 0
+    with pytest.raises(ValueError, match=r"(?s)On rank 1: .*out of bounds"):
+        ringattn.attention(x, x, x, sharder, strategy=strategy, mask_mod=lambda b, h, i, j: keep[i])
+    torch.testing.assert_close(ringattn.attention(x, x, x, sharder, strategy=strategy), x)
+
+
+def fail(*_):
+    raise RuntimeError("Broken.")
+
+
+def failing_kernel(backward=False):
+    """Every kernel call of one pass raises, in the calls that are planned from now on."""
+    prepare = Compute.attend
+    return patch.object(
+        Compute, "attend", lambda self, op: [prepare(self, op), fail][(op.grad is not None) == backward]
+    )
+
+
+FAILURES = {
+    "describing the call": lambda: patch.object(shapes, "fields", fail),
+    "preparing the executor": lambda: patch.object(Executor, "_prepare", fail),
+    "the kernel": failing_kernel,
+    "a merge": lambda: patch.object(Compute, "_merge", lambda *_, **__: fail),
+}
+
+
+@pytest.mark.parametrize("replicated", [(0, 0), (3, 0)], ids=["sharded", "replicated"])
+@every_strategy
+@on_ranks(4)
+def test_an_error_anywhere_in_a_first_call_reaches_every_rank(mesh, strategy, replicated):
+    whole = leaves(random_qkv(TOKENS))
+    with tuned(head_chunks=2, overlap=True):
+        sharder, _, attend = problem(mesh, strategy, replicated=replicated, link_speed=10)
+        for failure in FAILURES.values():
+            call_cache._calls.clear()
+            with failure() if mesh.get_rank() == 2 else nullcontext():
+                with pytest.raises(ValueError, match="On rank 2: RuntimeError: Broken"):
+                    attend()
+        call_cache._calls.clear()
+        assert_shards_equal(sharder, [attend()], [reference(*whole)])
+
+
+@every_strategy
+@on_ranks(4)
+def test_with_the_switch_on_an_error_in_backward_reaches_every_rank(mesh, strategy):
+    (_, qkv, attend), odd = (
+        problem(mesh, strategy, replicated=(3, 0), check_every_call=True),
+        mesh.get_rank() == 2,
+    )
+    call_cache._calls.clear()
+    loss = attend().sum()
+    with pytest.raises(ValueError, match=r"On rank 2: .* no double backward"):
+        torch.autograd.grad(loss, qkv, create_graph=odd, retain_graph=True)
+    next_batch(mesh, strategy)
+    with failing_kernel(backward=True) if odd else nullcontext():
+        with pytest.raises(ValueError, match="On rank 2: RuntimeError: Broken"):
+            attend().sum().backward()
+    call_cache._calls.clear()
+    next_batch(mesh, strategy)
+
+
+@on_ranks(2)
+def test_an_integration_can_refuse_a_first_call_on_one_rank(mesh):
+    sharder, (q, _, _), attend = problem(mesh)
+    with pytest.raises(ValueError, match="On rank 1: No masks"):
+        operator.refuse(q, sharder._handle, None, ValueError("No masks.")) if mesh.get_rank() else attend()
+    next_batch(mesh)
+
+
+def deviate_at_random(mesh, number):
+    """One rank deviates in one of a few layers, or none does. Every rank draws the same."""
+    random = Random(number)
+    strategy, at_once = random.choice(STRATEGIES), random.random() < 0.5
+    # Without the switch, a deviation must leave the messages' sizes alone: see docs/troubleshooting.md.
+    changes = [{"scale": 0.9}, {"softcap": 5.0}, {"dropout_p": 0.5}]
+    if at_once:
+        changes += [{"is_causal": True}, {"window_size": (1, 1)}, {"return_lse": True}, {"align": "middle"}]
+    kind = random.choice(["none", "option", "option", "order", *["forward", "backward"] * at_once])
+    layers, change = random.randint(2, 5), random.choice(changes)
+    where, is_odd = random.randrange(1, layers), random.randrange(mesh.size()) == mesh.get_rank()
+    deviation = kind if is_odd else "none"
+    block, extra_calls = random.choice([2, 3, 128]), random.choice([0, 6])
+    sharder, qkv, attend = problem(mesh, strategy, check_every_call=at_once)
+    whole, results = leaves(random_qkv(TOKENS)), {}
+
+    def run():
+        outs = {}
+        for layer in range(layers):
+            if (deviation, layer) != ("forward", where):
+                own = change if (deviation, layer) == ("option", where) else {}
+                outs[layer] = attend(**{"scale": 1 / (2 + layer)} | own)
+        order = list(outs)
+        if deviation == "order":
+            order[0], order[where] = order[where], order[0]
+        for layer in order:
+            if (deviation, layer) != ("backward", where):
+                results[layer] = with_gradients(outs[layer], qkv)
+        for _ in range(extra_calls):
+            attend()
+        next_batch(mesh, strategy)
+
+    with patch.object(history, "BLOCK", block):
+        if kind == "none":
+            run()
+        else:
+            with pytest.raises(ValueError, match="ranks disagree|align is 'middle'"):
+                run()
+    next_batch(mesh, strategy)
+    if kind == "none" or at_once:  # Whatever was returned is right.
+        for layer, result in results.items():
+            assert_shards_equal(
+                sharder, result, with_gradients(reference(*whole, scale=1 / (2 + layer)), whole)
+            )
+
+
+@seed(int(os.environ.get("DRAWS_SEED", "0")))
+@settings(
+    max_examples=int(os.environ.get("DRAWS", "25")),
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(st.sampled_from([2, 4]), st.integers(0, 2**32))
+def test_a_rank_that_deviates_at_a_random_call_is_caught(ranks, number):
+    run_on_ranks(deviate_at_random, ranks, number)
+
+
+GROUP_TIMEOUT, DIED, RAISED = 10, 7, 8
+
+
+def run_until_rank_1_dies(rank, size, store, ready):
+    # NCCL's watchdog would otherwise spend a minute on its flight recorder before it ends the process.
+    os.environ.update(TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="500", TORCH_NCCL_ASYNC_ERROR_HANDLING="3")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    mesh = join_world(rank, size, rank, size, init_method=f"file://{store}")
+    next_batch(mesh, "ring")  # Compiling could outlast the short timeout.
+    _, qkv, attend = problem(dist.new_group(timeout=timedelta(seconds=GROUP_TIMEOUT)), "ring")
+
+    def step():
+        return [tensor.cpu() for tensor in with_gradients(attend(), qkv)]
+
+    step(), step()
+    ready.wait()
+    if rank == 1:
+        os._exit(DIED)
+    try:
+        step()
+        time.sleep(5 * GROUP_TIMEOUT)  # An aborted NCCL kernel returns, a moment before the watchdog acts.
+    except RuntimeError:
+        traceback.print_exc()
+        os._exit(RAISED)  # Tearing a broken group down could hang.
+    os._exit(0)
+
+
+def test_a_rank_that_dies_fails_the_others_within_the_groups_timeout(tmp_path):
+    """gloo raises. NCCL raises too, or its watchdog aborts the process."""
+    context, size = multiprocessing.get_context("forkserver"), 3
+    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor"])
+    ready = context.Barrier(size + 1, timeout=180)
+    processes = [
+        context.Process(target=run_until_rank_1_dies, args=(rank, size, tmp_path / "store", ready))
+        for rank in range(size)
+    ]
+    for process in processes:
+        process.start()
+    try:
+        ready.wait()
+        deadline = time.monotonic() + 3 * GROUP_TIMEOUT  # Ending a process that holds a GPU takes a while.
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        codes = [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    assert codes.pop(1) == DIED
+    assert all(code == RAISED or (torch.cuda.is_available() and code and code < 0) for code in codes), codes
