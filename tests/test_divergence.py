@@ -22,11 +22,12 @@ from torch.utils.checkpoint import checkpoint
 
 import ringattn
 from ringattn._torch.private import default_store
+from ringattn.api import arguments, operator, shapes
 from ringattn.api import cache as call_cache
-from ringattn.api import operator, shapes
 from ringattn.comm import history
 from ringattn.runtime.compute import Compute
 from ringattn.runtime.executor import Executor
+from ringattn.sharders import unshard
 from ringattn.testing import reference, run_on_ranks
 from ringattn.testing.ranks import join_world
 from tests.cases import (
@@ -187,9 +188,6 @@ def test_ranks_may_differ_in_what_they_explain_cache_and_compile(mesh):
     def layer(q, k, v):
         return ringattn.attention(q.cos(), k, v, sharder, strategy="ring").sin()
 
-    def checkpointed(*qkv):
-        return checkpoint(layer, *qkv, use_reentrant=False)
-
     (sharder, qkv, attend), odd = problem(mesh, "ring"), mesh.get_rank()
     call_cache._calls.clear()
     if odd:  # An equal sharder of another class, whose call the cache then holds.
@@ -197,10 +195,11 @@ def test_ranks_may_differ_in_what_they_explain_cache_and_compile(mesh):
         ringattn.explain(*qkv, twin, strategy="ring")
     attend()
     torch.compiler.reset()
-    function = torch.compile(checkpointed, backend="aot_eager", fullgraph=True) if odd else checkpointed
+    function = torch.compile(layer, backend="aot_eager", fullgraph=True) if odd else layer
+    out = checkpoint(function, *qkv, use_reentrant=False)
     whole = leaves(random_qkv(TOKENS))
     truth = with_gradients(reference(whole[0].cos(), *whole[1:]).sin(), whole)
-    assert_shards_equal(sharder, with_gradients(function(*qkv), qkv), truth)
+    assert_shards_equal(sharder, with_gradients(out, qkv), truth)
     next_batch(mesh)
 
 
@@ -232,7 +231,9 @@ def failing_kernel(backward=False):
     )
 
 
+rank_2_is_blamed = partial(pytest.raises, ValueError, match="On rank 2: RuntimeError: Broken")
 FAILURES = {
+    "checking the arguments": lambda: patch.object(arguments, "check_inputs", fail),
     "describing the call": lambda: patch.object(shapes, "fields", fail),
     "preparing the executor": lambda: patch.object(Executor, "_prepare", fail),
     "the kernel": failing_kernel,
@@ -249,9 +250,8 @@ def test_an_error_anywhere_in_a_first_call_reaches_every_rank(mesh, strategy, re
         sharder, _, attend = problem(mesh, strategy, replicated=replicated, link_speed=10)
         for failure in FAILURES.values():
             call_cache._calls.clear()
-            with failure() if mesh.get_rank() == 2 else nullcontext():
-                with pytest.raises(ValueError, match="On rank 2: RuntimeError: Broken"):
-                    attend()
+            with failure() if mesh.get_rank() == 2 else nullcontext(), rank_2_is_blamed():
+                attend()
         call_cache._calls.clear()
         assert_shards_equal(sharder, [attend()], [reference(*whole)])
 
@@ -268,11 +268,19 @@ def test_with_the_switch_on_an_error_in_backward_reaches_every_rank(mesh, strate
     with pytest.raises(ValueError, match=r"On rank 2: .* no double backward"):
         torch.autograd.grad(loss, qkv, create_graph=odd, retain_graph=True)
     next_batch(mesh, strategy)
-    with failing_kernel(backward=True) if odd else nullcontext():
-        with pytest.raises(ValueError, match="On rank 2: RuntimeError: Broken"):
-            attend().sum().backward()
+    with failing_kernel(backward=True) if odd else nullcontext(), rank_2_is_blamed():
+        attend().sum().backward()
     call_cache._calls.clear()
     next_batch(mesh, strategy)
+
+
+@on_ranks(4)
+def test_an_error_in_a_first_unshard_reaches_every_rank(mesh):
+    sharder, _, _ = problem(mesh)
+    failure = patch.object(unshard._Gather, "pack", fail)
+    with failure if mesh.get_rank() == 2 else nullcontext(), rank_2_is_blamed():
+        sharder.unshard(sharder.indices, 0)
+    assert sharder.unshard(sharder.indices, 0).tolist() == list(range(TOKENS))
 
 
 @on_ranks(2)
@@ -319,7 +327,7 @@ def deviate_at_random(mesh, number):
         if kind == "none":
             run()
         else:
-            with pytest.raises(ValueError, match="ranks disagree|align is 'middle'"):
+            with pytest.raises(ValueError, match=r"ranks disagree|align is 'middle'"):
                 run()
     next_batch(mesh, strategy)
     if kind == "none" or at_once:  # Whatever was returned is right.

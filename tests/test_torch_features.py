@@ -219,6 +219,15 @@ def test_transforms_of_what_communicates_are_refused_on_every_rank(mesh, method)
             transform(function, x)
 
 
+@pytest.mark.parametrize("method", ["attention", "unshard"])
+def test_transforms_are_refused_under_compile_too(method):
+    layer, x = Layer(method), random_qkv(TOKENS)[0]
+    for transform in TRANSFORMS:
+        torch.compiler.reset()
+        with pytest.raises(TypeError, match=f"{method} does not support"):
+            torch.compile(transform, backend="aot_eager")(layer, x)
+
+
 def test_transforms_are_noticed_and_can_be_left():
     def observe(x):
         with torch_private.outside_transforms():
@@ -230,7 +239,9 @@ def test_transforms_are_noticed_and_can_be_left():
     torch.func.grad(observe)(torch.ones(1))
     assert seen[0] == [2] and "torch.func" in seen[1]
     with forward_ad.dual_level():
+        assert torch_private.may_transform()
         assert torch_private.active_transform([torch.ones(1), None]) is None
+    assert not torch_private.may_transform()
 
 
 def test_fake_tensors_are_noticed():

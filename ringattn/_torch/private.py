@@ -134,6 +134,15 @@ def active_transform(tensors: Iterable[torch.Tensor | None]) -> str | None:
     return None
 
 
+def may_transform() -> bool:
+    """Whether `active_transform` could find any. `torch.compile` calls it while tracing, as a constant."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+# This is `torch.compiler.assume_constant_result`, without importing the compiler.
+vars(may_transform)["_dynamo_marked_constant"] = True
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 

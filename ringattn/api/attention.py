@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ringattn._torch import handles
-from ringattn._torch.private import active_transform, is_fake
+from ringattn._torch.private import active_transform, is_fake, may_transform
 from ringattn.api import arguments as check
 from ringattn.api.arguments import Callbacks, Config, Inputs
 from ringattn.api.dtensor import Distributed
@@ -121,9 +121,10 @@ def attention(  # type: ignore[misc]
         logarithm of shape `[batch, heads, local queries]`, in float32 or wider.
 
     Raises:
-        TypeError: An argument has the wrong type.
+        TypeError: An argument has the wrong type, or is under `torch.func` or forward-mode autograd.
         ValueError: The shapes do not fit the sharder, the kernel cannot take the call, or the ranks
-            disagree. On a sharder's first call, every rank raises if one does.
+            disagree. On a sharder's first call, every rank raises if one does. Ranks that differ in a
+            later call raise at the next sharder's first call, or within 256 calls.
 
     Example:
         q, k, v = (torch.randn(1, heads, 100, 32, device=device) for heads in (8, 2, 2))
@@ -155,7 +156,7 @@ def attention(  # type: ignore[misc]
             layout=layout,
             return_lse=return_lse,
         )
-    except (TypeError, ValueError) as error:
+    except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
         sharders = [s._handle if isinstance(s, Sharder) else None for s in (sharder, kv_sharder)]
         if not (torch.compiler.is_compiling() and isinstance(query, Tensor) and not is_dtensor(query)):
             refuse(query, sharders[0], sharders[1], error)
@@ -204,11 +205,6 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         mask = mask if is_dtensor(mask) else distributed.per_head(mask, -3)
     check.check_local(query=query, key=key, value=value, attn_mask=mask, sinks=sinks, alibi_slopes=alibi)
 
-    if not torch.compiler.is_compiling() and (
-        name := active_transform((query, key, value, mask, sinks, alibi))
-    ):
-        raise TypeError(f"ringattn.attention does not support {name}. Use ordinary autograd.")
-
     inputs = [_autocast(tensor) for tensor in (query, key, value)]
     gradients = 0
     if torch.is_grad_enabled():
@@ -238,6 +234,14 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
 
 def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None) -> tuple[Tensor, Tensor]:
     (q, k, v, mask, sinks, alibi, _), config, callbacks, _ = prepared
+    if not config.compiled and (transform := active_transform(prepared.inputs)):
+        error = TypeError(f"ringattn.attention does not support {transform}. Use ordinary autograd.")
+        refuse(
+            q,
+            None if sharder is None else sharder._handle,
+            None if kv_sharder is None else kv_sharder._handle,
+            error,
+        )
     seed = torch.randint(1 << 32, (2,), device=q.device) if config.dropout_p else None
     kv_sharder = None if kv_sharder is sharder else kv_sharder
     references = References(
@@ -267,6 +271,8 @@ def _run_eagerly(prepared: Prepared, *sharders: Sharder | None) -> tuple[Tensor,
 
 
 def _breaks_graph(prepared: Prepared, *sharders: Sharder | None) -> bool:
+    if may_transform():  # Traced, it would give wrong derivatives rather than be refused.
+        return True
     holds_callables = prepared.callbacks is not None
     return holds_callables or any(sharder is not None and sharder._breaks_graph for sharder in sharders)
 

@@ -268,7 +268,8 @@ def _flops(arguments: Sequence[Any], backward: bool) -> int:
     inputs, references, config = _parse(arguments)
     if config.compiled and is_fake(inputs.query):  # The compiler asks, and its graph serves any sharder.
         return 0
-    return flops.of_arguments(inputs, *references.shardings(), config, backward)
+    queries, keys = references.shardings()
+    return flops.of_arguments(inputs, queries, keys, config, backward)
 
 
 def _eager_backward_flops(anchor: Tensor, *_: Any, **__: Any) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ringattn._torch import handles
-from ringattn._torch.private import active_transform, is_fake, is_faking
+from ringattn._torch.private import is_fake, is_faking, may_transform
 from ringattn.comm import Group, Mesh
 from ringattn.plan.ranges import Range
 from ringattn.plan.sequence import Sequence
@@ -176,19 +176,16 @@ class Sharder:
             dim, sum_grad = _checked_dim(tensor, dim), flag(sum_grad, "sum_grad")
             if dtensor.is_dtensor(tensor):
                 dims = dtensor.sharded_dims(self, tensor, dim)
-            elif not torch.compiler.is_compiling():
-                if transform := active_transform([tensor]):
-                    raise TypeError(f"unshard does not support {transform}. Use ordinary autograd.")
-                if tensor.is_meta or is_fake(tensor):  # It never reaches the operator's own check.
-                    unshard.check_tokens(self._sharding, tensor, dim)
-                    handle = handles.fake(handle)
-        except (TypeError, ValueError) as error:
+            elif not torch.compiler.is_compiling() and (tensor.is_meta or is_fake(tensor)):
+                unshard.check_tokens(self._sharding, tensor, dim)  # It never reaches the operator's check.
+                handle = handles.fake(handle)
+        except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
             unshard.refuse(self._sharding, error, tensor)
         if dims is not None:
             return dtensor.unshard(self, tensor, dim, sum_grad, dims)
         grad = tensor.requires_grad and torch.is_grad_enabled()
         gather = unshard.gather
-        if self._breaks_graph and torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and (self._breaks_graph or may_transform()):
             gather = torch.compiler.disable(gather)
         return gather(tensor, handle, dim, self.seq_len, sum_grad, grad)
 

@@ -47,10 +47,13 @@ class _Gather:
     def in_order(self) -> TokenIndex:
         return self.by_rank.inverse()
 
-    def forward(self, shard: Tensor) -> Tensor:
-        prefix, local, suffix = shard.split([self.prefix, self.local.count, self.suffix])
-        # As bytes, because back ends refuse some dtypes.
-        data = local.unsqueeze(-1).flatten(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    def pack(self, shard: Tensor) -> Tensor:
+        """As bytes, because back ends refuse some dtypes."""
+        local = shard.narrow(0, self.prefix, self.local.count)
+        return local.unsqueeze(-1).flatten(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    def forward(self, shard: Tensor, data: Tensor) -> Tensor:
+        prefix, _, suffix = shard.split([self.prefix, self.local.count, self.suffix])
         data = self.in_order.select(self.group.concatenate(data, self.counts))
         sharded = data.flatten().view(shard.dtype).view(len(data), *shard.shape[1:])
         return torch.cat([prefix, sharded, suffix])
@@ -75,6 +78,9 @@ def refuse(sharding: Sharding, error: Exception, tensor: object) -> None:
 
 
 def gather(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: bool, grad: bool) -> Tensor:
+    if not torch.compiler.is_compiling() and (transform := active_transform([shard])):
+        error = TypeError(f"unshard does not support {transform}. Use ordinary autograd.")
+        refuse(handles.held(sharder), error, shard)
     return torch.ops.ringattn.unshard(shard, sharder, dim, seq_len, sum_grad, grad)
 
 
@@ -104,7 +110,9 @@ def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: b
         check_tokens(sharding, shard, dim)
         if reason := sharding.group.unreachable_reason("The tensor", shard.device):
             raise ValueError(reason)
-    except ValueError as error:
+        gather, by_token = _Gather.of(sharding), shard.movedim(dim, 0)
+        data = gather.pack(by_token)
+    except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
         refuse(sharding, error, shard)
     if sharding.must_compare("unshard"):
         fields = _fields(shard, dim, sum_grad) | {"requires_grad": str(grad)}
@@ -113,7 +121,7 @@ def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: b
     _record(sharding, shard, dim, sum_grad)
     if grad:
         handles.survive_offloading()
-    whole = _Gather.of(sharding).forward(shard.movedim(dim, 0))
+    whole = gather.forward(by_token, data)
     protect_tables(shard.device)
     return whole.movedim(0, dim).contiguous()
 
