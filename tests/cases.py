@@ -74,7 +74,7 @@ def grid(device_type, rows, columns):
 
 
 def mesh_for(mesh, strategy, ring_ranks=None):
-    if strategy != "hybrid" or mesh is None:
+    if mesh is None or (strategy != "hybrid" and not (strategy == "auto" and ring_ranks)):
         return mesh
     size = mesh.size()
     ring_ranks = ring_ranks or (size // 2 if size % 2 == 0 else size)
