@@ -10,6 +10,14 @@ from ringattn.plan.ranges import Range
 from ringattn.tensors import heads_of
 
 MIX = (0x21F0AAAD, 0x735A2D97)  # Below 2**31, so that products fit in int64.
+# Further down, a float32 LSE is too coarse to merge by. A bias that grows with position, such as
+# MPT's ALiBi, must stay above it, so it is no nearer to zero than it has to be.
+HIDING_SCORE = -(2.0**18)
+
+
+def hiding_entry(dtype: torch.dtype) -> float:
+    """An entry of an additive mask that is no higher than this hides its pair, as -inf does."""
+    return max(HIDING_SCORE, torch.finfo(dtype).min)
 
 
 class Modifiers(NamedTuple):

@@ -83,12 +83,15 @@ def reference(
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         visible = visible & attn_mask
     elif attn_mask is not None:
-        score = score + attn_mask.double()
+        hidden = (attn_mask.double() <= -(2**18)) | (attn_mask == torch.finfo(attn_mask.dtype).min)
+        visible = visible & ~hidden
+        score = score + attn_mask.double().masked_fill(hidden, 0)
     indices = [torch.arange(n, device=q.device).view(-1, *[1] * (3 - d)) for d, n in enumerate(score.shape)]
     if mask_mod is not None:
         visible = visible & mask_mod(*indices)
     if score_mod is not None:
         score = score_mod(score, *indices)
+        visible = visible & ~(score <= -(2**18))
 
     sink = score.new_full((heads,), -torch.inf) if sinks is None else sinks.double()
     logits = torch.cat(

@@ -12,12 +12,14 @@ from ringattn._torch.private import many_compiles, outside_operator
 from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
 from ringattn.kernels.function import backward_by_autograd
 from ringattn.kernels.launches import Blocks
-from ringattn.kernels.modifiers import Modifiers
+from ringattn.kernels.modifiers import HIDING_SCORE, Modifiers, hiding_entry
 from ringattn.plan.blocks import Block
 from ringattn.plan.tokens import INDEX, MASK_ROW, POSITION, SAMPLE
 from ringattn.tensors import upload
 
 _TILE = 128
+# Integers, because the compiler may turn a float that a callback reads into a tensor on the CPU.
+_HIDING, _HIDING_FP16 = int(HIDING_SCORE), int(hiding_entry(torch.float16))
 
 
 class Flex(Kernel):
@@ -199,6 +201,7 @@ def callbacks(
     tensors = modifiers.alibi, bias, modifiers.mask if bias is None else None
     slope_at, bias_at, shown_at = (None if tensor is None else _lookup(tensor) for tensor in tensors)
     first_head = torch.full((), modifiers.first_head, dtype=torch.int32, device=q.device)
+    is_fp16 = modifiers.mask is not None and modifiers.mask.dtype == torch.float16
 
     def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         visible = (spans[0][0][i] <= j) & (j < spans[0][1][i])
@@ -222,9 +225,12 @@ def callbacks(
         if slope_at is not None:
             score = score - slope_at(b, h) * (queries[POSITION][i] - keys[POSITION][j]).abs()
         if bias_at is not None:
-            score = score + bias_at(b, h, queries[MASK_ROW][i], keys[INDEX][j])
+            entry = bias_at(b, h, queries[MASK_ROW][i], keys[INDEX][j])
+            hidden = entry <= (_HIDING_FP16 if is_fp16 else _HIDING)
+            score = score + torch.where(hidden, 0.0, entry)
         if user_score is not None:
             score = user_score(score, b, h + first_head, queries[INDEX][i], keys[INDEX][j])
-        return score
+            score = torch.where(score.float() <= _HIDING, -torch.inf, score)
+        return score if bias_at is None else torch.where(hidden, -torch.inf, score)
 
     return mask_mod, score_mod

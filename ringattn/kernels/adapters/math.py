@@ -1,6 +1,7 @@
 """Attention in plain torch, tile by tile. It takes every option and dtype."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import torch
 from einops import einsum
@@ -9,7 +10,7 @@ from torch import Tensor
 from ringattn._torch.private import outside_operator
 from ringattn.kernels.contract import OPTIONS, Kernel, Support
 from ringattn.kernels.launches import Blocks
-from ringattn.kernels.modifiers import Modifiers, pick
+from ringattn.kernels.modifiers import HIDING_SCORE, Modifiers, hiding_entry, pick
 from ringattn.plan.blocks import Block
 from ringattn.plan.tokens import INDEX, MASK_ROW, POSITION, SAMPLE
 from ringattn.tensors import accum_dtype, merge_stacked
@@ -136,6 +137,17 @@ class _Tile:
         assert self.modifiers.mask is not None
         return pick(self.modifiers.mask, self.batch, self.head, self.queries[MASK_ROW], self.keys[INDEX])
 
+    @cached_property
+    def entries(self) -> Tensor:
+        """Of attn_mask."""
+        assert self.modifiers.mask is not None
+        return self.modifiers.mask[self.mask_index]
+
+    @cached_property
+    def hidden_by_mask(self) -> Tensor:
+        entries = self.entries
+        return ~entries if entries.dtype == torch.bool else entries <= hiding_entry(entries.dtype)
+
     def capped_scores(self) -> Tensor:
         scores, cap = self.dot(self.q, self.k) * self.modifiers.scale, self.modifiers.softcap
         return cap * (scores / cap).tanh() if cap else scores
@@ -146,7 +158,7 @@ class _Tile:
             distance = (self.queries[POSITION] - self.keys[POSITION]).abs()
             scores = scores - alibi[pick(alibi, self.batch, self.head)] * distance
         if mask is not None and mask.dtype != torch.bool:
-            scores = scores + mask[self.mask_index].to(scores.dtype)
+            scores = scores + self.entries.masked_fill(self.hidden_by_mask, 0).to(scores.dtype)
         return scores
 
     def finish(self, scores: Tensor) -> Tensor:
@@ -158,12 +170,13 @@ class _Tile:
         for valid, tokens in ((m.valid_queries, self.queries), (m.valid_keys, self.keys)):
             if valid is not None:
                 visible = visible & valid[self.batch, tokens[INDEX]]
-        if m.mask is not None and m.mask.dtype == torch.bool:
-            visible = visible & m.mask[self.mask_index]
+        if m.mask is not None:
+            visible = visible & ~self.hidden_by_mask
         if m.mask_mod is not None:
             visible = visible & self._call(lambda _, *place: m.mask_mod(*place), scores.detach())  # type: ignore[misc]
         if m.score_mod is not None:
             scores = self._call(m.score_mod, scores).to(scores.dtype)
+            visible = visible & ~(scores <= HIDING_SCORE)  # NaN stays visible.
         return scores.masked_fill(~visible, -torch.inf)
 
     def _call(self, callback: Callable[..., Tensor], scores: Tensor) -> Tensor:

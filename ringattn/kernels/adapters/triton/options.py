@@ -1,5 +1,6 @@
 """Device code: the score modifiers."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -8,6 +9,8 @@ from ringattn.kernels import modifiers
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
 MIX_A, MIX_B = (tl.constexpr(constant) for constant in modifiers.MIX)
+HIDING = tl.constexpr(modifiers.hiding_entry(torch.float32))
+HIDING_FP16 = tl.constexpr(modifiers.hiding_entry(torch.float16))
 
 # Places in `settings`.
 HAS_ALIBI, HAS_VALID_Q, HAS_VALID_K, HAS_DROPOUT, QUERIES, KEYS, FIRST_HEAD, THRESHOLD = map(
@@ -72,7 +75,11 @@ def modify(score, visible, options, mask, batch, head, q, k):
             mask + _mask_offsets(settings + MASK_STRIDES, row, head, mask_row, k_index), visible, other=0
         )
         if mask.dtype.element_ty.is_floating():
-            score += entry.to(tl.float32)
+            bias = entry.to(tl.float32)
+            if mask.dtype.element_ty.is_fp16():
+                score += tl.where(bias <= HIDING_FP16, -INF, bias)
+            else:
+                score += tl.where(bias <= HIDING, -INF, bias)
         else:
             visible &= entry != 0
     if tl.load(settings + HAS_VALID_Q) != 0:
