@@ -49,6 +49,8 @@ class Case:
     kernel: object = "auto"
     options: dict = field(default_factory=dict)
     mask: tuple | None = None  # "bool", "bias" or "learned", and which of its four dimensions are whole.
+    hiding: float | str = -torch.inf  # What an additive mask hides pairs with; "min" is its dtype's lowest.
+    changes: str | None = None  # The callback whose closure changes between forward and backward.
     alibi: int = 0  # The number of its dimensions.
     sinks: bool = False
     lse: bool = False
@@ -66,6 +68,17 @@ def checkerboard(b, h, i, j):
 
 def ripple(score, b, h, i, j):
     return score * (1 + 0.25 * ((i + h) % 3)) + 0.5 * ((j + b) % 2)
+
+
+def changing(name):
+    """One of the two callbacks, behind a variable, and a function that rebinds the variable."""
+    callback = {"mask_mod": checkerboard, "score_mod": ripple}[name]
+
+    def change():
+        nonlocal callback
+        callback = {"mask_mod": lambda b, h, i, j: i >= j, "score_mod": lambda score, *_: -score}[name]
+
+    return {name: lambda *arguments: callback(*arguments)}, change
 
 
 @cache
@@ -129,7 +142,13 @@ def make_inputs(case, device):
         kind, whole = case.mask
         full = batch, heads, case.queries.length, keys.length
         mask = random(*(n if keep else 1 for n, keep in zip(full, whole, strict=True)))
-        inputs["attn_mask"] = mask > -0.5 if kind == "bool" else mask.masked_fill(mask < -1.5, -torch.inf)
+        hidden, lowest = mask < -1.5, torch.finfo(case.dtype).min
+        if case.hiding != -torch.inf:
+            hidden[:, :, 1::3] = True  # Whole rows.
+            mask = mask.masked_fill(hidden, lowest if case.hiding == "min" else max(case.hiding, lowest))
+        else:
+            mask = mask.masked_fill(hidden, -torch.inf)
+        inputs["attn_mask"] = mask > -0.5 if kind == "bool" else mask
     if case.alibi:
         inputs["alibi_slopes"] = random(*(batch, heads)[-case.alibi :], dtype=torch.float32).abs() / 8
     if case.sinks:
@@ -177,6 +196,11 @@ def expected(case, device=DEVICE):
             options[f"{prefix}padding_mask"] = side.padding
     if "dropout_p" in case.options:
         options["dropout_factor"] = dropout_factor(case, device)
+    if case.changes:
+        options |= changing(case.changes)[0]
+    if case.mask and case.mask[0] != "bool":  # In float64, float16's lowest number would hide nothing.
+        mask = inputs["attn_mask"]
+        inputs["attn_mask"] = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
     inputs = {
         name: tensor.double() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()
     }
@@ -201,6 +225,7 @@ def actual(mesh, case, device=DEVICE):
             tensors["attn_mask"] = sharder.shard(tensors["attn_mask"], 2)
         qkv = local(query, sharder), local(key, kv_sharder or sharder), local(value, kv_sharder or sharder)
         before = [tensor.detach().clone() for tensor in qkv]
+        callback, change = changing(case.changes) if case.changes else ({}, lambda: None)
         with tuned(**case.tuning):
             result = ringattn.attention(
                 *qkv,
@@ -211,8 +236,9 @@ def actual(mesh, case, device=DEVICE):
                 layout=case.layout,
                 return_lse=case.lse,
                 **tensors,
-                **case.options,
+                **case.options | callback,
             )
+        change()
         torch.testing.assert_close(list(qkv), before, rtol=0, atol=0, equal_nan=True)
         out = result[0] if case.lse else result
         assert out.dtype == case.dtype

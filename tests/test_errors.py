@@ -41,11 +41,6 @@ def whole_query(given):
     return {"query": random_qkv(TOKENS)[0]}
 
 
-def learned_score_mod(given):
-    weight = ones((), requires_grad=True)
-    return {"score_mod": lambda score, b, h, i, j: score * weight}
-
-
 # What to change in a good call, the error, and part of its message.
 MISTAKES = [
     (whole_query, ValueError, "That is the whole sequence: pass sharder.shard(query, dim)"),
@@ -93,7 +88,6 @@ MISTAKES = [
     (option(mask_mod=ripple), ValueError, "mask_mod raised"),
     (option(mask_mod=lambda b, h, i, j: i - j), TypeError, "mask_mod returned"),
     (option(score_mod=checkerboard), ValueError, "score_mod raised"),
-    (learned_score_mod, ValueError, "score_mod uses a tensor that requires grad"),
     (option(kv_sharder="zigzag"), TypeError, "kv_sharder must be a ringattn.Sharder"),
     (lambda _: {"kv_sharder": ringattn.ZigzagSharder(None, 4)}, ValueError, "different meshes"),
 ]

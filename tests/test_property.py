@@ -76,6 +76,8 @@ def draw_case(random):
         layout=layout,
         options=options,
         mask=mask if modified and sometimes(0.5) else None,
+        hiding=random.choice([-torch.inf, "min", -1e9]),
+        changes=random.choice([None, *(name for name in choices if name in options)]),
         alibi=random.randint(1, 2) if modified and sometimes(0.3) else 0,
         sinks=sometimes(),
         lse=sometimes(),

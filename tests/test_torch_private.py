@@ -35,6 +35,15 @@ def test_autograd_and_vmap_work_again_inside_an_operator():
     assert slope(torch.arange(3.0)).tolist() == [0, 2, 4]
 
 
+def test_the_version_counts_changes_through_any_view():
+    x = torch.ones(2)
+    before = torch_private.version(x)
+    x[0].detach().zero_()
+    assert torch_private.version(x) == before + 1
+    with torch.inference_mode():
+        assert torch_private.version(torch.ones(2)) == 0
+
+
 def test_views_are_not_tracked_as_inside_an_operator():
     x = torch.ones(2, requires_grad=True)
     with torch_private.as_inside_operator():

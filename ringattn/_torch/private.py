@@ -107,6 +107,11 @@ def triton_launch(compiled: Any, programs: int, device: int) -> Callable[..., No
     return lambda *arguments: run(programs, 1, 1, stream(device), *handles, *no_hooks, *arguments)
 
 
+def version(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to a tensor and its views. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def unseen_by_modes() -> AbstractContextManager[None]:
     return torch._C._DisableTorchDispatch()
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ringattn.api.callbacks import Captures, Replay
 from ringattn.kernels.contract import FLOATS
 from ringattn.kernels.registry import KernelLike
 from ringattn.sharders import Sharder
@@ -33,6 +34,9 @@ class Inputs(NamedTuple):
         return self._replace(query=q, key=k, value=v)
 
 
+DIFFERENTIABLE = (*Inputs._fields, "score_mod")  # The last stands for the tensors that it captures.
+
+
 class Config(NamedTuple):
     """Plain values, in the order of the operator's schema."""
 
@@ -48,7 +52,7 @@ class Config(NamedTuple):
     layout: str
     return_lse: bool
     first_head: int  # Where tensor parallelism has left this rank only some heads.
-    gradients: int  # A bit for each of `Inputs` that needs one.
+    gradients: int  # A bit for each of `DIFFERENTIABLE` that needs one.
     compiled: bool
 
     @property
@@ -56,7 +60,7 @@ class Config(NamedTuple):
         return self.left, 0 if self.is_causal else self.right
 
     def needs_gradient(self, name: str) -> bool:
-        return bool(self.gradients >> Inputs._fields.index(name) & 1)
+        return bool(self.gradients >> DIFFERENTIABLE.index(name) & 1)
 
 
 class Callbacks(NamedTuple):
@@ -65,7 +69,8 @@ class Callbacks(NamedTuple):
     kernel: KernelLike | None = None
     mask_mod: Callable[..., Tensor] | None = None
     score_mod: Callable[..., Tensor] | None = None
-    grad_mode: bool = False
+    captures: Captures | None = None
+    replay: Replay | None = None
 
 
 def token_dim(layout: str) -> int:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ringattn._torch import handles
 from ringattn.api import arguments as check
-from ringattn.api.arguments import Callbacks, Config, Inputs
+from ringattn.api.arguments import DIFFERENTIABLE, Callbacks, Config, Inputs
+from ringattn.api.callbacks import Captures
 from ringattn.api.dtensor import Distributed
 from ringattn.api.operator import CompiledAttention, EagerAttention, References, refuse
 from ringattn.kernels.registry import KernelLike, check_kernel_argument, check_trainable
@@ -92,7 +93,11 @@ def attention(  # type: ignore[misc]
         score = score - alibi_slope * |i - j| + additive attn_mask
         out_i = softmax over the visible j (and the head's sink) times v_j
 
-    A query that sees no key gives zeros and zero gradients.
+    A query that sees no key gives zeros and zero gradients. An entry of `attn_mask` or a result of
+    `score_mod` hides its pair if it is -2**18 or lower, and so does -65504 in a float16 mask.
+
+    Backward calls `mask_mod`, `score_mod` and a function given as `kernel` again, with their Python
+    variables as they were in forward. It raises if a tensor that they read was changed in place.
 
     Args:
         query, key, value: This rank's shards, by default `[batch, heads, tokens, head size]`. For GQA,
@@ -107,7 +112,8 @@ def attention(  # type: ignore[misc]
         softcap: A cap on the scores, above 0.
         alibi_slopes: `[heads]` or `[batch, heads]`.
         sinks: `[heads]` logits that take a share of the softmax and have no value. They may require grad.
-        mask_mod, score_mod: FlexAttention's callbacks, given indices in the whole sequence.
+        mask_mod, score_mod: FlexAttention's callbacks, given indices in the whole sequence. A tensor
+            that `score_mod` captures gets this rank's share of its gradient.
         kv_sharder: For cross-attention, how keys and values are sharded.
         align: With unequal lengths, "bottom_right" adds key length minus query length to i.
         strategy: "ring" (Ring Attention), "allgather", "ulysses", "hybrid" (on a 2-D mesh) or "auto".
@@ -191,7 +197,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         check.check_optional(Callable, "a function", mask_mod=given["mask_mod"], score_mod=given["score_mod"])
         check_kernel_argument(kernel)
         check_trainable(kernel)
-        callbacks = Callbacks(kernel, given["mask_mod"], given["score_mod"], torch.is_grad_enabled())
+        callbacks = Callbacks(kernel, given["mask_mod"], given["score_mod"])
 
     distributed = None
     if is_dtensor(query):
@@ -230,7 +236,21 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
     )
 
 
+def with_captures(prepared: Prepared) -> Prepared:
+    """Apart from `prepare`, because it runs the callbacks, which `torch.compile` must not trace."""
+    inputs, config, callbacks, distributed = prepared
+    if callbacks is None or (callbacks.mask_mod is None and callbacks.score_mod is None):
+        return prepared
+    captures = Captures(callbacks.mask_mod, callbacks.score_mod, inputs.query.device)
+    if captures.tensors:
+        inputs = inputs._replace(query=captures.attached(inputs.query))
+        config = config._replace(gradients=config.gradients | 1 << DIFFERENTIABLE.index("score_mod"))
+    return Prepared(inputs, config, callbacks._replace(captures=captures), distributed)
+
+
 def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None) -> tuple[Tensor, Tensor]:
+    if prepared.callbacks is not None:
+        prepared = with_captures(prepared)
     (q, k, v, mask, sinks, alibi, _), config, callbacks, _ = prepared
     seed = torch.randint(1 << 32, (2,), device=q.device) if config.dropout_p else None
     kv_sharder = None if kv_sharder is sharder else kv_sharder

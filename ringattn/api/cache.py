@@ -60,7 +60,7 @@ def _cached(
     callbacks: Callbacks,
     saves_received: bool,
 ) -> Call:
-    kernel, mask_mod, score_mod, _ = callbacks
+    kernel, mask_mod, score_mod = callbacks[:3]
     if mask_mod or score_mod:
         shapes.check_callbacks(callbacks, inputs.query.device)
     key = (
@@ -69,7 +69,7 @@ def _cached(
         None if keys is queries else keys.key,
         config,
         saves_received,
-        kernel if isinstance(kernel, str) else (id(kernel), getattr(kernel, "training", None)),
+        kernel if isinstance(kernel, str) else (registry.identity(kernel), getattr(kernel, "training", None)),
         mask_mod is None,
         score_mod is None,
         torch.are_deterministic_algorithms_enabled(),

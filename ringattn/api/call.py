@@ -2,6 +2,7 @@
 
 import logging
 import math
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -13,8 +14,11 @@ from torch import Tensor
 
 from ringattn.api import shapes
 from ringattn.api.arguments import Callbacks, Config, Inputs, from_bhsd, to_bhsd
+from ringattn.api.callbacks import Replay
+from ringattn.api.cuts import check_cuts
 from ringattn.comm import Group
 from ringattn.kernels import registry
+from ringattn.kernels.contract import Kernel
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
@@ -31,7 +35,7 @@ logger = logging.getLogger("ringattn")
 
 
 class Call:
-    """It holds no sharder and no process group, so that the cache keeps neither alive."""
+    """It holds no sharder, process group or kernel of the user's, so that the cache keeps none alive."""
 
     def __init__(
         self,
@@ -47,7 +51,6 @@ class Call:
         choice.check_mesh(config.strategy, queries.group)
         q, k, v = inputs.query, inputs.key, inputs.value
         self.config, self.batch, self.dtype, self.device = config, len(q), q.dtype, q.device
-        self.requested = callbacks.kernel  # Held, because the cache knows it by its id.
         mask = Mask(queries.sequence, keys.sequence, config.window, config.align == "bottom_right")
         heads = Heads(len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype)
         self._flattens = mask.samples > 1
@@ -76,10 +79,21 @@ class Call:
         # The strategy comes first, since small steps want a kernel that is cheap to call.
         attentions = self._choose_strategy(has_lse=True)
         self.problem = shapes.problem(inputs, queries, keys, config, callbacks, self.job, len(attentions))
-        self.kernel = registry.choose(callbacks.kernel or "auto", self.problem)
+        requested = callbacks.kernel or "auto"
+        self.kernel = kernel = registry.choose(requested, self.problem)
+        self._users_kernel = None
+        if isinstance(requested, Kernel) and not registry.is_built_in(requested):
+            self._users_kernel = weakref.ref(requested)
+            if kernel is not requested:  # It lives as long as both this call and the kernel that made it.
+                vars(requested).setdefault("_specialized", weakref.WeakKeyDictionary())[self] = kernel
+            self.kernel = weakref.proxy(kernel)
         self._compute = Compute(self.kernel, q.device)
-        if not self.kernel.supports.lse:
-            self._check_nothing_merges(self._choose_strategy(has_lse=False)[0])
+        if not kernel.supports.lse:
+            attentions = self._choose_strategy(has_lse=False)
+        if kernel.supports.masks == "causal" and not registry.is_built_in(kernel):
+            check_cuts(kernel, self.problem, self.job, self.choice)
+        if not kernel.supports.lse:
+            self._check_nothing_merges(attentions[0])
         outputs = self.forward_schedule.outputs
         self.saved_names = [name for name in outputs if name not in Operands._fields]
         self._saves_shards = "q" in outputs
@@ -101,11 +115,23 @@ class Call:
             *(mask.queries.length, queries.group.size, *self.choice, self.kernel.name),
         )
 
+    def with_replay(self, callbacks: Callbacks) -> Callbacks:
+        """The callbacks of one forward, with what its backward needs to run the user's code again."""
+        if not (self.config.gradients and (self._users_kernel or callbacks.mask_mod or callbacks.score_mod)):
+            return callbacks
+        kernel = self._users_kernel() if self._users_kernel else None
+        source = None if kernel is None else registry.source_of(kernel)
+        function = source if registry.is_function(source) else None
+        replay = Replay((kernel, source), function, callbacks.mask_mod, callbacks.score_mod, self.device)
+        return callbacks._replace(replay=replay)
+
     def forward(
         self, inputs: Inputs, callbacks: Callbacks, group: Group
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The output, the LSE if it is needed, and what forward received that backward needs too."""
         results = self._forward.run(self._buffers(inputs), group, self._modifiers(inputs, callbacks))
+        if callbacks.replay:
+            callbacks.replay.after_forward()
         out = self._unflatten(results["out"])
         if "lse" in results:
             lse = self._unflatten(results["lse"])
@@ -145,7 +171,10 @@ class Call:
                 grad_lse = grad_out.new_zeros(grad_out.shape[:3], dtype=accum_dtype(self.dtype))
             buffers["dlse"] = self._flatten(grad_lse)
 
-        results = self._backward.run(buffers, group, modifiers)
+        if callbacks.replay:
+            results = self._replay_backward(buffers, group, modifiers, callbacks)
+        else:
+            results = self._backward.run(buffers, group, modifiers)
 
         dq, dk, dv = [from_bhsd(self._unflatten(results[name]), layout) for name in ("dq", "dk", "dv")]
         mask_grad = results.get("dmask")
@@ -165,6 +194,25 @@ class Call:
     @cached_property
     def _backward(self) -> Executor:
         return Executor(self.backward_schedule, self._compute)
+
+    def _replay_backward(
+        self, buffers: dict[str, Any], group: Group, modifiers: Modifiers, callbacks: Callbacks
+    ) -> dict[str, Tensor]:
+        assert callbacks.replay is not None
+        with callbacks.replay.as_in_forward() as changed:
+            if not changed:
+                if callbacks.captures and callbacks.captures.tensors:
+                    modifiers = callbacks.captures.for_backward(modifiers)
+                return self._backward.run(buffers, group, modifiers)
+            # Other ranks may see no change. They must not hang, nor take what this rank sends for right.
+            if group.size > 1:
+                buffers["dout"] = torch.full_like(buffers["dout"], torch.nan)
+                self._backward.run(buffers, group, modifiers._replace(mask_mod=None, score_mod=None))
+        raise RuntimeError(
+            f"{changed} has changed since the forward pass, so backward would compute another function: "
+            "a tensor that it reads was overwritten in place, or other state differs. Give each call its "
+            "own tensors, for example with .clone(), or change them after backward."
+        )
 
     def _choose_strategy(self, has_lse: bool) -> list[Attend]:
         """Write the forward schedule, and return its attentions."""

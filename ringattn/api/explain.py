@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringattn.api.arguments import Callbacks
-from ringattn.api.attention import attention, prepare
+from ringattn.api.attention import attention, prepare, with_captures
 from ringattn.api.cache import resolve
 from ringattn.kernels import registry
 from ringattn.kernels.contract import OPTIONS, Problem, usable_device
@@ -107,7 +107,7 @@ def explain(
     """
     bound = inspect.signature(attention).bind(query, key, value, sharder, **options)
     bound.apply_defaults()
-    inputs, config, callbacks, _ = prepare(*bound.args, **bound.kwargs)
+    inputs, config, callbacks, _ = with_captures(prepare(*bound.args, **bound.kwargs))
     queries, keys = (None if s is None else s._sharding for s in (sharder, options.get("kv_sharder")))
     call, _ = resolve(inputs, queries, keys, config, callbacks or Callbacks(), compare=False)
     plan, heads, links = call.job.plan, call.job.heads, call.job.links

@@ -73,6 +73,7 @@ def _run(
     callbacks = Callbacks() if references.callbacks is None else handles.held(references.callbacks)
     with _no_autocast(inputs.query):
         call, group = resolve(inputs, queries, keys, config, callbacks)
+        callbacks = call.with_replay(callbacks)
         return *call.forward(inputs, callbacks, group), _Forward(call, group, callbacks)
 
 

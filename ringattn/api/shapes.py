@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn._torch.private import outside_operator
-from ringattn.api.arguments import Callbacks, Config, Inputs
+from ringattn.api.arguments import DIFFERENTIABLE, Callbacks, Config, Inputs
+from ringattn.api.callbacks import Captures
 from ringattn.kernels.contract import FLOATS, Problem
 from ringattn.sharders.sharding import Sharding, digest
 from ringattn.strategies.job import Job
@@ -116,30 +116,9 @@ def _check_options(inputs: Inputs, keys: int, config: Config) -> None:
 
 
 def check_callbacks(callbacks: Callbacks, device: torch.device) -> None:
-    """Try each on one score. A gradient to what `score_mod` captures would be lost, so it is refused."""
-    place = [torch.zeros((), dtype=torch.int64, device=device)] * 4
-    score = torch.zeros((), device=device)
-    for name, callback, arguments in (
-        ("mask_mod", callbacks.mask_mod, place),
-        ("score_mod", callbacks.score_mod, [score, *place]),
-    ):
-        if callback is None:
-            continue
-        try:
-            with outside_operator(), torch.enable_grad():
-                result = callback(*arguments)
-        except Exception as error:
-            raise ValueError(
-                f"{name} raised {error!r} on {len(arguments)} scalar tensors, as FlexAttention passes."
-            ) from error
-        expected = (torch.bool,) if name == "mask_mod" else FLOATS
-        if not isinstance(result, Tensor) or result.dim() or result.dtype not in expected:
-            raise TypeError(f"{name} returned {result!r}; expected a scalar tensor of {expected[-1]}.")
-        if result.requires_grad and callbacks.grad_mode:
-            raise ValueError(
-                "score_mod uses a tensor that requires grad, but gets none. "
-                "Detach it, or pass it as attn_mask."
-            )
+    captures = callbacks.captures or Captures(callbacks.mask_mod, callbacks.score_mod, device)
+    if captures.error:
+        raise captures.error
 
 
 def problem(
@@ -162,6 +141,7 @@ def problem(
         "dropout": config.dropout_p,
         "mask_mod": callbacks.mask_mod,
         "score_mod": callbacks.score_mod,
+        "score_mod gradient": config.needs_gradient("score_mod"),
     }
     tiles = sum(3 * -(-b.queries // (b.high - b.low + 1)) if b.cut_left else 1 for b in mask.blocks)
     keywords = {
@@ -198,7 +178,7 @@ def fields(
         "the dtype": q.dtype,
         "the device": q.device.type,
         "window_size": (config.left, config.right),
-        "what requires grad (or grad mode)": [name for name in Inputs._fields if config.needs_gradient(name)],
+        "what requires grad (or grad mode)": [name for name in DIFFERENTIABLE if config.needs_gradient(name)],
         "torch.compile": config.compiled,
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "attn_mask": None if mask is None else _mask_shape(mask, queries),

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,10 +28,13 @@ class Unproven(Kernel):
     """An adapter written from its package's source. `"auto"` takes it only once it has passed here."""
 
     def trusted(self, problem: Problem) -> bool:
-        return _passes(self, replace(problem, keywords=(), flops=0, tiles=1, ragged=False))
+        problem = replace(problem, keywords=(), flops=0, tiles=1, ragged=False)
+        passed = vars(self).setdefault("_passed", {})  # Kept with the kernel, so that nothing else holds it.
+        if problem not in passed:
+            passed[problem] = _passes(self, problem)
+        return passed[problem]
 
 
-@cache
 def _passes(kernel: Kernel, problem: Problem) -> bool:
     fault = first_fault(kernel, problem)
     if fault:

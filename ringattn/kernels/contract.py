@@ -10,7 +10,8 @@ from torch import Tensor
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
 
-# What a mask's blocks cannot express. "holes" is padding inside a document.
+# What a mask's blocks cannot express. "holes" is padding inside a document, and "score_mod gradient"
+# is that of the tensors that it captures.
 OPTIONS = (
     "softcap",
     "alibi_slopes",
@@ -20,6 +21,7 @@ OPTIONS = (
     "dropout",
     "mask_mod",
     "score_mod",
+    "score_mod gradient",
 )
 
 

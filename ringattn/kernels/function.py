@@ -35,33 +35,37 @@ def backward_by_autograd(
 
 
 class Function(Kernel):
-    """`function(q, k, v, *, is_causal, scale)` returns `out` or `(out, lse)`. A probe finds out which."""
+    """`function(q, k, v, *, is_causal, scale)` returns `out` or `(out, lse)`. A probe finds out which.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    It is cached, so it refers to the function weakly: `source()` gives the function.
+    """
+
+    def __init__(self, source: Callable[[], Any]) -> None:
+        self.source, function = source, source()
         self.name = getattr(function, "__name__", type(function).__name__)
         self._by_state: dict[tuple[bool, ...], Function] = {}
         self._probed: dict[Any, _Probed] = {}
 
     def current(self) -> Kernel:
         """A module may turn random or trainable between calls, and must then be probed again."""
-        module = getattr(self.function, "__self__", self.function)
+        function = self.source()
+        module = getattr(function, "__self__", function)
         if not isinstance(module, torch.nn.Module):
             return self
         state = *(m.training for m in module.modules()), *(p.requires_grad for p in module.parameters())
-        return self._by_state.setdefault(state, Function(self.function))
+        return self._by_state.setdefault(state, Function(self.source))
 
     def specialize(self, problem: Problem) -> Kernel:
         key = problem.device, problem.dtype, problem.head_size, problem.value_size, problem.backward
         if key not in self._probed:
-            self._probed[key] = _Probed(self.name, self.function, problem)
+            self._probed[key] = _Probed(self.name, self.source, problem)
         return self._probed[key]
 
 
 class _Probed(Kernel):
-    def __init__(self, name: str, function: Callable[..., Any], problem: Problem) -> None:
-        self.name, self.function = name, function
-        self._found = isolated(problem.device, lambda: probe(function, problem))
+    def __init__(self, name: str, source: Callable[[], Any], problem: Problem) -> None:
+        self.name, self.source = name, source
+        self._found = isolated(problem.device, lambda: probe(source(), problem))
         self.no_lse_reason = self._found.no_lse_reason or self.no_lse_reason
         self.supports = Support(devices=(problem.device.type,), lse=self._found.lse, deterministic=True)
 
@@ -74,7 +78,7 @@ class _Probed(Kernel):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float
     ) -> tuple[Tensor, Tensor | None]:
-        result = self.function(q, k, v, is_causal=is_causal, scale=scale)
+        result = self.source()(q, k, v, is_causal=is_causal, scale=scale)
         if isinstance(result, Tensor):
             return result, None
         return result[0], result[1].to(accum_dtype(q.dtype)) if self.supports.lse else None

@@ -1,6 +1,6 @@
 """What changes the scores, beyond the blocks of the mask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,6 +37,8 @@ class Modifiers(NamedTuple):
     mask_mod: Callable[..., Tensor] | None = None
     score_mod: Callable[..., Tensor] | None = None
     first_head: int = 0
+    captured: Sequence[Tensor] = ()  # Leaves that `score_mod` reads, in backward.
+    captured_grads: Sequence[Tensor] = ()
 
     def for_heads(self, heads: Range) -> "Modifiers":
         """From those of the whole call. The executor adds the mask, and sinks never reach a kernel."""

@@ -1,7 +1,9 @@
 """Kernels by name, and the choice of one for a call."""
 
+import itertools
 import math
 import warnings
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -15,6 +17,7 @@ from ringattn._torch.recomputation import Scope
 from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.function import Function
 from ringattn.kernels.probe import OWN_PARAMETERS
+from ringattn.kernels.weak import weak
 
 KernelLike: TypeAlias = str | Kernel | Callable[..., Any]
 
@@ -37,6 +40,8 @@ BUILT_IN = {
 _registered: dict[str, Kernel] = {}
 _adapted: dict[Hashable, Kernel] = {}
 _ADAPTED_CACHED = 256
+_identities: dict[int, int] = {}  # By id, for as long as the kernel lives.
+_numbers = itertools.count()
 _override: Scope[KernelLike] = Scope()
 
 
@@ -69,7 +74,8 @@ def register_kernel(kernel: Kernel) -> None:
     """
     if isinstance(kernel, type) or not _has_methods(kernel):
         raise TypeError(f"register_kernel takes an object with forward and backward; got {kernel!r}.")
-    kernel = _object(kernel)
+    given = kernel
+    kernel = given if isinstance(given, Kernel) else _Wrapped(lambda: given)
     if kernel.name in ("auto", *BUILT_IN):
         raise ValueError(f"The name {kernel.name!r} is ringattn's own. Give the kernel another `name`.")
     _registered[kernel.name] = kernel
@@ -77,7 +83,15 @@ def register_kernel(kernel: Kernel) -> None:
 
 def generation() -> tuple[Hashable, ...]:
     """Changes when a kernel is registered, which may change what `"auto"` takes."""
-    return tuple(map(id, _registered.values()))
+    return tuple(map(identity, _registered.values()))
+
+
+def identity(kernel: object) -> int:
+    """For the keys of caches that do not hold the kernel: unlike its id, no later kernel gets it."""
+    if id(kernel) not in _identities:
+        _identities[id(kernel)] = next(_numbers)
+        weakref.finalize(kernel, _identities.pop, id(kernel), None).atexit = False
+    return _identities[id(kernel)]
 
 
 def configure(name: str, /, **settings: Any) -> Kernel:
@@ -141,7 +155,10 @@ def requested(kernel: KernelLike) -> KernelLike:
         kernel = override
     if isinstance(kernel, str) and kernel not in names():
         return kernel
-    return _object(kernel).current()
+    kernel = _object(kernel)
+    if (current := kernel.current()) is not kernel:
+        vars(kernel)["_current"] = current  # Caches do not hold it, and it may be new.
+    return current
 
 
 def names() -> list[str]:
@@ -175,7 +192,7 @@ def judge(kernel: KernelLike, problem: Problem) -> Verdict:
     check_kernel_argument(kernel)
     kernel = _object(kernel)
     name = kernel.name
-    if problem.backward and _has_parameters(getattr(kernel, "wrapped", kernel)):
+    if problem.backward and not isinstance(kernel, Function) and _has_parameters(source_of(kernel)):
         return Verdict(name, kernel, OWN_PARAMETERS)
     # The declaration comes first, so that no package is imported for a problem it cannot take.
     kernel = kernel.specialize(problem)
@@ -240,16 +257,27 @@ def _object(kernel: KernelLike) -> Kernel:
     if isinstance(kernel, Kernel):
         return kernel
     # Kept, so that a function is probed once. A method is a new object each time that it is looked up.
-    key = kernel if ismethod(kernel) else id(kernel)
+    key = (id(kernel.__self__), id(kernel.__func__)) if ismethod(kernel) else id(kernel)
     if key not in _adapted:
         if len(_adapted) >= _ADAPTED_CACHED:
             _adapted.clear()
-        _adapted[key] = Function(kernel) if is_function(kernel) else _Wrapped(kernel)
+        adapted = _adapted
+        source = weak(kernel, lambda _: adapted.pop(key, None))
+        _adapted[key] = Function(source) if is_function(kernel) else _Wrapped(source)
     return _adapted[key]
 
 
+def source_of(kernel: Kernel) -> Any:
+    """The function or object that the user gave."""
+    return kernel.source() if isinstance(kernel, Function | _Wrapped) else kernel
+
+
+def is_built_in(kernel: Kernel) -> bool:
+    return type(kernel).__module__.startswith("ringattn.kernels.adapters.")
+
+
 def is_function(kernel: Any) -> bool:
-    kernel = kernel.function if isinstance(kernel, Function) else kernel
+    kernel = kernel.source() if isinstance(kernel, Function) else kernel
     return callable(kernel) and not _has_methods(kernel)
 
 
@@ -264,8 +292,13 @@ def _has_methods(kernel: Any) -> bool:
 class _Wrapped(Kernel):
     """An object that has the two methods but is no `Kernel`."""
 
-    def __init__(self, kernel: Any) -> None:
-        self.wrapped = kernel
+    def __init__(self, source: Callable[[], Any]) -> None:
+        self.source, kernel = source, source()
         self.name = getattr(kernel, "name", type(kernel).__name__)
         self.supports = getattr(kernel, "supports", self.supports)
-        self.forward, self.backward = kernel.forward, kernel.backward  # type: ignore[method-assign]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.source().forward(*args, **kwargs)
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.source().backward(*args, **kwargs)

@@ -33,7 +33,7 @@ class Flex(Kernel):
         head_sizes=range(16, 257),
         grouped_heads=True,
         masks="blocks",
-        options=tuple(option for option in OPTIONS if option != "dropout"),
+        options=tuple(option for option in OPTIONS if option not in ("dropout", "score_mod gradient")),
         deterministic=True,
         tflops=100,  # Its kernel is faster, but it compiles for seconds: the last of the fused kernels.
         call_seconds=1e-3,

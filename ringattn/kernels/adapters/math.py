@@ -73,8 +73,7 @@ class Math(Kernel):
             dv[tile.columns] += tile.by_query(tile.drop(p), grad)
             ds = p * (tile.drop(tile.dot(grad, tile.v)) - (grad * out[tile.rows]).sum(3, keepdim=True))
             if modifiers.score_mod is not None:
-                ds = torch.autograd.grad(scores, biased, ds)[0] if scores.requires_grad else ds * 0
-                ds = ds.masked_fill(p == 0, 0)
+                ds = _through_score_mod(scores, biased, ds, modifiers).masked_fill(p == 0, 0)
             if modifiers.mask_grad is not None:
                 modifiers.mask_grad.index_put_(
                     tile.mask_index, ds.to(modifiers.mask_grad.dtype), accumulate=True
@@ -101,6 +100,16 @@ class Math(Kernel):
 
 def _probabilities(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse.masked_fill(lse == -torch.inf, torch.inf).unsqueeze(3)).exp()
+
+
+def _through_score_mod(scores: Tensor, biased: Tensor, ds: Tensor, modifiers: Modifiers) -> Tensor:
+    """The gradient of its input. Those of the tensors that it captures are added to their totals."""
+    if not scores.requires_grad:
+        return ds * 0
+    ds, *grads = torch.autograd.grad(scores, [biased, *modifiers.captured], ds, materialize_grads=True)
+    for total, grad in zip(modifiers.captured_grads, grads, strict=True):
+        total.add_(grad.detach())
+    return ds.detach()
 
 
 class _Tile:

@@ -48,7 +48,7 @@ class Triton(Kernel):
         head_sizes=range(1, 257),
         grouped_heads=True,
         masks="blocks",
-        options=tuple(option for option in OPTIONS if option not in ("mask_mod", "score_mod")),
+        options=tuple(option for option in OPTIONS if "_mod" not in option),
         deterministic=True,
         tflops=470,
         call_seconds=2e-4,
