@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ringattn
 from ringattn._torch import private as torch_private
 from ringattn._torch.recomputation import Scope
+from tests.cases import on_ranks
 from tests.checkpoints import CHECKPOINTS
 
 
@@ -33,6 +34,15 @@ def test_autograd_and_vmap_work_again_inside_an_operator():
             return torch.autograd.grad(torch.vmap(torch.square)(x).sum(), x)[0]
 
     assert slope(torch.arange(3.0)).tolist() == [0, 2, 4]
+
+
+def test_the_version_counts_changes_through_any_view():
+    x = torch.ones(2)
+    before = torch_private.version(x)
+    x[0].detach().zero_()
+    assert torch_private.version(x) == before + 1
+    with torch.inference_mode():
+        assert torch_private.version(torch.ones(2)) == 0
 
 
 def test_views_are_not_tracked_as_inside_an_operator():
@@ -259,3 +269,22 @@ def test_sdpa_priority_follows_sdpa_kernel():
     order = [backends.MATH, backends.FLASH_ATTENTION]
     with torch.nn.attention.sdpa_kernel(order, set_priority=True):
         assert torch_private.sdpa_priority()[:2] == [backend.value for backend in order]
+
+
+def test_a_mode_can_be_kept_from_seeing_an_operator():
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter, torch_private.unseen_by_modes():
+        x @ x
+    assert counter.get_total_flops() == 0
+
+
+@on_ranks(2)
+def test_a_batch_of_sends_and_receives(mesh):
+    group, rank = mesh.get_group(), mesh.get_local_rank()
+    sent = torch.full((3,), float(rank), device=mesh.device_type)
+    received = torch.empty_like(sent)
+    assert torch_private.can_send_and_receive(group, sent.device)
+    torch.distributed.all_reduce(sent.clone(), group=group)  # Connects the ranks.
+    for work in torch_private.send_and_receive(group, [(sent, 1 - rank)], [(received, 1 - rank)]):
+        work.wait()
+    assert received.tolist() == [1 - rank] * 3

@@ -88,6 +88,7 @@ def _run(
     callbacks = Callbacks() if references.callbacks is None else handles.held(references.callbacks)
     with _no_autocast(inputs.query):
         call, group = resolve(inputs, queries, keys, config, callbacks)
+        callbacks = call.with_replay(callbacks)
         if queries is None or group.size == 1:
             return *call.forward(inputs, callbacks, group), _Forward(call, group, callbacks, UNKNOWN, False)
         keys = keys or queries
