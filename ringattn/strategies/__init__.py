@@ -1,1 +1,1 @@
-"""Move tensors and run a plan. Allgather shares the ring's loop, and hybrid is Ulysses around ring."""
+"""A strategy turns a plan into a schedule, and touches no tensor. The cost model chooses among them."""
