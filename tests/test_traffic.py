@@ -63,6 +63,8 @@ def test_dense_zigzag_makes_few_calls_and_sends_only_keys_that_are_seen(mesh, st
     ranks, kernel = mesh.size(), Counting()
     sharder = ringattn.ZigzagSharder(mesh, TOKENS)
     with tuned(**{"ranks_per_step": ranks_per_step} if ranks_per_step else {}):
+        traffic(sharder, is_causal=True, strategy=strategy, kernel=kernel)  # It also probes the kernel.
+        kernel.calls, kernel.pairs = Counter(), 0
         forward, backward = traffic(sharder, is_causal=True, strategy=strategy, kernel=kernel)
     if ranks_per_step == 1:
         assert kernel.calls == {"forward": ranks, "backward": ranks}
