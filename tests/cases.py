@@ -15,6 +15,7 @@ import ringattn
 from ringattn.api import cache as call_cache
 from ringattn.strategies import choice
 from ringattn.testing import reference, run_on_ranks
+from tests.masks.samples import random_mask
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -49,6 +50,7 @@ class Case:
     kernel: object = "auto"
     options: dict = field(default_factory=dict)
     mask: tuple | None = None  # "bool", "bias" or "learned", and which of its four dimensions are whole.
+    block_mask: str | None = None  # Its kind.
     hiding: float | str = -torch.inf  # What an additive mask hides pairs with; "min" is its dtype's lowest.
     changes: str | None = None  # The callback whose closure changes between forward and backward.
     alibi: int = 0  # The number of its dimensions.
@@ -105,16 +107,24 @@ def scattered_ranges(side, ranks, seed):
     return ranges
 
 
-def make_sharder(mesh, side, seed=0, link_speed=None):
+def make_sharder(mesh, side, seed=0, link_speed=None, block_mask=None):
     padding = None if side.padding is None else torch.tensor(side.padding)
     options = {"cu_seqlens": side.cu_seqlens, "padding_mask": padding, "replicated": side.replicated}
     options["link_speed"] = link_speed
     if side.sharder == "scattered":
         ranks = 1 if mesh is None else mesh.size()
         return ringattn.Sharder.from_ranges(mesh, scattered_ranges(side, ranks, seed), **options)
+    if side.sharder == "balanced":
+        options["block_mask"] = block_mask
     if side.sharder == "per_document":
         return ringattn.ZigzagSharder(mesh, side.length, per_document=True, **options)
     return getattr(ringattn, f"{side.sharder.capitalize()}Sharder")(mesh, side.length, **options)
+
+
+def make_block_mask(case, device):
+    """The mask and the pairs that it shows, or two Nones."""
+    shape = case.batch, case.heads[0], case.queries.length, (case.keys or case.queries).length
+    return random_mask(case.block_mask, case.seed, *shape, device) if case.block_mask else (None, None)
 
 
 def make_inputs(case, device):
@@ -198,6 +208,9 @@ def expected(case, device=DEVICE):
         options["dropout_factor"] = dropout_factor(case, device)
     if case.changes:
         options |= changing(case.changes)[0]
+    if case.block_mask:
+        shown, mask_mod = make_block_mask(case, device)[1], options.get("mask_mod", lambda *_: True)
+        options["mask_mod"] = lambda *indices: shown & mask_mod(*indices)
     if case.mask and case.mask[0] != "bool":  # In float64, float16's lowest number would hide nothing.
         mask = inputs["attn_mask"]
         inputs["attn_mask"] = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
@@ -212,7 +225,8 @@ def expected(case, device=DEVICE):
 def actual(mesh, case, device=DEVICE):
     """Whole results on every rank: outputs unsharded, and the ranks' shares of each gradient summed."""
     own_mesh = mesh_for(mesh, case.strategy, case.ring_ranks)
-    sharder = make_sharder(own_mesh, case.queries, case.seed, case.link_speed)
+    block_mask = make_block_mask(case, device)[0]
+    sharder = make_sharder(own_mesh, case.queries, case.seed, case.link_speed, block_mask)
     kv_sharder = case.keys and make_sharder(own_mesh, case.keys, case.seed + 1, case.link_speed)
     order = LAYOUTS[case.layout]
 
@@ -231,6 +245,7 @@ def actual(mesh, case, device=DEVICE):
                 *qkv,
                 sharder,
                 kv_sharder=kv_sharder,
+                block_mask=block_mask,
                 strategy=case.strategy,
                 kernel=case.kernel,
                 layout=case.layout,

@@ -13,6 +13,7 @@ LAYERS = [
     {"strategies"},
     {"runtime"},
     {"kernels", "sharders"},
+    {"masks"},
     {"comm", "tensors"},
     {"plan"},
     {"_torch", "_moved"},

@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from ringattn.masks.reading import pattern_of
 from ringattn.plan.blocks import rectangles_and_triangles, tight
 from ringattn.plan.ranges import expand
 from ringattn.plan.sequence import Mask
@@ -12,6 +13,7 @@ from ringattn.sharders import placements
 from ringattn.sharders.balanced import balanced
 from ringattn.sharders.describe import describe
 from tests.cases import Side, scattered_ranges
+from tests.masks.samples import KINDS, random_mask
 
 RULES = [placements.equipartition, placements.zigzag, placements.zigzag_per_document, balanced, None]
 
@@ -46,12 +48,25 @@ def draw_side(random, ranks, batch, documents):
     return sequence, rule(sequence, ranks), facts
 
 
-def visible_pairs(mask, q_facts, k_facts):
+def draw_pattern(random, batch, queries, keys):
+    """Often none. And the pairs that are computed under it, which are all those of a partial tile."""
+    if random.random() < 0.5:
+        return None, np.ones((1, 1, 1), dtype=bool)
+    kind = random.choice(KINDS) if queries.length == keys.length else "BlockMask"
+    mask, shown = random_mask(kind, random.random(), batch, 1, queries.length, keys.length)
+    if kind == "BlockMask":
+        tiles = mask.to_dense().bool().expand(batch, 1, -1, -1)
+        shown = tiles.repeat_interleave(mask.BLOCK_SIZE[0], 2).repeat_interleave(mask.BLOCK_SIZE[1], 3)
+    return pattern_of(mask), shown[:, 0, : queries.length, : keys.length].numpy()
+
+
+def visible_pairs(mask, q_facts, k_facts, shown):
     q_document, i, q_size, q_real = q_facts[:, : mask.samples, :, None]
     k_document, j, k_size, k_real = k_facts[:, : mask.samples, None, :]
     i = i + (k_size - q_size) * mask.bottom_right
     left, right = (side if side >= 0 else np.inf for side in mask.window)
     by_row = (q_document == k_document) & (q_real * k_real > 0) & (i - left <= j) & (j <= i + right)
+    by_row &= shown[: mask.samples]
     return np.einsum("ab,aij->aibj", np.eye(mask.samples, dtype=int), by_row).reshape(by_row[..., 0].size, -1)
 
 
@@ -73,9 +88,10 @@ def test_blocks_cover_each_visible_pair_once_with_the_keys_that_were_sent(random
     queries, q_placement, q_facts = side = draw_side(random, *shape)
     keys, k_placement, k_facts = draw_side(random, *shape) if random.random() < 0.3 else side
     window = tuple(random.choice([-1, -1, 0, random.randint(0, 40)]) for _ in "lr")
-    mask = Mask(queries, keys, window, random.random() < 0.5)
+    pattern, shown = draw_pattern(random, shape[1], queries, keys)
+    mask = Mask(queries, keys, window, random.random() < 0.5, pattern)
     plan, ranks_per_step = Plan(mask, q_placement, k_placement), random.choice([1, 2, ranks])
-    visible = visible_pairs(mask, q_facts, k_facts)
+    visible = visible_pairs(mask, q_facts, k_facts, shown)
 
     own_keys = [held(keys, ranges, mask.samples) for ranges in k_placement]
     stages = [plan.remote_steps(rank, ranks_per_step) for rank in range(ranks)]

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.cases import LAYOUTS, ON_GPU, STRATEGIES, TOLERANCE, Case, Side, check, checkerboard, ripple
+from tests.masks.samples import KINDS
 
 SHARDERS = ("equipartition", "zigzag", "per_document", "balanced", "scattered")
 # A GPU compiles for each head size, and has larger tiles to cross.
@@ -76,6 +77,7 @@ def draw_case(random):
         layout=layout,
         options=options,
         mask=mask if modified and sometimes(0.5) else None,
+        block_mask=random.choice(["BlockMask"] if cross else KINDS) if sometimes(0.4) else None,
         hiding=random.choice([-torch.inf, "min", -1e9]),
         changes=random.choice([None, *(name for name in choices if name in options)]),
         alibi=random.randint(1, 2) if modified and sometimes(0.3) else 0,

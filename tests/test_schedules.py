@@ -12,7 +12,7 @@ from ringattn.strategies.job import Heads, Job, Links, Tuning
 from ringattn.strategies.passes import schedules
 from tests.cases import STRATEGIES
 from tests.schedule_checker import Deadlock, Hazard, UnmatchedTransfer, check
-from tests.test_plan import draw_side, draws
+from tests.test_plan import draw_pattern, draw_side, draws
 
 SLOW, FAST = 25e9, 300e9
 
@@ -25,7 +25,8 @@ def draw_jobs(random, strategy):
     queries, q_placement, _ = side = draw_side(random, ranks, batch, documents)
     keys, k_placement, _ = draw_side(random, ranks, batch, documents) if random.random() < 0.3 else side
     window = tuple(random.choice([-1, -1, 0, random.randint(0, 40)]) for _ in "lr")
-    plan = Plan(Mask(queries, keys, window, random.random() < 0.5), q_placement, k_placement)
+    pattern, _ = draw_pattern(random, batch, queries, keys)
+    plan = Plan(Mask(queries, keys, window, random.random() < 0.5, pattern), q_placement, k_placement)
     key_heads = random.randint(1, 8)
     heads = Heads(
         batch // plan.mask.samples, key_heads * random.randint(1, 4), key_heads, 8, 4, torch.bfloat16

@@ -10,8 +10,9 @@ from torch import Tensor
 from ringattn.api.callbacks import Captures, Replay
 from ringattn.kernels.contract import FLOATS
 from ringattn.kernels.registry import KernelLike
+from ringattn.plan.limits import integer
+from ringattn.plan.pattern import Pattern
 from ringattn.sharders import Sharder
-from ringattn.sharders.describe import integer
 from ringattn.sharders.dtensor import is_dtensor
 from ringattn.strategies.choice import STRATEGIES
 
@@ -71,6 +72,8 @@ class Callbacks(NamedTuple):
     score_mod: Callable[..., Tensor] | None = None
     captures: Captures | None = None
     replay: Replay | None = None
+    pattern: Pattern | None = None  # Of `block_mask`.
+    full_blocks_are_plain: bool = False  # Whether `mask_mod` is the block mask's, and hides nothing in those.
 
 
 def token_dim(layout: str) -> int:

@@ -14,6 +14,8 @@ from ringattn.api.callbacks import Captures
 from ringattn.api.dtensor import Distributed
 from ringattn.api.operator import CompiledAttention, EagerAttention, References, refuse, without_data
 from ringattn.kernels.registry import KernelLike, check_kernel_argument, check_trainable
+from ringattn.masks import Mask
+from ringattn.masks.reading import mask_mod_of, pattern_of
 from ringattn.sharders import Sharder
 from ringattn.sharders.describe import flag
 from ringattn.sharders.dtensor import is_dtensor
@@ -24,6 +26,7 @@ class Options(TypedDict, total=False):
     scale: float | None
     dropout_p: float
     attn_mask: Tensor | None
+    block_mask: Any
     window_size: tuple[int, int] | None
     softcap: float | None
     alibi_slopes: Tensor | None
@@ -71,6 +74,7 @@ def attention(  # type: ignore[misc]
     scale: float | None = None,
     dropout_p: float = 0.0,
     attn_mask: Tensor | None = None,
+    block_mask: Any = None,
     window_size: tuple[int, int] | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
@@ -109,6 +113,8 @@ def attention(  # type: ignore[misc]
         dropout_p: Applied after the softmax, and rescaled.
         attn_mask: Boolean (true is visible) or additive, broadcastable to
             `[batch, heads, local queries, all keys in original order]`. It may require grad.
+        block_mask: FlexAttention's `BlockMask` or one from `ringattn.masks`, for the whole sequence in
+            original order. It narrows every other option. What it hides is neither computed nor sent.
         window_size: `(left, right)`: only i - left <= j <= i + right is visible; -1 is unbounded.
         softcap: A cap on the scores, above 0.
         alibi_slopes: `[heads]` or `[batch, heads]`.
@@ -149,6 +155,7 @@ def attention(  # type: ignore[misc]
             scale=scale,
             dropout_p=dropout_p,
             attn_mask=attn_mask,
+            block_mask=block_mask,
             window_size=window_size,
             softcap=softcap,
             alibi_slopes=alibi_slopes,
@@ -163,9 +170,9 @@ def attention(  # type: ignore[misc]
             return_lse=return_lse,
         )
     except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
-        sharders = [s._handle if isinstance(s, Sharder) else None for s in (sharder, kv_sharder)]
+        sharders = _handles(sharder, kv_sharder)
         if not (torch.compiler.is_compiling() and isinstance(query, Tensor) and not is_dtensor(query)):
-            refuse(query, sharders[0], sharders[1], error)
+            refuse(query, *sharders, error)
         # Raised when the graph runs: raised now, it would leave this rank alone uncompiled.
         out = torch.ops.ringattn.refuse(
             query.detach(), *sharders, isinstance(error, TypeError), error.args[0]
@@ -184,6 +191,7 @@ class Prepared(NamedTuple):
     inputs: Inputs
     config: Config
     callbacks: Callbacks | None
+    block_mask: Any
     distributed: Distributed | None
 
 
@@ -233,35 +241,48 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         gradients,
         torch.compiler.is_compiling(),
     )
-    return Prepared(
-        Inputs(inputs[0], inputs[1], inputs[2], mask, sinks, alibi, None), config, callbacks, distributed
-    )
+    tensors = Inputs(inputs[0], inputs[1], inputs[2], mask, sinks, alibi, None)
+    return Prepared(tensors, config, callbacks, given["block_mask"], distributed)
 
 
-def with_captures(prepared: Prepared) -> Prepared:
-    """Apart from `prepare`, because it runs the callbacks, which `torch.compile` must not trace."""
-    inputs, config, callbacks, distributed = prepared
+def with_callbacks(prepared: Prepared) -> Prepared:
+    """Apart from `prepare`, as `torch.compile` must not trace it: it reads tables and runs the callbacks."""
+    if prepared.block_mask is not None:
+        prepared = prepared._replace(callbacks=_with_block_mask(prepared))
+    inputs, config, callbacks = prepared[:3]
     if callbacks is None or (callbacks.mask_mod is None and callbacks.score_mod is None):
         return prepared
     captures = Captures(callbacks.mask_mod, callbacks.score_mod, inputs.query.device)
     if captures.tensors:
         inputs = inputs._replace(query=captures.attached(inputs.query))
         config = config._replace(gradients=config.gradients | 1 << DIFFERENTIABLE.index("score_mod"))
-    return Prepared(inputs, config, callbacks._replace(captures=captures), distributed)
+    return prepared._replace(inputs=inputs, config=config, callbacks=callbacks._replace(captures=captures))
+
+
+def _with_block_mask(prepared: Prepared) -> Callbacks:
+    inputs, config, callbacks, block_mask, distributed = prepared
+    callbacks = (callbacks or Callbacks())._replace(pattern=pattern_of(block_mask))
+    heads = (distributed or inputs.query).shape[config.layout.index("h")]
+    own, given = mask_mod_of(block_mask, heads, inputs.query.device), callbacks.mask_mod
+    if own is None:
+        return callbacks
+    if given is None:
+        return callbacks._replace(mask_mod=own, full_blocks_are_plain=True)
+    return callbacks._replace(mask_mod=lambda b, h, i, j: own(b, h, i, j) & given(b, h, i, j))
 
 
 def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None) -> tuple[Tensor, Tensor]:
-    if prepared.callbacks is not None:
-        prepared = with_captures(prepared)
-    (q, k, v, mask, sinks, alibi, _), config, callbacks, _ = prepared
-    if not config.compiled and (transform := active_transform(prepared.inputs)):
-        error = TypeError(f"ringattn.attention does not support {transform}. Use ordinary autograd.")
-        refuse(
-            q,
-            None if sharder is None else sharder._handle,
-            None if kv_sharder is None else kv_sharder._handle,
-            error,
-        )
+    if prepared.config.compiled:
+        held = None if prepared.block_mask is None else prepared.block_mask._handle
+    else:
+        try:
+            if transform := active_transform(prepared.inputs):
+                raise TypeError(f"ringattn.attention does not support {transform}. Use ordinary autograd.")
+            prepared = with_callbacks(prepared)
+        except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
+            refuse(prepared.inputs.query, *_handles(sharder, kv_sharder), error)
+        held = None if prepared.callbacks is None else handles.hold(prepared.callbacks)
+    (q, k, v, mask, sinks, alibi, _), config = prepared.inputs, prepared.config
     seed = torch.randint(1 << 32, (2,), device=q.device) if config.dropout_p else None
     kv_sharder = None if kv_sharder is sharder else kv_sharder
     references = References(
@@ -269,15 +290,21 @@ def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None
         None if kv_sharder is None else kv_sharder._number,
         None if sharder is None else sharder._anchor,
         None if kv_sharder is None else kv_sharder._anchor,
-        None if callbacks is None else handles.hold(callbacks),
+        held,
     )
     if not config.compiled and (q.is_meta or is_fake(q)):
         return without_data(references, config, q, k, v, mask, sinks, alibi, seed)
     if not config.compiled:
         return EagerAttention.apply(references, config, q, k, v, mask, sinks, alibi, seed)
     capturable = all(_is_capturable(s, q.device) for s in (sharder, kv_sharder) if s is not None)
+    capturable = capturable and held is None  # A CUDA graph would replay one block mask for all.
     k, v = k.view_as(k), v.view_as(v)  # Dynamo refuses one tensor passed twice.
     return CompiledAttention.apply(capturable, references, config, q, k, v, mask, sinks, alibi, seed)
+
+
+def _handles(sharder: object, kv_sharder: object) -> tuple[Tensor | None, Tensor | None]:
+    queries, keys = [s._handle if isinstance(s, Sharder) else None for s in (sharder, kv_sharder)]
+    return queries, keys
 
 
 def _is_capturable(sharder: Sharder, device: torch.device) -> bool:
@@ -293,8 +320,11 @@ def _run_eagerly(prepared: Prepared, *sharders: Sharder | None) -> tuple[Tensor,
 def _breaks_graph(prepared: Prepared, *sharders: Sharder | None) -> bool:
     if may_transform():  # Traced, it would give wrong derivatives rather than be refused.
         return True
-    holds_callables = prepared.callbacks is not None
-    return holds_callables or any(sharder is not None and sharder._breaks_graph for sharder in sharders)
+    if prepared.callbacks is not None or not (
+        prepared.block_mask is None or isinstance(prepared.block_mask, Mask)
+    ):
+        return True
+    return any(sharder is not None and sharder._breaks_graph for sharder in sharders)
 
 
 def _autocast(tensor: Tensor) -> Tensor:

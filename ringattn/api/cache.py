@@ -74,7 +74,9 @@ def _signature(
 ) -> str:
     """It reads no tensor, and nothing that is not in the cache's key: ranks may have cached other calls."""
     bare = inputs._replace(sinks=None, alibi_slopes=None).in_bhsd(config.layout)
-    fields = shapes.fields(bare, queries, queries, config, Callbacks(callbacks.kernel))
+    fields = shapes.fields(
+        bare, queries, queries, config, Callbacks(callbacks.kernel, pattern=callbacks.pattern)
+    )
     del fields["torch.compile"]  # A rank may fall back to eager mode.
     for name, tensor in (("sinks", inputs.sinks), ("alibi_slopes", inputs.alibi_slopes)):
         fields[name] = str(None if tensor is None else list(tensor.shape))
@@ -107,6 +109,8 @@ def _cached(
         kernel if isinstance(kernel, str) else (registry.identity(kernel), getattr(kernel, "training", None)),
         mask_mod is None,
         score_mod is None,
+        callbacks.pattern,
+        callbacks.full_blocks_are_plain,
         torch.are_deterministic_algorithms_enabled(),
         registry.generation(),
     )

@@ -4,6 +4,7 @@ import logging
 import math
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +21,7 @@ from ringattn.comm import Group
 from ringattn.kernels import registry
 from ringattn.kernels.contract import Kernel
 from ringattn.kernels.modifiers import Modifiers
+from ringattn.kernels.registry import KernelLike
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
 from ringattn.runtime.compute import Compute
@@ -48,10 +50,13 @@ class Call:
     ) -> None:
         inputs = inputs.in_bhsd(config.layout)
         shapes.check_shapes(inputs, queries, keys, config)
+        if callbacks.pattern:
+            shapes.check_pattern(callbacks.pattern, len(inputs.query), queries, keys)
         choice.check_mesh(config.strategy, queries.group)
         q, k, v = inputs.query, inputs.key, inputs.value
         self.config, self.batch, self.dtype, self.device = config, len(q), q.dtype, q.device
-        mask = Mask(queries.sequence, keys.sequence, config.window, config.align == "bottom_right")
+        bottom_right = config.align == "bottom_right"
+        mask = Mask(queries.sequence, keys.sequence, config.window, bottom_right, callbacks.pattern)
         heads = Heads(len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype)
         self._flattens = mask.samples > 1
         bias, learns_mask = inputs.attn_mask, config.needs_gradient("attn_mask")
@@ -80,14 +85,18 @@ class Call:
         attentions = self._choose_strategy(has_lse=True)
         self.problem = shapes.problem(inputs, queries, keys, config, callbacks, self.job, len(attentions))
         requested = callbacks.kernel or "auto"
+        is_users = isinstance(requested, Kernel) and not registry.is_built_in(requested)
+        self.partial_kernel: Kernel | None = None
+        if callbacks.full_blocks_are_plain and not is_users:
+            self._choose_partial_kernel(requested)
         self.kernel = kernel = registry.choose(requested, self.problem)
         self._users_kernel = None
-        if isinstance(requested, Kernel) and not registry.is_built_in(requested):
+        if is_users and isinstance(requested, Kernel):
             self._users_kernel = weakref.ref(requested)
             if kernel is not requested:  # It lives as long as both this call and the kernel that made it.
                 vars(requested).setdefault("_specialized", weakref.WeakKeyDictionary())[self] = kernel
             self.kernel = weakref.proxy(kernel)
-        self._compute = Compute(self.kernel, q.device)
+        self._compute = Compute(self.kernel, q.device, self.partial_kernel)
         if not kernel.supports.lse:
             attentions = self._choose_strategy(has_lse=False)
         if kernel.supports.masks == "causal" and not registry.is_built_in(kernel):
@@ -222,6 +231,14 @@ class Call:
         self.forward_schedule = next(self._schedules)
         return [op for op in self.forward_schedule.operations if isinstance(op, Attend)]
 
+    def _choose_partial_kernel(self, requested: KernelLike) -> None:
+        """Only a block mask's partial blocks need its `mask_mod`. The full ones may get a faster kernel."""
+        problem = self.problem
+        self.problem = replace(problem, options=tuple(name for name in problem.options if name != "mask_mod"))
+        if self.job.plan.mask.partial_blocks:
+            takes_it = isinstance(requested, Kernel) and "mask_mod" in requested.supports.options
+            self.partial_kernel = registry.choose(requested if takes_it else "auto", problem)
+
     def _buffers(self, inputs: Inputs) -> dict[str, Any]:
         """The inputs as a schedule names them."""
         layout, (padded_queries, padded_keys) = self.config.layout, self._padded
@@ -269,7 +286,8 @@ class Call:
             need = f"strategy {strategy!r} merges by one"
             hint = "Use strategy='ulysses' on a 1-D mesh, or another kernel."
         elif not are_disjoint([launch.queries for launch in self._compute.launches(local)]):
-            need = "this window or alignment takes several calls a query, merged by one"
+            cause = "this block mask" if mask.pattern else "this window or alignment"
+            need = f"{cause} takes several calls a query, merged by one"
             hint = "Use another kernel."
         else:
             return

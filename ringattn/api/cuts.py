@@ -19,7 +19,7 @@ def check_cuts(kernel: Kernel, problem: Problem, job: Job, choice: Choice) -> No
     plan = job.plan.pooled(ulysses_ranks) if ulysses_ranks > 1 else job.plan
     in_chunks = choice.tuning.head_chunks > 1 and job.heads.key_heads > 1 and bool(plan.distances)
     cut = ["heads"] * (job.heads.heads > 1 and (ulysses_ranks > 1 or in_chunks))
-    is_tiled = any(
+    is_tiled = plan.mask.pattern is not None or any(
         [shape for shape, *_ in rectangles_and_triangles(block)] not in (["full"], ["lower"])
         for block in plan.mask.blocks
     )
@@ -34,7 +34,8 @@ def check_cuts(kernel: Kernel, problem: Problem, job: Job, choice: Choice) -> No
             reason = f"which heads it is given, and strategy {choice.strategy!r} gives it only some at a time"
             hint = "Use alibi_slopes, or score_mod, which is told each head's number, with a built-in kernel."
         else:
-            cause = "this window or alignment" if is_tiled else f"strategy {choice.strategy!r}"
+            mask = "this block mask" if plan.mask.pattern else "this window or alignment"
+            cause = mask if is_tiled else f"strategy {choice.strategy!r}"
             reason = f"the positions or number of its {what}, and {cause} gives it parts of a document"
             hint = (
                 "Apply RoPE before the call, and use window_size, alibi_slopes or score_mod for the rest"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringattn.api.arguments import Callbacks
-from ringattn.api.attention import attention, prepare, with_captures
+from ringattn.api.attention import attention, prepare, with_callbacks
 from ringattn.api.cache import resolve
 from ringattn.kernels import registry
 from ringattn.kernels.contract import OPTIONS, Problem, usable_device
@@ -107,7 +107,7 @@ def explain(
     """
     bound = inspect.signature(attention).bind(query, key, value, sharder, **options)
     bound.apply_defaults()
-    inputs, config, callbacks, _ = with_captures(prepare(*bound.args, **bound.kwargs))
+    inputs, config, callbacks = with_callbacks(prepare(*bound.args, **bound.kwargs))[:3]
     queries, keys = (None if s is None else s._sharding for s in (sharder, options.get("kv_sharder")))
     call, _ = resolve(inputs, queries, keys, config, callbacks or Callbacks(), compare=False)
     plan, heads, links = call.job.plan, call.job.heads, call.job.links
@@ -120,6 +120,8 @@ def explain(
         lines.append(f"  {strategy}: predicted {price.seconds * 1e3:.2f} ms, {sent:.1f} MiB sent, {cut}")
     lines.append(f"kernel: {call.kernel.name}")
     lines += [f"  {fit.name}: {fit.reason or 'fits'}" for fit in _fits(call.problem)]
+    if call.partial_kernel:
+        lines.append(f"kernel for partial blocks: {call.partial_kernel.name}")
     if schedule:
         for name, own in (("forward", call.forward_schedule), ("backward", call.backward_schedule)):
             lines += [f"{name} schedule:", indent(str(own), "  ")]

@@ -1,11 +1,12 @@
 """What `FlopCounterMode` counts for a call: the pairs that this rank's queries see.
 
 A pair costs what torch counts for `scaled_dot_product_attention`. Pairs that only `attn_mask`,
-`mask_mod` or padding inside a document hides are counted, since they are computed.
+a `mask_mod` or padding inside a document hides are counted, since they are computed.
 """
 
 from ringattn.api.arguments import Config, Inputs
 from ringattn.api.cache import alone
+from ringattn.plan.pattern import Pattern
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
 from ringattn.sharders.sharding import Sharding
@@ -17,14 +18,19 @@ def of_job(job: Job, backward: bool) -> int:
 
 
 def of_arguments(
-    inputs: Inputs, queries: Sharding | None, keys: Sharding | None, config: Config, backward: bool
+    inputs: Inputs,
+    queries: Sharding | None,
+    keys: Sharding | None,
+    config: Config,
+    pattern: Pattern | None,
+    backward: bool,
 ) -> int:
     """It makes no `Call`, since fake and meta tensors have no kernel."""
     if queries is None:
         queries, keys = alone("query", inputs.query, config.layout), alone("key", inputs.key, config.layout)
     keys = keys or queries
     q, k, v = inputs.in_bhsd(config.layout)[:3]
-    mask = Mask(queries.sequence, keys.sequence, config.window, config.align == "bottom_right")
+    mask = Mask(queries.sequence, keys.sequence, config.window, config.align == "bottom_right", pattern)
     heads = Heads(len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype)
     return _count(Plan(mask, queries.placement, keys.placement), heads, queries.group.rank, backward)
 

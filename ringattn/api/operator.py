@@ -49,6 +49,11 @@ class References(NamedTuple):
             None if number is None else handles.held(number) for number in (self.sharder, self.kv_sharder)
         ]
 
+    def held_callbacks(self) -> Callbacks:
+        """In a compiled graph there are none, and the handle is a block mask's own."""
+        held = None if self.callbacks is None else handles.held(self.callbacks)
+        return held if isinstance(held, Callbacks) else Callbacks(pattern=held)
+
 
 class _Forward(NamedTuple):
     """What backward must know of its forward."""
@@ -85,7 +90,7 @@ def _run(
     inputs: Inputs, references: References, config: Config
 ) -> tuple[Tensor, Tensor, list[Tensor], _Forward]:
     queries, keys = references.shardings()
-    callbacks = Callbacks() if references.callbacks is None else handles.held(references.callbacks)
+    callbacks = references.held_callbacks()
     with _no_autocast(inputs.query):
         call, group = resolve(inputs, queries, keys, config, callbacks)
         callbacks = call.with_replay(callbacks)
@@ -169,7 +174,7 @@ def _backward(
     forward, context = handles.anchored(anchor), _in_operator(config)
     if forward is None:  # The forward was a CUDA graph's replay, or the graph itself copied its anchor.
         queries, keys = references.shardings()
-        callbacks = Callbacks() if references.callbacks is None else handles.held(references.callbacks)
+        callbacks = references.held_callbacks()
         call, group = context.run(resolve, inputs, queries, keys, config, callbacks, compare=False)
         forward = _Forward(call, group, callbacks, UNKNOWN, _always_checks(queries, keys))
         if call.saved_names:
@@ -270,7 +275,7 @@ def _flops(arguments: Sequence[Any], backward: bool) -> int:
     if config.compiled and is_fake(inputs.query):  # The compiler asks, and its graph serves any sharder.
         return 0
     queries, keys = references.shardings()
-    return flops.of_arguments(inputs, queries, keys, config, backward)
+    return flops.of_arguments(inputs, queries, keys, config, references.held_callbacks().pattern, backward)
 
 
 def _eager_backward_flops(anchor: Tensor, *_: Any, **__: Any) -> int:
@@ -350,9 +355,12 @@ class EagerAttention(torch.autograd.Function):
 def without_data(references: References, config: Config, *tensors: Any) -> tuple[Tensor, Tensor]:
     """The call on fake or meta tensors. It gives shapes only, and does not communicate."""
     callbacks = None if references.callbacks is None else handles.fake(references.callbacks)
-    references = references._replace(sharder_anchor=None, kv_sharder_anchor=None, callbacks=callbacks)
+    faked = references._replace(sharder_anchor=None, kv_sharder_anchor=None, callbacks=callbacks)
     add_flop_formulas(_FLOP_FORMULAS)
-    return CompiledAttention.apply(False, references, config, *tensors)
+    out, lse = CompiledAttention.apply(False, faked, config, *tensors)
+    if out.grad_fn is not None:
+        out.grad_fn.handle = references.callbacks  # Its fake copy does not keep what it stands for alive.
+    return out, lse
 
 
 class CompiledAttention(torch.autograd.Function):
@@ -370,17 +378,16 @@ class CompiledAttention(torch.autograd.Function):
             (references.sharder, references.kv_sharder),
             config,
         )
-        ctx.save_for_backward(
-            out, lse, anchor, *tensors, references.sharder_anchor, references.kv_sharder_anchor
-        )
+        held = references.sharder_anchor, references.kv_sharder_anchor, references.callbacks
+        ctx.save_for_backward(out, lse, anchor, *tensors, *held)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, anchor, *tensors, sharder_anchor, kv_sharder_anchor = ctx.saved_tensors
+        out, lse, anchor, *tensors, sharder_anchor, kv_sharder_anchor, callbacks = ctx.saved_tensors
         operators, config = torch.ops.ringattn.attention_backward, ctx.config
         operator = operators.default if ctx.capturable else operators.uncaptured
-        references = *ctx.sharders, sharder_anchor, kv_sharder_anchor, None
+        references = *ctx.sharders, sharder_anchor, kv_sharder_anchor, callbacks
         dq, dk, dv, *learned = operator(out, lse, anchor, grad_out, grad_lse, *tensors, *references, *config)
         mask_grad = learned[0] if config.needs_gradient("attn_mask") else None
         sinks_grad = learned[-1] if config.needs_gradient("sinks") else None

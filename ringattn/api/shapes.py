@@ -8,6 +8,7 @@ from torch import Tensor
 from ringattn.api.arguments import DIFFERENTIABLE, Callbacks, Config, Inputs
 from ringattn.api.callbacks import Captures
 from ringattn.kernels.contract import FLOATS, Problem
+from ringattn.plan.pattern import Pattern
 from ringattn.sharders.sharding import Sharding, digest
 from ringattn.strategies.job import Job
 
@@ -115,6 +116,17 @@ def _check_options(inputs: Inputs, keys: int, config: Config) -> None:
         )
 
 
+def check_pattern(pattern: Pattern, batch: int, queries: Sharding, keys: Sharding) -> None:
+    lengths = queries.sequence.length, keys.sequence.length
+    if (pattern.queries, pattern.keys) != lengths:
+        raise ValueError(
+            f"block_mask has {pattern.queries} queries and {pattern.keys} keys; expected the whole "
+            f"sequence's {lengths[0]} and {lengths[1]}. It is not sharded."
+        )
+    if pattern.batch not in (None, batch):
+        raise ValueError(f"block_mask was made for a batch of {pattern.batch}; expected 1 or {batch}.")
+
+
 def check_callbacks(callbacks: Callbacks, device: torch.device) -> None:
     captures = callbacks.captures or Captures(callbacks.mask_mod, callbacks.score_mod, device)
     if captures.error:
@@ -182,6 +194,7 @@ def fields(
         "torch.compile": config.compiled,
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "attn_mask": None if mask is None else _mask_shape(mask, queries),
+        "block_mask": callbacks.pattern,
         "kv_sharder": "none" if keys is queries else "given",
     }
     for name in ("is_causal", "scale", "dropout_p", "softcap", "align", "strategy", "layout", "return_lse"):

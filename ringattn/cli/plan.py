@@ -2,18 +2,23 @@
 
 import argparse
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
+from ringattn import masks
 from ringattn.cli import common
+from ringattn.masks.reading import pattern_of
 from ringattn.plan.heads import ulysses_chunks
 from ringattn.plan.limits import check_ranks
+from ringattn.plan.pattern import Pattern
 from ringattn.plan.ranges import length
 from ringattn.plan.sequence import Mask
-from ringattn.plan.steps import Plan
+from ringattn.plan.steps import Placement, Plan
 from ringattn.sharders import placements
 from ringattn.sharders.balanced import balanced
 from ringattn.sharders.describe import describe
+from ringattn.sharders.halving import Halving
 from ringattn.sharders.sharding import BETWEEN_NODES, WITHIN_NODE
 from ringattn.strategies import choice
 from ringattn.strategies.job import Heads, Links
@@ -32,6 +37,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--causal", action="store_true")
     parser.add_argument(
         "--window", nargs=2, type=int, default=(-1, -1), metavar=("LEFT", "RIGHT"), help="-1 is unbounded"
+    )
+    block_mask = parser.add_mutually_exclusive_group().add_argument
+    block_mask(
+        "--parents", nargs="+", type=int, help="the lengths are a prefix tree's segments; -1 is a root"
+    )
+    block_mask(
+        "--bidirectional",
+        nargs=2,
+        type=int,
+        action="append",
+        metavar=("START", "STOP"),
+        help="causal, but for this span; may be repeated",
+    )
+    block_mask(
+        "--slice",
+        nargs=5,
+        action="append",
+        metavar=("Q_START", "Q_STOP", "K_START", "K_STOP", "full|causal"),
+        help="only such rectangles are visible; may be repeated",
     )
     for flag, default in (("--batch", 1), ("--heads", 32), ("--key-heads", 8)):
         parser.add_argument(flag, type=common.positive, default=default, help="default: %(default)s")
@@ -65,21 +89,24 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(f"{flag} is {speed}; expected GB/s above 0.")
     if a.ulysses_ranks and a.ranks % a.ulysses_ranks:
         raise ValueError(f"--ulysses-ranks is {a.ulysses_ranks}, which does not divide --ranks {a.ranks}.")
-    sequence = describe(sum(a.lengths), [0, *accumulate(a.lengths)], None, (0, 0)).sequence
-    mask = Mask(sequence, sequence, (a.window[0], 0 if a.causal else a.window[1]))
+    documents = [sum(a.lengths)] if a.parents else a.lengths
+    sequence = describe(sum(documents), [0, *accumulate(documents)], None, (0, 0)).sequence
+    mask = Mask(sequence, sequence, (a.window[0], 0 if a.causal else a.window[1]), pattern=_pattern(a))
+    if not mask.blocks:
+        raise ValueError("The mask shows no pair of tokens, so there is nothing to plan.")
     heads = Heads(a.batch, a.heads, a.key_heads, a.head_size, a.head_size, common.dtype(a))
     plans = {}
     if "zigzag_per_document" in a.sharders:  # Refused before the others are planned.
         placements.document_segments(sequence, a.ranks)
     for name in a.sharders:
-        placement = _SHARDERS[name](sequence, a.ranks)
+        placement = _place(name, mask, a.ranks)
         plans[name] = Plan(mask, placement, placement)
     if a.picture:
         from ringattn.cli.picture import draw
 
         draw(plans, a.picture)
 
-    print(f"{sequence.length} tokens in {len(a.lengths)} document(s) on {a.ranks} rank(s).")
+    print(f"{sequence.length} tokens in {len(documents)} document(s) on {a.ranks} rank(s).")
     print("Work is visible pairs over the ranks' mean. MiB are sent, in forward and backward together.")
     for name, plan in plans.items():
         print(f"\n{name}\n{_ranks(plan, heads)}")
@@ -91,6 +118,23 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"\nPredicted for hybrid on a mesh of shape {shape}, its ring at {a.ring_link_speed:g} GB/s.")
         print(_hybrid(mask, a.sharders, heads, links))
     return 0
+
+
+def _pattern(a: argparse.Namespace) -> Pattern | None:
+    if a.parents:
+        return pattern_of(masks.prefix_tree(a.lengths, a.parents))
+    if a.bidirectional:
+        return pattern_of(masks.causal(sum(a.lengths), a.bidirectional))
+    if a.slice:
+        slices: Any = [(*map(int, edges), kind) for *edges, kind in a.slice]
+        return pattern_of(masks.from_slices(sum(a.lengths), slices))
+    return None
+
+
+def _place(sharder: str, mask: Mask, ranks: int) -> Placement:
+    if sharder == "balanced" and mask.pattern:
+        return Halving(mask.pattern)(mask.queries, ranks)
+    return _SHARDERS[sharder](mask.queries, ranks)
 
 
 def _ranks(plan: Plan, heads: Heads) -> str:
@@ -131,7 +175,7 @@ def _hybrid(mask: Mask, sharders: list[str], heads: Heads, links: Links) -> str:
     rows = [["sharder", "ms", "ring: most work", "MiB sent by rank 0"]]
     ring_ranks, ulysses_ranks = links.shape
     for name in sharders:
-        placement = placements.split_ring_shards(_SHARDERS[name](mask.queries, ring_ranks), ulysses_ranks)
+        placement = placements.split_ring_shards(_place(name, mask, ring_ranks), ulysses_ranks)
         plan = Plan(mask, placement, placement)
         price = choice.estimate("hybrid", plan, heads, links).price
         work = max(_shares(np.array(plan.pooled(ulysses_ranks).pairs, dtype=float)), key=float)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 UNBOUNDED = 1 << 62
 
 
@@ -61,6 +63,16 @@ class Block(NamedTuple):
             self.high,
         )
 
+    def intersect(self, other: "Block") -> "Block | None":
+        return tight(
+            max(self.q_start, other.q_start),
+            min(self.q_stop, other.q_stop),
+            max(self.k_start, other.k_start),
+            min(self.k_stop, other.k_stop),
+            max(self.low, other.low),
+            min(self.high, other.high),
+        )
+
     def shift(self, q_by: int, k_by: int) -> "Block":
         q_start, q_stop, k_start, k_stop, low, high = self
         by = k_by - q_by
@@ -78,6 +90,19 @@ def tight(
     return Block(
         q_start, q_stop, k_start, k_stop, max(low, k_start - q_stop + 1), min(high, k_stop - 1 - q_start)
     )
+
+
+def first_overlap(blocks: list[Block]) -> tuple[int, int] | None:
+    """The numbers of two blocks that share a pair, if any do."""
+    table = np.array(blocks, dtype=np.int64).reshape(-1, 6)
+    order = table[:, 0].argsort()
+    q_start, q_stop, k_start, k_stop = table[order, :4].T
+    for i, last in enumerate(q_start.searchsorted(q_stop).tolist()):
+        later = slice(i + 1, last)  # Those that start among this one's queries.
+        for j in order[later][(k_start[later] < k_stop[i]) & (k_start[i] < k_stop[later])].tolist():
+            if blocks[order[i]].intersect(blocks[j]):
+                return int(order[i]), j
+    return None
 
 
 def join(blocks: Iterable[Block]) -> list[Block]:

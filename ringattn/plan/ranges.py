@@ -1,8 +1,8 @@
 """Lists of half-open token ranges."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -56,6 +56,24 @@ def intersect(start: int, stop: int, ordered: Sequence[Range]) -> list[Range]:
             break
         result.append((max(start, ordered[i][0]), min(stop, ordered[i][1])))
     return result
+
+
+class Intervals:
+    """Finds, among ranges that may overlap, those that meet another."""
+
+    def __init__(self, starts: list[int], stops: list[int]) -> None:
+        self._order = None
+        if starts != sorted(starts) or stops != sorted(stops):  # Documents are in order both ways.
+            self._order = np.argsort(starts, kind="stable")
+            self._stops = np.array(stops)[self._order]
+            starts, stops = sorted(starts), list(accumulate(self._stops.tolist(), max))
+        self._starts, self._reach = starts, stops
+
+    def meeting(self, start: int, stop: int) -> Sequence[int]:
+        first, last = bisect_right(self._reach, start), bisect_left(self._starts, stop)
+        if self._order is None:
+            return range(first, last)
+        return self._order[first:last][self._stops[first:last] > start].tolist()
 
 
 def split(ranges: Sequence[Range], count: int) -> list[list[Range]]:

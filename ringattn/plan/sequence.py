@@ -1,12 +1,13 @@
 """One batch's sequence, and the mask that two of them make."""
 
-from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from ringattn.plan.blocks import UNBOUNDED, Block, tight
-from ringattn.plan.ranges import Range
+from ringattn.plan.pattern import Pattern
+from ringattn.plan.ranges import Intervals, Range
 
 
 class Document(NamedTuple):
@@ -42,7 +43,7 @@ class Sequence:
 
 @dataclass(frozen=True)
 class Mask:
-    """The visible pairs, as one block a document.
+    """The visible pairs: one block a document, or what a pattern leaves of those.
 
     If the samples' masks differ, the samples are laid end to end and planned as one long sequence,
     in which token i of sample b has the number b * length + i.
@@ -52,10 +53,13 @@ class Mask:
     keys: Sequence
     window: tuple[int, int] = (-1, -1)  # A causal mask is (-1, 0).
     bottom_right: bool = False
+    pattern: Pattern | None = None
 
     @property
     def samples(self) -> int:
-        return max(len(self.queries.samples), len(self.keys.samples))
+        return max(
+            len(self.queries.samples), len(self.keys.samples), len(self.pattern.full) if self.pattern else 1
+        )
 
     @cached_property
     def document_count(self) -> int:
@@ -71,44 +75,68 @@ class Mask:
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """Sorted and disjoint, both by query and by key."""
-        left, right = (UNBOUNDED if side < 0 else side for side in self.window)
-        blocks = []
-        for sample in range(self.samples):
-            q_base, k_base = sample * self.queries.length, sample * self.keys.length
-            for q, k, shift in self.documents(sample):
-                diagonal = k.start - q.start + shift
-                if block := tight(*q[2:], *k[2:], diagonal - left, diagonal + right):
-                    blocks.append(block.shift(q_base, k_base) if sample else block)
-        return blocks
+        """They are disjoint. The full ones come first."""
+        return self.full_blocks + self.partial_blocks
+
+    @cached_property
+    def full_blocks(self) -> list[Block]:
+        if self.pattern:
+            return self._narrowed(self.pattern.full)
+        return [block for sample, own in enumerate(self._documents) for block in self._shifted(own, sample)]
+
+    @cached_property
+    def partial_blocks(self) -> list[Block]:
+        return self._narrowed(self.pattern.partial) if self.pattern else []
 
     @cached_property
     def is_ragged(self) -> bool:
-        """Whether it has packed documents or a sliding window."""
+        """Whether it has packed documents, a sliding window or a block mask."""
         return len(self.blocks) > self.samples or any(block.cut_left for block in self.blocks)
 
-    @cached_property
-    def _query_stops(self) -> list[int]:
-        return [block.q_stop for block in self.blocks]
+    def blocks_of_queries(self, start: int, stop: int) -> Iterable[int]:
+        return self._by_query.meeting(start, stop)
 
-    @cached_property
-    def _key_stops(self) -> list[int]:
-        return [block.k_stop for block in self.blocks]
-
-    def blocks_of_queries(self, start: int, stop: int) -> range:
-        first, last = bisect_right(self._query_stops, start), bisect_right(self._query_stops, stop - 1)
-        return range(first, last + (last < len(self.blocks) and self.blocks[last].q_start < stop))
+    def blocks_of_keys(self, start: int, stop: int) -> Iterable[int]:
+        return self._by_key.meeting(start, stop)
 
     def seen_by(self, start: int, stop: int) -> list[Block]:
-        """The blocks, cut to these queries. Only the first and the last can reach beyond them."""
-        found = self.blocks_of_queries(start, stop)
-        blocks = self.blocks[found.start : found.stop]
-        for end in (0, -1)[: len(blocks)]:
-            clipped = blocks[end].clip(start, stop)
-            assert clipped is not None  # Every row of a block holds a pair.
-            blocks[end] = clipped
+        """The blocks, cut to these queries."""
+        blocks = self.blocks
+        return [block for i in self.blocks_of_queries(start, stop) if (block := blocks[i].clip(start, stop))]
+
+    @cached_property
+    def _by_query(self) -> Intervals:
+        return Intervals([block.q_start for block in self.blocks], [block.q_stop for block in self.blocks])
+
+    @cached_property
+    def _by_key(self) -> Intervals:
+        return Intervals([block.k_start for block in self.blocks], [block.k_stop for block in self.blocks])
+
+    @cached_property
+    def _documents(self) -> list[list[Block]]:
+        """Each sample's documents, under the window."""
+        left, right = (UNBOUNDED if side < 0 else side for side in self.window)
+        blocks: list[list[Block]] = [[] for _ in range(self.samples)]
+        for sample, own in enumerate(blocks):
+            for q, k, shift in self.documents(sample):
+                diagonal = k.start - q.start + shift
+                if block := tight(*q[2:], *k[2:], diagonal - left, diagonal + right):
+                    own.append(block)
         return blocks
 
-    def blocks_of_keys(self, start: int, stop: int) -> range:
-        first, last = bisect_right(self._key_stops, start), bisect_right(self._key_stops, stop - 1)
-        return range(first, last + (last < len(self.blocks) and self.blocks[last].k_start < stop))
+    def _narrowed(self, pattern: tuple[list[Block], ...]) -> list[Block]:
+        """What each sample's documents have in common with these blocks."""
+        blocks = []
+        for sample, documents in enumerate(self._documents):
+            by_query = Intervals([d.q_start for d in documents], [d.q_stop for d in documents])
+            shared = (
+                block.intersect(documents[i])
+                for block in pattern[sample % len(pattern)]
+                for i in by_query.meeting(block.q_start, block.q_stop)
+            )
+            blocks += self._shifted(list(filter(None, shared)), sample)
+        return blocks
+
+    def _shifted(self, blocks: list[Block], sample: int) -> list[Block]:
+        bases = sample * self.queries.length, sample * self.keys.length
+        return [block.shift(*bases) for block in blocks] if sample else blocks

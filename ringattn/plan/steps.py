@@ -38,7 +38,8 @@ class Step:
     """One exchange of keys, and the blocks that the fetched keys serve. The local step fetches none."""
 
     mask: Mask
-    blocks: list[Block]  # In positions of the rank's queries and of the step's keys.
+    full_blocks: list[Block]  # In positions of the rank's queries and of the step's keys.
+    partial_blocks: list[Block]  # Those in which a block mask's `mask_mod` decides.
     queries: list[Range]  # The tokens of the sequence at those positions.
     keys: list[Range]
     send: list[Range] = field(default_factory=list)  # Positions of the rank's own keys, peer after peer.
@@ -46,6 +47,10 @@ class Step:
     receive_counts: Counts = field(default_factory=lambda: _NO_PEERS)
     reorder: list[Range] | None = None  # The received keys in the blocks' order, if that differs.
     is_sparse: bool = False  # Whether any two ranks of the ring exchange nothing in this step.
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return self.full_blocks + self.partial_blocks
 
     @cached_property
     def pairs(self) -> int:
@@ -169,8 +174,10 @@ class Plan:
             # Replicated queries meet replicated keys on every rank; only the first counts them.
             queries, keys = self.queries[rank], self.keys[rank]
             is_whole = self.size == 1 and all(piece.start == piece.offset for piece in (*queries, *keys))
-            blocks = self.mask.blocks if is_whole else self._blocks(queries, keys, replicated_pairs=rank == 0)
-            step = Step(self.mask, blocks, _ranges(queries), _ranges(keys))
+            blocks = self.mask.full_blocks, self.mask.partial_blocks
+            if not is_whole:
+                blocks = self._blocks(queries, keys, replicated_pairs=rank == 0)
+            step = Step(self.mask, *blocks, _ranges(queries), _ranges(keys))
             self._steps[rank, 0] = [step]
         return self._steps[rank, 0][0]
 
@@ -198,16 +205,16 @@ class Plan:
 
         queries = [piece for piece in self.queries[rank] if not piece.replicated]
         blocks, reorder = self._blocks(queries, _laid_out(keys)), None
-        if len(blocks) > 2 and keys != sorted(keys):
+        if (count := sum(map(len, blocks))) > 2 and keys != sorted(keys):
             # A document's keys arrive scattered over its owners. One copy may save many kernel calls.
             fewer = self._blocks(queries, _laid_out(sorted(keys)))
-            if len(fewer) < len(blocks):
+            if sum(map(len, fewer)) < count:
                 reorder = coalesce(piece.span for piece in sorted(_laid_out(keys)))
                 blocks, keys = fewer, sorted(keys)
         is_sparse = len(distances) < self.size - 1 or not self.transfers.is_dense
         sends, receives = Counts(self.size, send_counts), Counts(self.size, receive_counts)
         own = _ranges(self.queries[rank])
-        return Step(self.mask, blocks, own, keys, coalesce(send), sends, receives, reorder, is_sparse)
+        return Step(self.mask, *blocks, own, keys, coalesce(send), sends, receives, reorder, is_sparse)
 
     def _transfer(self, owner: int, reader: int) -> list[tuple[Piece, Range]]:
         if self.transfers.is_known_empty(reader, owner):
@@ -219,19 +226,26 @@ class Plan:
             for tokens in intersect(piece.start, piece.stop, self._needs[reader])
         ]
 
-    def _blocks(self, queries: list[Piece], keys: list[Piece], replicated_pairs: bool = True) -> list[Block]:
-        keys_of: dict[int, list[Piece]] = defaultdict(list)
+    def _blocks(
+        self, queries: list[Piece], keys: list[Piece], replicated_pairs: bool = True
+    ) -> tuple[list[Block], list[Block]]:
+        """The full and the partial blocks between these pieces."""
+        keys_of: dict[int, list[Piece]] = defaultdict(list)  # By the number of the mask's block.
         for k in keys:
-            for document in self.mask.blocks_of_keys(k.start, k.stop):
-                keys_of[document].append(k)
+            for i in self.mask.blocks_of_keys(k.start, k.stop):
+                keys_of[i].append(k)
         found: dict[int, list[Block]] = defaultdict(list)
         for q in queries:
-            for document in self.mask.blocks_of_queries(q.start, q.stop):
-                for k in keys_of.get(document, ()):
-                    block = self.mask.blocks[document].clip(q.start, q.stop, k.start, k.stop)
+            for i in self.mask.blocks_of_queries(q.start, q.stop):
+                for k in keys_of.get(i, ()):
+                    block = self.mask.blocks[i].clip(q.start, q.stop, k.start, k.stop)
                     if block and (replicated_pairs or not (q.replicated and k.replicated)):
-                        found[document].append(block.shift(q.offset - q.start, k.offset - k.start))
-        return [block for blocks in found.values() for block in join(blocks)]
+                        found[i].append(block.shift(q.offset - q.start, k.offset - k.start))
+        full: list[Block] = []
+        partial: list[Block] = []
+        for i, blocks in found.items():
+            (full if i < len(self.mask.full_blocks) else partial).extend(join(blocks))
+        return full, partial
 
 
 def _counts(sequence: Sequence, placement: Placement) -> list[int]:

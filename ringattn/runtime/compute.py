@@ -28,8 +28,9 @@ class _Partial(NamedTuple):
 class Compute:
     """A schedule knows no kernel. Here each attention becomes that kernel's calls, each with a result."""
 
-    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+    def __init__(self, kernel: Kernel, device: torch.device, partial_kernel: Kernel | None = None) -> None:
         self.kernel, self.device = kernel, device
+        self.partial_kernel = partial_kernel  # For a block mask's partial blocks, which need a `mask_mod`.
         self._launches: dict[Step, list[Launch]] = {}
         self._partials: dict[str, list[_Partial]] = {}
 
@@ -37,7 +38,10 @@ class Compute:
         """A step's kernel calls, which all head chunks and both passes share."""
         if op.step not in self._launches:
             tables = cache(partial(token_tables, op.step, op.x.mask.rows if op.x.mask else None))
-            self._launches[op.step] = launches(self.kernel, op.step.blocks, tables)
+            shares = [(self.kernel, op.step.blocks)]
+            if self.partial_kernel:
+                shares = [(self.kernel, op.step.full_blocks), (self.partial_kernel, op.step.partial_blocks)]
+            self._launches[op.step] = [call for share in shares for call in launches(*share, tables)]
         return self._launches[op.step]
 
     def tensors_of(self, name: str) -> list[str]:
@@ -47,11 +51,11 @@ class Compute:
 
     def attend(self, op: Attend) -> Action:
         results = [op.x.out] if op.grad is None else op.grad[:3]
-        # A user's kernel may keep its result, or return a view of an input.
-        writable = self.kernel._any_stream or self.kernel.supports.masks != "causal"
         actions: list[Action] = []
         partials: list[list[_Partial]] = [[] for _ in results]
         for launch in self.launches(op) if op.x.q.head_count else ():
+            # A user's kernel may keep its result, or return a view of an input.
+            writable = launch.kernel._any_stream or launch.kernel.supports.masks != "causal"
             sides = launch.queries, launch.keys, launch.keys
             for result, parts, tokens in zip(results, partials, sides, strict=False):
                 assert result is not None
@@ -61,8 +65,9 @@ class Compute:
                 parts.append(_Partial(result._replace(name=f"{result.name}.{len(parts)}"), tokens, writable))
             actions.append(self._call_kernel(op, launch, [parts[-1].buffer.name for parts in partials]))
         self._partials.update(zip(op.writes, partials, strict=True))
+        any_stream = actions and all(launch.kernel._any_stream for launch in self.launches(op))
         # Kernels that run side by side would add to the mask's gradient at the same time.
-        if op.stream and actions and self.kernel._any_stream and not (op.grad and op.grad.mask):
+        if op.stream and any_stream and not (op.grad and op.grad.mask):
             return methodcaller("on_side_stream", in_turn(actions), op.stream, op.writes[0])
         return in_turn(actions)
 

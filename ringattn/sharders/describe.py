@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ringattn.plan.limits import check_limit
+from ringattn.plan.limits import check_limit, integer
 from ringattn.plan.ranges import Range, coalesce
 from ringattn.plan.sequence import Document, Sequence
 from ringattn.plan.steps import Placement
@@ -49,15 +49,6 @@ def describe(seq_len: int, cu_seqlens: Any, padding_mask: Any, replicated: Any) 
     if len(set(rows)) == 1:
         rows = rows[:1]
     return Description(Sequence(seq_len, tuple(rows), replicated), batch, boundaries, valid, has_holes)
-
-
-def integer(value: Any, name: str) -> int:
-    try:
-        if not isinstance(value, bool):
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise TypeError(f"{name} must be an integer; got {value!r}.")
 
 
 def flag(value: Any, name: str) -> bool:

@@ -12,13 +12,15 @@ from torch import Tensor
 from ringattn._torch import handles
 from ringattn._torch.private import is_fake, is_faking, may_transform
 from ringattn.comm import Group, Mesh
-from ringattn.plan.limits import check_ranks
+from ringattn.masks.reading import pattern_of
+from ringattn.plan.limits import check_ranks, integer
 from ringattn.plan.ranges import Range
 from ringattn.plan.sequence import Sequence
 from ringattn.plan.steps import Placement
 from ringattn.sharders import dtensor, placements, unshard
 from ringattn.sharders.balanced import balanced
-from ringattn.sharders.describe import checked_ranges, describe, flag, integer, replicated_counts
+from ringattn.sharders.describe import checked_ranges, describe, flag, replicated_counts
+from ringattn.sharders.halving import Halving
 from ringattn.sharders.sharding import Sharding
 from ringattn.tensors import protect_tables, upload
 
@@ -315,12 +317,14 @@ class ZigzagSharder(Sharder):
 
 
 class BalancedSharder(Sharder):
-    """For packed documents: it keeps short ones whole and splits long ones.
+    """For packed documents, of which it keeps short ones whole, and for block masks.
 
     The ranks' token counts differ by at most one, their work is nearly equal, and little is sent.
 
     Args:
         mesh, seq_len: As for `Sharder`.
+        block_mask: The mask whose visible pairs to even out. It only guides the placement, so give it
+            to `attention` too.
         options: The keywords of `Sharder`.
 
     Raises:
@@ -331,8 +335,10 @@ class BalancedSharder(Sharder):
         assert sharder.local_len == 50
     """
 
-    def __init__(self, mesh: Mesh, seq_len: int, **options: Unpack[Options]) -> None:
-        self._build_by_rule(mesh, seq_len, balanced, options)
+    def __init__(
+        self, mesh: Mesh, seq_len: int, *, block_mask: Any = None, **options: Unpack[Options]
+    ) -> None:
+        self._build_by_rule(mesh, seq_len, _balancing_rule(block_mask), options)
 
     @staticmethod
     def ranges(
@@ -342,12 +348,14 @@ class BalancedSharder(Sharder):
         cu_seqlens: Any = None,
         padding_mask: Any = None,
         replicated: tuple[int, int] = (0, 0),
+        block_mask: Any = None,
     ) -> list[list[Range]]:
         """Compute the balanced placement without a mesh, as in a data loader's worker.
 
         Args:
             ranks: The number of ranks.
             seq_len, cu_seqlens, padding_mask, replicated: As for `Sharder`.
+            block_mask: As for `BalancedSharder`.
 
         Returns:
             Each rank's `(start, stop)` token ranges, for `Sharder.from_ranges`.
@@ -362,10 +370,17 @@ class BalancedSharder(Sharder):
         """
         if integer(ranks, "ranks") < 1:
             raise ValueError(f"ranks is {ranks}; expected at least 1.")
-        return balanced(describe(seq_len, cu_seqlens, padding_mask, replicated).sequence, ranks)
+        sequence = describe(seq_len, cu_seqlens, padding_mask, replicated).sequence
+        return _balancing_rule(block_mask)(sequence, ranks)
 
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def _balancing_rule(block_mask: Any) -> Callable[[Sequence, int], Placement]:
+    if block_mask is None:
+        return balanced
+    return Halving(pattern_of(block_mask))
 
 
 @lru_cache(maxsize=8)

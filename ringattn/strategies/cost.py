@@ -71,7 +71,8 @@ def price(operations: Sequence[Operation], job: Job) -> Price:
         cpu += CPU_OPERATION.get(type(op), 0)
         if isinstance(op, Attend):
             share = FORWARD_SHARE if op.grad is None else 1 - FORWARD_SHARE
-            calls = len(op.step.blocks[:1] if is_ragged else op.step.blocks)
+            step = op.step
+            calls = bool(step.full_blocks) + bool(step.partial_blocks) if is_ragged else len(step.blocks)
             seconds = share * _arithmetic(op, flops)
             cpu += share * calls * CPU_KERNEL_CALL + CPU_SIDE_STREAM * (op.stream > 0)
             seconds += share * calls * KERNEL_CALL + TRANSFER_SHARE * min(seconds, max(max(links) - now, 0))

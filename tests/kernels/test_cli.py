@@ -190,6 +190,22 @@ def test_plan_with_more_ranks_than_tokens_or_heads(capsys):
     assert [line[0] for line in lines[-4:]] == ["equipartition", "zigzag", "zigzag_per_document", "balanced"]
 
 
+@pytest.mark.parametrize(
+    ("mask", "work"),
+    [
+        ("4 2 2 --parents -1 0 0", ["0.62", "1.38"]),  # 10 and 22 pairs.
+        ("8 --bidirectional 0 4", ["0.76", "1.24"]),  # 16 and 26.
+        ("8 --slice 0 4 0 8 full --slice 4 8 4 8 causal", ["1.52", "0.48"]),  # 32 and 10.
+    ],
+)
+def test_plan_of_a_block_mask(capsys, tmp_path, mask, work):
+    options = f"--ranks 2 --sharders equipartition balanced --picture {tmp_path}/plan.png"
+    status, lines = run(capsys, f"plan {mask} {options}")
+    first = lines.index(["equipartition"]) + 2
+    assert (status, [line[2] for line in lines[first : first + 2]]) == (0, work)
+    assert (tmp_path / "plan.png").exists()
+
+
 def test_plan_predicts_hybrid(capsys):
     _, lines = run(capsys, "plan 2048 --ranks 4 --causal --ulysses-ranks 2 --sharders equipartition zigzag")
     (_, _, uneven, _), (name, ms, even, sent) = lines[-2:]
@@ -217,6 +233,8 @@ def test_the_picture_is_written(capsys, tmp_path):
     [
         ("", "required: COMMAND"),
         ("plan 0 --ranks 2", "at least 1"),
+        ("plan 4 4 --ranks 2 --parents -1", "as many"),
+        ("plan 8 --ranks 2 --slice 0 8 0 9 full", "stop <= 8"),
         ("plan 8 --ranks 2 --key-heads 5", "does not divide"),
         ("plan 8 --ranks 2 --window -2 0", "--window is"),
         ("plan 8 --ranks 2 --link-speed 0", "--link-speed is"),
