@@ -1,6 +1,7 @@
 """The private parts of torch that ringattn relies on, and the scopes built on them."""
 
 import gc
+import importlib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -288,3 +289,9 @@ def test_a_batch_of_sends_and_receives(mesh):
     for work in torch_private.send_and_receive(group, [(sent, 1 - rank)], [(received, 1 - rank)]):
         work.wait()
     assert received.tolist() == [1 - rank] * 3
+
+
+def test_flex_attention_is_told_from_operators_that_trace_a_users_code():
+    importlib.import_module("torch.nn.attention.flex_attention")  # It registers its operator.
+    assert torch_private.traces_a_body(torch.ops.higher_order.cond)
+    assert not torch_private.traces_a_body(torch.ops.higher_order.flex_attention)

@@ -277,8 +277,11 @@ def script_operators(script: Any) -> set[str]:
 
 
 def traces_a_body(function: object) -> bool:
-    """Whether it is an operator that takes a function, as a checkpoint becomes under `torch.compile`."""
-    return isinstance(function, torch._ops.HigherOrderOperator)
+    """Whether it is an operator that takes a function, as a checkpoint becomes under `torch.compile`.
+
+    FlexAttention's functions do not count, since they can hold no attention.
+    """
+    return isinstance(function, torch._ops.HigherOrderOperator) and function._name != "flex_attention"
 
 
 def sdpa_priority() -> list[int]:

@@ -1,9 +1,9 @@
-"""Reroute `scaled_dot_product_attention` across the mesh, however it was imported."""
+"""Reroute torch's attention functions across the mesh, however they were imported."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,10 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ringattn._torch.private import has_setup_context, never_compiled, only_inlined, traces_a_body
+from ringattn._torch.private import (
+    function_modes,
+    has_setup_context,
+    never_compiled,
+    only_inlined,
+    traces_a_body,
+)
 from ringattn._torch.recomputation import Carrier
+from ringattn._torch.redirect import Redirect
 from ringattn.api.attention import attention
 from ringattn.integrations.ambiguity import RESHAPES, Guard, watching_scripts
+from ringattn.integrations.flex import sharded_flex_attention, sharded_varlen_attn
 from ringattn.integrations.multihead import checked_call, multi_head_attention
 from ringattn.integrations.options import check_options
 from ringattn.sharders import Sharder
@@ -33,7 +41,10 @@ def context_parallel(
     strategy: str = "auto",
     kernel: Any = "auto",
 ) -> Iterator[None]:
-    """Run `scaled_dot_product_attention` and `nn.MultiheadAttention` across the mesh, on shards.
+    """Run torch's attention across the mesh, on shards.
+
+    That is `scaled_dot_product_attention`, `nn.MultiheadAttention`, `flex_attention` and `varlen_attn`.
+    The `BlockMask` and the boundaries that the last two take describe the whole sequence.
 
     Checkpoints made inside recompute the same way, whenever backward runs. Regions nest, and the
     innermost decides.
@@ -71,28 +82,53 @@ def context_parallel(
                 f"context_parallel takes a sharder, such as ZigzagSharder(mesh, seq_len); got {given!r}."
             )
     check_options(sharder._sharding.group, strategy, kernel)
-    target = partial(
-        sharded_sdpa, sharder, {"kv_sharder": kv_sharder, "strategy": strategy, "kernel": kernel}
-    )
-    with watching_scripts(), Reroute(target, Guard(sharder, kv_sharder)) as mode:
+    options = {"kv_sharder": kv_sharder, "strategy": strategy, "kernel": kernel}
+    with watching_scripts(), _region(sharder, options, Guard(sharder, kv_sharder)) as mode:
         yield
     if not mode.calls:
         raise RuntimeError(
-            "Nothing inside ringattn.context_parallel called scaled_dot_product_attention, so any attention "
-            "there saw this rank's tokens only. Switch the model to it, or call ringattn.attention without "
-            "this context."
+            "Nothing inside ringattn.context_parallel called scaled_dot_product_attention, flex_attention "
+            "or varlen_attn, so any attention there saw this rank's tokens only. Switch the model to one of "
+            "them, or call ringattn.attention without this context."
         )
+
+
+@contextmanager
+def _region(sharder: Sharder, options: dict[str, Any], guard: Guard | None = None) -> Iterator["Reroute"]:
+    with ExitStack() as stack:
+        for redirect in _redirects():
+            stack.enter_context(redirect.active())
+        yield stack.enter_context(Reroute(partial(sharded_sdpa, sharder, options), guard, (sharder, options)))
+
+
+@cache
+def _redirects() -> list[Redirect]:
+    from torch.nn.attention.flex_attention import flex_attention
+    from torch.nn.attention.varlen import varlen_attn
+
+    def target(sharded: Callable[..., Any]) -> Callable[..., Any] | None:
+        modes = [mode for mode in function_modes() if isinstance(mode, Reroute)]
+        return modes[-1].in_place_of(sharded) if modes else None
+
+    pairs = (flex_attention, sharded_flex_attention), (varlen_attn, sharded_varlen_attn)
+    return [Redirect(function, partial(target, sharded)) for function, sharded in pairs]
 
 
 class Reroute(TorchFunctionMode):
     """Sends calls of `scaled_dot_product_attention` to `target`, in checkpoints' recomputation too.
 
     With no target they stay local. A recomputation has no guard, since its forward has passed one.
+    `region` is the sharder and options of `context_parallel`, which reroutes more functions.
     """
 
-    def __init__(self, target: Callable[..., Tensor] | None, guard: Guard | None = None) -> None:
+    def __init__(
+        self,
+        target: Callable[..., Tensor] | None,
+        guard: Guard | None = None,
+        region: tuple[Sharder, dict[str, Any]] | None = None,
+    ) -> None:
         super().__init__()
-        self.target, self.guard, self.calls = target, guard, 0
+        self.target, self.guard, self._region, self.calls = target, guard, region, 0
         self._carrier = Carrier()
         self._carrier.carry(None)  # Checkpoints around the region enter it again by themselves.
 
@@ -107,12 +143,17 @@ class Reroute(TorchFunctionMode):
             return _uncompiled(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
+    def in_place_of(self, sharded: Callable[..., Any]) -> Callable[..., Any] | None:
+        """What runs a call of `flex_attention` or `varlen_attn`, or None if it stays local."""
+        self._count_call()
+        return self._region and never_compiled(partial(sharded, *self._region))
+
     @never_compiled  # Compiled code would not look for checkpoints on each call.
     def _route(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if _stays_local.get():
             return func(*args, **kwargs)
         if self.target is None:
-            self._carrier.carry(partial(Reroute, None))
+            self._count_call()
             token = _stays_local.set(True)
             try:
                 return func(*args, **kwargs)
@@ -134,14 +175,19 @@ class Reroute(TorchFunctionMode):
         assert self.target is not None
         if self.guard:
             self.guard.check_attention(*args, **kwargs)
+        self._count_call()
+        return self.target(*args, **kwargs)
+
+    def _count_call(self) -> None:
+        """And make the checkpoints around it recompute it in the same way."""
         self.calls += 1
-        for checkpoint in self._carrier.carry(partial(Reroute, self.target)):
-            if has_setup_context(checkpoint):
+        again = partial(_region, *self._region) if self._region else partial(Reroute, self.target)
+        for checkpoint in self._carrier.carry(again):
+            if self.target and has_setup_context(checkpoint):
                 raise RuntimeError(
                     f"Attention ran inside the autograd function of {checkpoint.name()}, which defines "
                     "setup_context. Enter ringattn.context_parallel inside the function that it recomputes."
                 )
-        return self.target(*args, **kwargs)
 
 
 @never_compiled

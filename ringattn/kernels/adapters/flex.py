@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ringattn._torch.private import many_compiles, outside_operator
+from ringattn._torch.redirect import original
 from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
 from ringattn.kernels.function import backward_by_autograd
 from ringattn.kernels.launches import Blocks
@@ -117,8 +118,10 @@ class Flex(Kernel):
 def _compiled() -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
+    local = original(flex_attention)  # `context_parallel` redirects the function itself.
+
     def attend(*args: Any, **kwargs: Any) -> Any:  # Its own frame keeps our variants out of the user's count.
-        return flex_attention(*args, **kwargs)
+        return local(*args, **kwargs)
 
     return torch.compile(attend, fullgraph=True, dynamic=False)
 
