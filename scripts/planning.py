@@ -2,8 +2,9 @@
 
     python -m scripts.planning
 
-Times are process times. The first table covers the sharder, the cost model and one rank's schedules.
-The second adds the rest of a first call: the executor's actions, and the Triton kernel's tables.
+Times are process times. The first two tables cover the sharder, the cost model and one rank's schedules,
+and a prefix tree's mask. The third adds the rest of a first call: the executor's actions, and the
+Triton kernel's tables.
 """
 
 import gc
@@ -25,6 +26,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import ringattn
 from ringattn.kernels.adapters.math import Math
 from ringattn.kernels.adapters.triton import work_tables
+from ringattn.masks.reading import pattern_of
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
 from ringattn.runtime.compute import Compute
@@ -34,6 +36,7 @@ from ringattn.sharders.sharder import _placement
 from ringattn.strategies.choice import choose
 from ringattn.strategies.job import Heads, Job, Links
 from ringattn.strategies.passes import schedules
+from scripts.sparse_masks import random_segments
 
 MIXED, SHORT = (256, 32_768), (128, 4_096)
 HEADS = Heads(batch=1, heads=32, key_heads=8, head_size=128, value_size=128, dtype=torch.bfloat16)
@@ -82,10 +85,15 @@ def pack_of(documents: int, tokens: int, seed: int) -> list[int]:
     return [round(tokens * total / sums[-1]) for total in sums]
 
 
-def plan_call(sharder: ringattn.Sharder, strategy: str = "auto") -> tuple[str, list[Schedule]]:
+def plan_call(
+    sharder: ringattn.Sharder, strategy: str = "auto", block_mask: Any = None
+) -> tuple[str, list[Schedule]]:
     """The strategy that runs, and this rank's schedules."""
     sharding = sharder._sharding
-    plan = Plan(Mask(sharding.sequence, sharding.sequence, CAUSAL), sharding.placement, sharding.placement)
+    mask = Mask(sharding.sequence, sharding.sequence, CAUSAL)
+    if block_mask is not None:
+        mask = Mask(sharding.sequence, sharding.sequence, pattern=pattern_of(block_mask))
+    plan = Plan(mask, sharding.placement, sharding.placement)
     links = Links(sharding.group.shape, (300e9,) * len(sharding.group.shape))
     strategy, tuning, _ = choose(strategy, plan, HEADS, links)
     return strategy, list(schedules(strategy, Job(plan, HEADS, links, sharding.group.rank, tuning)))
@@ -133,6 +141,18 @@ def report(ranks: int, workloads: dict[str, list[list[int]]], kinds: list[str]) 
                 print(f"| {ranks} | {name} | {kind} | {median:.1f} |", flush=True)
 
 
+def report_trees(ranks: int, tokens: int, bounds: tuple[int, int]) -> None:
+    def plan(lengths: list[int], parents: list[int]) -> None:
+        tree = ringattn.masks.prefix_tree(lengths, parents)
+        plan_call(ringattn.BalancedSharder(mesh, tokens, block_mask=tree), block_mask=tree)
+
+    trees = [random_segments(tokens, bounds, seed) for seed in range(15)]
+    with fake_mesh(ranks) as mesh:
+        times = [milliseconds(partial(plan, *tree)) for tree in trees]
+    segments = statistics.median(len(lengths) for lengths, _ in trees)
+    print(f"| {ranks} | {tokens:,} | {segments:,} | {statistics.median(times):.1f} | {max(times):.1f} |")
+
+
 def measure(kind: str, strategy: str, size: Size) -> tuple[str, float, float]:
     """The strategy that runs, the better of two times in ms, and the peak memory in MiB."""
     with fake_mesh(size.ranks) as mesh:
@@ -169,6 +189,11 @@ def main() -> None:
     report(64, packs, ["balanced", "zigzag"])
     # It gives every rank two pieces of every document, so its cost grows with their product.
     report(64, {"1M tokens, 200 documents": [pack_of(200, 1 << 20, 0)]}, ["per document"])
+
+    print("\n| Ranks | Tokens | A prefix tree's segments | Median ms | Worst |\n" + "|---" * 5 + "|")
+    for ranks, tokens in ((8, 1 << 16), (64, 1 << 20)):
+        for bounds in ((256, 8192), (64, 1024)):
+            report_trees(ranks, tokens, bounds)
 
     print(
         "\n| From | Sharder | Strategy | ms | At 10x | Growth | MiB | At 10x | Growth |\n" + "|---" * 9 + "|"

@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 import random
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 
 import torch
 from torch import Tensor
+
+from scripts.sparse_masks import SparseMask
 
 from .link import Link
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+FLEX_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,13 @@ class Cell:
     causal: bool = True
     cu_seqlens: tuple[int, ...] | None = None
     window: int | None = None  # how many keys a query sees, its own included
+    sparse: SparseMask | None = None  # instead of the three above
     kernel: str = "cudnn" if ON_GPU else "auto"  # as ringattn names it
     workload: str = "causal"
 
     @property
     def dense(self) -> bool:
-        return self.cu_seqlens is None and self.window is None
+        return self.cu_seqlens is None and self.window is None and self.sparse is None
 
     @property
     def boundaries(self) -> tuple[int, ...]:
@@ -44,6 +49,8 @@ class Cell:
     @property
     def pairs(self) -> int:
         """How many (query, key) pairs are visible."""
+        if self.sparse:
+            return int(pairs_by_block(self.sparse, self.seq_len).sum())
         total = 0
         for start, stop in pairwise(self.boundaries):
             length = stop - start
@@ -55,6 +62,14 @@ class Cell:
     def forward_flops(self) -> int:
         """Over all ranks, counting visible pairs only. Backward does 2.5 times as many."""
         return 4 * self.pairs * self.heads * self.head_dim
+
+
+@lru_cache(maxsize=1)
+def pairs_by_block(sparse: SparseMask, tokens: int) -> Tensor:
+    """How many pairs are visible in each of FlexAttention's blocks."""
+    index = torch.arange(tokens, device=DEVICE)
+    strips = (sparse.mask_mod(0, 0, queries[:, None], index) for queries in index.split(FLEX_BLOCK))
+    return torch.stack([strip.sum(0).view(-1, FLEX_BLOCK).sum(1) for strip in strips])
 
 
 def pack(seq_len: int, shortest: int, longest: int, seed: int | str) -> tuple[int, ...]:

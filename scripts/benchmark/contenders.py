@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -56,7 +57,9 @@ def ours(strategy: str = "auto", *, two_dimensional: bool = False, layout: str =
         if cell.window is not None:
             sharder_type = ringattn.EquipartitionSharder
         documents = None if cell.cu_seqlens is None else list(cell.cu_seqlens)
-        sharder = sharder_type(mesh, cell.seq_len, cu_seqlens=documents, link_speed=speed)
+        # A copy is built or read anew, as each batch's mask would be.
+        mask = {"block_mask": copy.copy(cell.sparse.block_mask)} if cell.sparse else {}
+        sharder = sharder_type(mesh, cell.seq_len, cu_seqlens=documents, link_speed=speed, **mask)
         attend = partial(
             ringattn.attention,
             sharder=sharder,
@@ -65,6 +68,7 @@ def ours(strategy: str = "auto", *, two_dimensional: bool = False, layout: str =
             strategy=strategy,
             kernel=cell.kernel,
             layout=layout,
+            **mask,
         )
         return Attention(attend, layout, len(sharder.indices))
 
@@ -142,6 +146,6 @@ def peers(cell: Cell) -> Sequence[Contender]:
         found += [plain_ulysses(cell, kernel) for kernel in kernels.candidates(cell)]
     if ON_GPU and cell.dense:
         found += [torch_cp("allgather"), torch_cp("alltoall")]
-    if ON_GPU and cell.window is None and ring_flash.installed():
+    if ON_GPU and cell.window is None and cell.sparse is None and ring_flash.installed():
         found.append(ring_flash_attn(cell))
     return found

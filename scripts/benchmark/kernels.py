@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from .cell import DEVICE, ON_GPU, Cell
+from scripts.sparse_masks import from_blocks
+
+from .cell import DEVICE, FLEX_BLOCK, ON_GPU, Cell, pairs_by_block
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-FLEX_BLOCK = 128
 
 
 def cudnn(cell: Cell) -> Attend:
@@ -63,6 +63,8 @@ def sdpa(cell: Cell) -> Attend:
     """With a dense mask, for trying the benchmark on the CPU."""
     index = torch.arange(cell.seq_len, device=DEVICE)
     mask = (index >= _first_keys(cell)[:, None]) & (index <= index[:, None]) if cell.causal else None
+    if cell.sparse:
+        mask = cell.sparse.mask_mod(0, 0, index[:, None], index)
     return _heads_first(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
 
 
@@ -78,6 +80,8 @@ def candidates(cell: Cell) -> list[str]:
     """The kernels that could be the fastest on a cell, the likeliest first."""
     if not ON_GPU:
         return ["sdpa"]
+    if cell.sparse:
+        return ["flex"]
     if cell.kernel == "cudnn" and cell.dense:
         return ["cudnn"]
     in_torch = ["cudnn"] if cell.dense else ["torch_flash", "flex"]
@@ -85,22 +89,22 @@ def candidates(cell: Cell) -> list[str]:
 
 
 def block_mask(cell: Cell) -> BlockMask:
-    """A causal cell's mask, built from its blocks' corners so that a new pack costs little."""
+    """A causal cell's mask is built from its blocks' corners, so that a new pack costs little."""
     if cell.seq_len % FLEX_BLOCK:
         raise ValueError(f"the sequence must be a multiple of {FLEX_BLOCK} tokens")
+    if cell.sparse:
+        pairs = pairs_by_block(cell.sparse, cell.seq_len)
+        full = pairs == FLEX_BLOCK**2
+        return from_blocks((pairs > 0) & ~full, full, FLEX_BLOCK, cell.sparse.mask_mod)
     first = _first_keys(cell)
     starts = torch.arange(0, cell.seq_len, FLEX_BLOCK, device=DEVICE)
     touched = (starts + FLEX_BLOCK > first[::FLEX_BLOCK, None]) & (starts <= starts[:, None])
     full = (starts >= first[FLEX_BLOCK - 1 :: FLEX_BLOCK, None]) & (starts < starts[:, None])
 
-    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = blocks[None, None].int()
-        return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
-
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key >= first[query]) & (key <= query)
 
-    return BlockMask.from_kv_blocks(*listed(touched & ~full), *listed(full), FLEX_BLOCK, visible)
+    return from_blocks(touched & ~full, full, FLEX_BLOCK, visible)
 
 
 def without_batch(attend: Attend) -> Attend:

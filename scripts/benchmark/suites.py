@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from scripts import sparse_masks
+
 from . import kernels, llama
 from .cell import DEVICE, Cell, pack, random_tensor
 from .contenders import Contender, bare_kernel, ours, peers, torch_cp
@@ -183,6 +185,29 @@ def window(options: Options) -> Iterator[Row]:
         yield from measure(cell, contenders, effort)
 
 
+def sparse(options: Options) -> Iterator[Row]:
+    """Block-sparse masks, planned once in 32 layers. The random trees are a mean."""
+    effort = options.effort(repeats=2, forward=False, plan_every=LAYERS)
+    frame = 4 * K // options.shrink
+    # Each maker's settings. The first is a spare, which takes the compiling that a process does once.
+    workloads: dict[str, tuple[Callable[..., sparse_masks.SparseMask], Sequence[int]]] = {
+        "block-causal": (sparse_masks.block_causal, [2 * frame, frame]),
+        "shared-prefix": (sparse_masks.shared_prefix, [12, 14]),
+        "random-trees": (sparse_masks.random_tree, range(-1, options.packs)),
+        "sliding-tiles": (sparse_masks.sliding_tiles, [0, 1]),
+    }
+    for workload, (make, settings) in workloads.items():
+        for empty in options.cells(64 * K, causal=False, kernel="auto", workload=workload):
+            for number, setting in enumerate(settings, -1):
+                cell = replace(empty, sparse=make(empty.seq_len, setting, DEVICE))
+                contenders = [*options.ours("auto"), *peers(cell)]
+                if number < 0:
+                    contenders += [ours(name, layout=options.layout) for name in ("allgather", "ulysses")]
+                    measure(cell, contenders, replace(effort, repeats=0, ideal=False, profile=False))
+                else:
+                    yield from (row | {"pack": number} for row in measure(cell, contenders, effort))
+
+
 def lengths(options: Options) -> Iterator[Row]:
     """Steps of 32 layers, each with a new length within a tenth of the fixed one. Extra cost is per FLOP."""
     effort = options.effort(ranks=(3,))
@@ -271,6 +296,6 @@ SUITES: dict[str, Callable[[Options], Iterator[Row]]] = {
     suite.__name__: suite
     for suite in (
         *(link, dense, graph, variants, hybrid, flash, traffic, memory, million),
-        *(lengths, overhead, step, packs, window),
+        *(lengths, overhead, step, packs, window, sparse),
     )
 }
