@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import ringattn
 from ringattn.api import cache as call_cache
 from ringattn.strategies import choice
+from ringattn.tensors import eight_bit
 from ringattn.testing import reference, run_on_ranks
 from tests.masks.samples import random_mask
 
@@ -375,7 +376,7 @@ def recorded_traffic():
     sent, exchange = [], dist.all_to_all_single
 
     def record(received, send, receive_counts, send_counts, group, **options):
-        if send.is_floating_point():
+        if send.is_floating_point() or send.dtype == eight_bit.CODE:
             sent.append(send.nbytes - send.split(send_counts)[group.rank()].nbytes)
         return exchange(received, send, receive_counts, send_counts, group, **options)
 

@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from ringattn.runtime.schedule import AllReduce, Attend, Exchange, Free, Merge, Pack, Unpack, Wait
+from ringattn.runtime.schedule import AllReduce, Attend, Exchange, Free, Merge, Pack, Quantize, Unpack, Wait
 
 
 class UnmatchedTransfer(AssertionError):
@@ -79,6 +79,11 @@ def _check_sizes(op, elements, refuse):
 
     if isinstance(op, Pack):
         elements[op.message] = size(op.sources, op.tokens.count)
+    elif isinstance(op, Quantize):
+        before, after = (op.group + 1, op.group) if op.back_to else (op.group, op.group + 1)
+        if elements[op.source] % before:
+            refuse(op, op.source, "ends within a group")
+        elements[op.target] = elements[op.source] // before * after
     elif isinstance(op, Exchange):
         for transfer in op.transfers:
             if elements[transfer.sent] != sum(transfer.send_counts) * transfer.row_size:

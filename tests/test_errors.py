@@ -88,6 +88,7 @@ MISTAKES = [
     (option(mask_mod=ripple), ValueError, "mask_mod raised"),
     (option(mask_mod=lambda b, h, i, j: i - j), TypeError, "mask_mod returned"),
     (option(score_mod=checkerboard), ValueError, "score_mod raised"),
+    (option(transport_dtype=torch.float16), ValueError, "expected None or torch.float8_e4m3fn"),
     (option(kv_sharder="zigzag"), TypeError, "kv_sharder must be a ringattn.Sharder"),
     (lambda _: {"kv_sharder": ringattn.ZigzagSharder(None, 4)}, ValueError, "different meshes"),
 ]
@@ -163,6 +164,7 @@ OTHER_CALLS = [
     ("strategy", option(strategy="ulysses")),
     ("kernel", option(kernel="math")),
     ("return_lse", option(return_lse=True)),
+    ("transport_dtype", option(transport_dtype=torch.float8_e4m3fn)),
     ("mask_mod", option(mask_mod=checkerboard)),
     ("score_mod", option(score_mod=ripple)),
     ("attn_mask", lambda _: {"attn_mask": ones(TOKENS)}),

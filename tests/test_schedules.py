@@ -29,7 +29,13 @@ def draw_jobs(random, strategy):
     plan = Plan(Mask(queries, keys, window, random.random() < 0.5, pattern), q_placement, k_placement)
     key_heads = random.randint(1, 8)
     heads = Heads(
-        batch // plan.mask.samples, key_heads * random.randint(1, 4), key_heads, 8, 4, torch.bfloat16
+        batch // plan.mask.samples,
+        key_heads * random.randint(1, 4),
+        key_heads,
+        8,
+        4,
+        torch.bfloat16,
+        random.random() < 0.3,
     )
     tuning = Tuning(random.choice([1, 1, 2, 3]), random.choice([1, 2, 8]), random.random() < 0.5)
     saves, sinks, lse, masked, learned, one_row = (random.random() < 0.5 for _ in range(6))

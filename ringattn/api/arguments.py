@@ -15,6 +15,7 @@ from ringattn.plan.pattern import Pattern
 from ringattn.sharders import Sharder
 from ringattn.sharders.dtensor import is_dtensor
 from ringattn.strategies.choice import STRATEGIES
+from ringattn.tensors.eight_bit import FLOAT8
 
 LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")
 
@@ -55,6 +56,7 @@ class Config(NamedTuple):
     first_head: int  # Where tensor parallelism has left this rank only some heads.
     gradients: int  # A bit for each of `DIFFERENTIABLE` that needs one.
     compiled: bool
+    eight_bit: bool = False  # Whether there is a `transport_dtype`.
 
     @property
     def window(self) -> tuple[int, int]:
@@ -184,6 +186,12 @@ def softcap(value: Any) -> float | None:
     if value is not None and number(value, "softcap") <= 0:
         raise ValueError(f"softcap is {value}; expected a number above 0, or None for no cap.")
     return None if value is None else float(value)
+
+
+def eight_bit(transport_dtype: Any) -> bool:
+    if transport_dtype is not None and transport_dtype is not FLOAT8:
+        raise ValueError(f"transport_dtype is {transport_dtype!r}; expected None or {FLOAT8}.")
+    return transport_dtype is not None
 
 
 def strategy(value: Any) -> str:

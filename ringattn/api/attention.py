@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     strategy: str
     kernel: KernelLike
     layout: str
+    transport_dtype: torch.dtype | None
 
 
 @overload
@@ -87,6 +88,7 @@ def attention(  # type: ignore[misc]
     kernel: KernelLike = "auto",
     layout: str = "bhsd",
     return_lse: bool = False,
+    transport_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a whole sequence, from this rank's shards of query, key and value.
 
@@ -127,6 +129,8 @@ def attention(  # type: ignore[misc]
         kernel: The local attention: a name, a `Kernel`, or a function `f(q, k, v, *, is_causal, scale)`.
         layout: "bhsd", "bshd", "sbhd" or "thd". The output has the same.
         return_lse: Also return the log-sum-exp (LSE) of each query's scores.
+        transport_dtype: `torch.float8_e4m3fn` sends query, key, value and output in eight bits, with
+            scales. The result is then approximate. Gradients travel as they are.
 
     Returns:
         This rank's shard of the output. With `return_lse`, `(out, lse)`, where `lse` is a natural
@@ -168,6 +172,7 @@ def attention(  # type: ignore[misc]
             kernel=kernel,
             layout=layout,
             return_lse=return_lse,
+            transport_dtype=transport_dtype,
         )
     except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
         sharders = _handles(sharder, kv_sharder)
@@ -240,6 +245,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         0 if distributed is None else distributed.heads[0],
         gradients,
         torch.compiler.is_compiling(),
+        check.eight_bit(given["transport_dtype"]),
     )
     tensors = Inputs(inputs[0], inputs[1], inputs[2], mask, sinks, alibi, None)
     return Prepared(tensors, config, callbacks, given["block_mask"], distributed)

@@ -57,7 +57,9 @@ class Call:
         self.config, self.batch, self.dtype, self.device = config, len(q), q.dtype, q.device
         bottom_right = config.align == "bottom_right"
         mask = Mask(queries.sequence, keys.sequence, config.window, bottom_right, callbacks.pattern)
-        heads = Heads(len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype)
+        heads = Heads(
+            len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype, config.eight_bit
+        )
         self._flattens = mask.samples > 1
         bias, learns_mask = inputs.attn_mask, config.needs_gradient("attn_mask")
         # A learned bias that is the same for every key gets its gradient here, from the results.

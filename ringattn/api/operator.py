@@ -71,7 +71,8 @@ _ARGUMENTS = (
     "Tensor? seed, SymInt? sharder, SymInt? kv_sharder, "
     "Tensor? sharder_anchor, Tensor? kv_sharder_anchor, Tensor? callbacks, "
     "bool is_causal, float? scale, float dropout_p, SymInt left, SymInt right, float? softcap, str align, "
-    "str strategy, str kernel, str layout, bool return_lse, int first_head, int gradients, bool compiled"
+    "str strategy, str kernel, str layout, bool return_lse, int first_head, int gradients, bool compiled, "
+    "bool eight_bit=False"
 )
 _REFERENCES_START = len(Inputs._fields)
 _CONFIG_START = _REFERENCES_START + len(References._fields)

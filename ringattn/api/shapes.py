@@ -195,6 +195,7 @@ def fields(
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "attn_mask": None if mask is None else _mask_shape(mask, queries),
         "block_mask": callbacks.pattern,
+        "transport_dtype": "float8" if config.eight_bit else None,
         "kv_sharder": "none" if keys is queries else "given",
     }
     for name in ("is_causal", "scale", "dropout_p", "softcap", "align", "strategy", "layout", "return_lse"):

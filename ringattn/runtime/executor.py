@@ -49,6 +49,8 @@ class Executor:
                 return methodcaller("free", [name for own in op.buffers for name in compute.tensors_of(own)])
             case ops.Pack():
                 return transfers.pack(op, device)
+            case ops.Quantize():
+                return transfers.quantize(op)
             case ops.Exchange():
                 return transfers.exchange(op, device)
             case ops.Wait():

@@ -121,6 +121,22 @@ class Unpack:
         return f"unpack    {_listed(*self.targets)} <- {self.message}"
 
 
+@dataclass(slots=True)
+class Quantize:
+    """Turn a message into float8, with a scale for each `group` elements. With `back_to`, the inverse."""
+
+    source: str
+    target: str
+    group: int
+    back_to: torch.dtype | None = None
+
+    reads = property(lambda self: (self.source,))
+    writes = property(lambda self: (self.target,))
+
+    def __str__(self) -> str:
+        return f"{'restore ' if self.back_to else 'quantize'}  {self.target} <- {self.source}"
+
+
 class Transfer(NamedTuple):
     """A message that leaves and one that arrives, with how many rows go to and come from each rank."""
 
@@ -282,7 +298,9 @@ class Free:
         return f"free      {_listed(*self.buffers)}"
 
 
-Operation: TypeAlias = Pack | Exchange | Wait | Unpack | Attend | Sinks | Merge | AllReduce | Zero | Free
+Operation: TypeAlias = (
+    Pack | Quantize | Exchange | Wait | Unpack | Attend | Sinks | Merge | AllReduce | Zero | Free
+)
 
 
 class Schedule(NamedTuple):

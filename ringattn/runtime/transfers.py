@@ -11,9 +11,9 @@ from ringattn.comm import Group
 from ringattn.comm.transport import Axis, all_to_all, can_point_to_point, point_to_point
 from ringattn.plan.ranges import Range
 from ringattn.plan.traffic import Counts
-from ringattn.runtime.schedule import AllReduce, Buffer, Exchange, Pack, Transfer, Unpack
+from ringattn.runtime.schedule import AllReduce, Buffer, Exchange, Pack, Quantize, Transfer, Unpack
 from ringattn.runtime.state import Action, State, allocator
-from ringattn.tensors import TokenIndex, merge_stacked
+from ringattn.tensors import TokenIndex, eight_bit, merge_stacked
 from ringattn.tensors.message import Field, Message
 
 
@@ -36,6 +36,16 @@ def pack(op: Pack, device: torch.device) -> Action:
         else:
             packed = buffers[op.message] = torch.empty(elements, dtype=dtype, device=device)
             copy(packed, [buffers[name] for name in names])
+
+    return action
+
+
+def quantize(op: Quantize) -> Action:
+    def action(state: State) -> None:
+        source, dtype = state.buffers[op.source], op.back_to
+        state.buffers[op.target] = (
+            eight_bit.dequantize(source, op.group, dtype) if dtype else eight_bit.quantize(source, op.group)
+        )
 
     return action
 

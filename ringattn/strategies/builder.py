@@ -16,10 +16,12 @@ from ringattn.runtime.schedule import (
     Operands,
     Operation,
     Pack,
+    Quantize,
     Schedule,
     Transfer,
     Wait,
 )
+from ringattn.tensors.eight_bit import CODE
 
 T = TypeVar("T")
 
@@ -77,23 +79,27 @@ class Builder:
         *,
         point_to_point: bool = False,
         with_next: bool = False,
+        scale_group: int = 0,
     ) -> str:
         """Pack a message and start its transfer. Returns the name of the message that arrives.
 
         `with_next` lets a point-to-point transfer leave in one batch with the next, if that starts
         before the next attention does. Each then fills the direction of the link that the other leaves idle.
+        With a `scale_group` the message travels in float8, with a scale for each so many elements.
         """
         self.add(pack)
         received = self.name("received")
         transfer = Transfer(
             pack.message, received, send_counts, receive_counts, row_size, pack.sources[0].dtype, relayed
         )
+        if scale_group:
+            transfer = self._in_eight_bits(transfer, scale_group)
         op = Exchange((transfer,), axis, point_to_point)
         if self._queued and point_to_point and self._queued.axis == axis and not with_next:
             op.transfers, self._queued = self._queued.transfers + op.transfers, None
         self._start_queued()
         self._queued = op
-        self._deferred[received] = []
+        self._deferred[transfer.received] = []
         if not (point_to_point and with_next):
             self._start_queued()
         return received
@@ -134,6 +140,19 @@ class Builder:
         for i, op in enumerate(self.operations):
             operations += [op, Free(tuple(dead[i]))] if i in dead else [op]
         return Schedule(tuple(inputs), operations, self.outputs)
+
+    def _in_eight_bits(self, plain: Transfer, group: int) -> Transfer:
+        """A row of the new transfer is one group and its scale."""
+
+        def groups(rows: Iterable[int]) -> list[int]:
+            return [count * plain.row_size // group for count in rows]
+
+        sent, received = self.name("codes"), self.name("codes")
+        self.add(Quantize(plain.sent, sent, group))
+        self.defer(Quantize(received, plain.received, group, back_to=plain.dtype))
+        sends, receives = (Counts.of(groups(own)) for own in (plain.send_counts, plain.receive_counts))
+        relayed = plain.relayed and [groups(row) for row in plain.relayed]
+        return Transfer(sent, received, sends, receives, group + 1, CODE, relayed)
 
     def _attend(self, op: Attend) -> None:
         self._start_queued()

@@ -5,7 +5,7 @@ A *shard* is one of the call's own tensors, with all heads of this rank's tokens
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from ringattn.strategies.job import Job
 from ringattn.tensors import TokenIndex, accum_dtype
 
 _NO_HEADS = (0, 0)
+_ACTIVATIONS = ("q", "k", "v", "out")  # What may travel in eight bits.
 
 
 class _Order(NamedTuple):
@@ -47,6 +48,7 @@ class HeadExchange:
     def __init__(self, job: Job, ranks: int) -> None:
         plan, heads, self._row_length = job.plan, job.heads, job.links.shape[-1]
         self.rank, self._axis = job.rank % ranks, len(job.links.shape) - 1
+        self._scale_group = heads.scale_group if ranks > 1 else 0
         # Under hybrid, chunks don't share a key head: the ring would fetch it again for each.
         table = ulysses_chunks(
             heads.heads, heads.key_heads, ranks, job.tuning.head_chunks, ranks == plan.size
@@ -79,9 +81,8 @@ class HeadExchange:
                 is_new = arriving.head_count or not chunk
                 self.by_head[shard.name, chunk] = arriving if is_new else self.by_head[shard.name, chunk - 1]
                 moves.append((route.order, shard, arriving, route.arrivals[chunk]))
-        for order, sources, targets, heads, sends, receives, relayed in self._messages(moves, True):
-            pack = Pack(build.name("to_heads"), sources, TokenIndex.all(sources[0].tokens), heads)
-            received = build.exchange(pack, sends, receives, sources[0].batch, self._axis, relayed)
+        for order, sources, targets, heads, send in self._messages(build, moves, True):
+            received = send(Pack(build.name("to_heads"), sources, TokenIndex.all(sources[0].tokens), heads))
             build.defer(Unpack(received, targets, order.inward))
 
     def operands(self, build: Builder, chunk: int, shards: Operands) -> Operands:
@@ -110,9 +111,8 @@ class HeadExchange:
                 build.add(Zero(self._totals[shard.name]))
             leaving = self._sum_over_chunks(build, shard, chunk, route.departures[chunk][self.rank])
             moves.append((route.order, self._totals.get(shard.name, shard), leaving, route.departures[chunk]))
-        for order, targets, sources, heads, sends, receives, relayed in self._messages(moves, False):
-            pack = Pack(build.name("to_tokens"), sources, order.outward)
-            received = build.exchange(pack, sends, receives, sources[0].batch, self._axis, relayed)
+        for order, targets, sources, heads, send in self._messages(build, moves, False):
+            received = send(Pack(build.name("to_tokens"), sources, order.outward))
             adds_to = tuple(target.name for target in targets if target in self._totals.values())
             build.defer(Unpack(received, targets, None, heads, adds_to))
         for shard in filter(None, shards):
@@ -135,20 +135,34 @@ class HeadExchange:
         return total
 
     def _messages(
-        self, moves: list[tuple[_Order, Buffer, Buffer, tuple[Range, ...]]], to_heads: bool
+        self, build: Builder, moves: list[tuple[_Order, Buffer, Buffer, tuple[Range, ...]]], to_heads: bool
     ) -> Iterable[Any]:
-        """Group the tensors that can share a message. Counts are of one sample's elements, for each rank."""
+        """Group the tensors that can share a message, each with a function that starts its transfer."""
         groups = defaultdict(list)
         for order, shard, by_head, heads in moves:
             if length(heads):
                 # An LSE travels apart even in float32, or the heads beside it would lose their alignment.
-                groups[id(order), by_head.dtype, shard.size is None].append((order, shard, by_head, heads))
-        for group in groups.values():
+                kind = id(order), by_head.dtype, shard.size is None
+                scale_group = self._scale_group * (shard.name in _ACTIVATIONS)
+                groups[kind, scale_group].append((order, shard, by_head, heads))
+        for (_, scale_group), group in groups.items():
             (order, *_), shards, by_heads, heads = zip(*group, strict=True)
             sizes = [shard.size or 1 for shard in shards]
             widths = [sum(map(_width, own, sizes)) for own in zip(*heads, strict=True)]
-            counts = self._counts(order.counts, widths) if to_heads else self._counts(widths, order.counts)
-            yield order, shards, by_heads, heads, *counts
+            # Counts are of one sample's elements.
+            sends, receives, relayed = self._counts(
+                *((order.counts, widths) if to_heads else (widths, order.counts))
+            )
+            send = partial(
+                build.exchange,
+                send_counts=sends,
+                receive_counts=receives,
+                row_size=shards[0].batch,
+                axis=self._axis,
+                relayed=relayed,
+                scale_group=scale_group,
+            )
+            yield order, shards, by_heads, heads, send
 
     def _counts(self, source: list[int], target: list[int]) -> tuple[Counts, Counts, list[list[int]] | None]:
         """What this rank sends, receives and relays, if rank i sends `source[i] * target[j]` to rank j."""

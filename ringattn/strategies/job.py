@@ -1,5 +1,6 @@
 """What a strategy is given, and what it must do."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -21,6 +22,12 @@ class Heads(NamedTuple):
     head_size: int
     value_size: int
     dtype: torch.dtype
+    eight_bit: bool = False  # Whether q, k, v and the output travel in float8.
+
+    @property
+    def scale_group(self) -> int:
+        """How many of their elements share a scale, or 0. A group never spans two heads or tokens."""
+        return math.gcd(self.head_size, self.value_size) * self.eight_bit
 
     @property
     def flops_per_pair(self) -> float:

@@ -35,6 +35,7 @@ class KVExchange:
     def __init__(self, job: Job, step: Step) -> None:
         is_slow = job.links.speeds[0] <= _SLOW_LINK or job.plan.size > _FEW_RANKS
         self.step, self._point_to_point = step, step.is_sparse and is_slow
+        self._scale_group = job.heads.scale_group
         self._sent, self._received = TokenIndex(step.send), step.receive_counts.total
         self._order = None if step.reorder is None else TokenIndex(step.reorder)
 
@@ -42,7 +43,9 @@ class KVExchange:
         """Start sending the keys and values that other ranks need, and receiving those that this one does."""
         x, counts = x.narrow(chunk), (self.step.send_counts, self.step.receive_counts)
         pack = Pack(build.name("kv"), (x.k, x.v), self._sent)
-        received = build.exchange(pack, *counts, _row_size(x), point_to_point=self._point_to_point)
+        received = build.exchange(
+            pack, *counts, _row_size(x), point_to_point=self._point_to_point, scale_group=self._scale_group
+        )
         k, v = build.like(x.k, tokens=self._received), build.like(x.v, tokens=self._received)
         build.defer(Unpack(received, (k, v), self._order))
         return Fetched(self, chunk, Operands(x.q, k, v, x.out, x.lse, x.mask))

@@ -47,7 +47,7 @@ def schedules(name: str, job: Job) -> Iterator[Schedule]:
 
 def _operands(job: Job, prefix: str) -> Operands:
     """The call's own tensors on this rank, or with the prefix "d" their gradients."""
-    batch, heads, key_heads, size, value_size, dtype = job.heads
+    batch, heads, key_heads, size, value_size, dtype, _ = job.heads
     plan = job.plan
     queries, keys = (plan.mask.samples * counts[job.rank] for counts in (plan.query_counts, plan.key_counts))
     return Operands(

@@ -38,12 +38,17 @@ class Ulysses:
 
     def backward(self, build: Builder, x: Operands, grad: Operands) -> None:
         exchange, plan, rank = self._exchange, self.job.plan, self.job.rank
+        # An output that travelled in eight bits is too coarse for backward, which then computes it again.
+        recomputes = self.job.heads.eight_bit and not self.job.saves
+        results = () if recomputes else (x.out, x.lse)
 
         def attend(chunk: int) -> int:
+            if recomputes:
+                self._attention.forward(build, exchange.operands(build, chunk, x))
             self._attention.backward(build, *(exchange.operands(build, chunk, each) for each in (x, grad)))
             return chunk
 
-        arriving = pipeline(self._seq_to_head(build, grad.out, grad.lse, *x), 1)
+        arriving = pipeline(self._seq_to_head(build, grad.out, grad.lse, *x[:3], *results, x.mask), 1)
         for chunk in pipeline(map(attend, arriving), build.lag):
             exchange.head_to_seq(build, chunk, [grad.q, grad.k, grad.v, grad.mask])
         # Every rank has received the replicated tokens' gradients, and only the first keeps them.
