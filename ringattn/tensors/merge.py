@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ringattn.tensors.index import TokenIndex
 from ringattn.tensors.layout import accum_dtype, empty_output
-from ringattn.tensors.triton_launcher import Site, suits_triton
+from ringattn.tensors.triton_launcher import Site
+from ringattn.tensors.triton_support import suits_triton
 
 PARTS_PER_PASS = 3
 

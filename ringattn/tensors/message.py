@@ -13,7 +13,8 @@ from ringattn.plan.ranges import Range
 from ringattn.tensors.index import TokenIndex
 from ringattn.tensors.layout import copy_into
 from ringattn.tensors.tables import upload
-from ringattn.tensors.triton_launcher import Site, suits_triton
+from ringattn.tensors.triton_launcher import Site
+from ringattn.tensors.triton_support import suits_triton
 
 TENSORS_PER_LAUNCH = 3
 _WIDEST = 1024  # Of a head that fits in a Triton tile.

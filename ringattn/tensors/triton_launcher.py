@@ -1,22 +1,15 @@
 """Launch a Triton kernel at a fraction of the usual CPU overhead."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
-from importlib.util import find_spec
+from functools import cached_property
 from operator import attrgetter, itemgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ringattn._torch.private import triton_launch
 
 _DTYPE, _MISALIGNMENT = attrgetter("dtype"), (15).__and__
-
-
-@cache
-def suits_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype != torch.float64 and find_spec("triton") is not None
 
 
 class Launcher:

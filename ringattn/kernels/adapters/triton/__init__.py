@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.adapters.triton.work import work_tables
-from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support, capability
+from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.tensors import empty_output, is_aligned, upload
+from ringattn.tensors import empty_output, hardware, is_aligned, upload
 from ringattn.tensors.triton_launcher import Site
 
 
@@ -34,6 +34,7 @@ _OPTIONS = 9  # How many tensors the programs take for modifiers.
 _HOPPER = Tilings(Tiling(64, 64, 4, 3, True), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2, True))
 _MODEST = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))
 _SMALL = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
+_TINY = Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))
 
 
 class Triton(Kernel):
@@ -66,7 +67,7 @@ class Triton(Kernel):
         return super().unsupported_reason(problem)
 
     def seconds(self, problem: Problem) -> float:
-        tuned = capability(problem.device) == 9 and problem.dtype in HALF and problem.head_size <= 128
+        tuned = hardware.gpu(problem.device).is_hopper and problem.dtype in HALF and problem.head_size <= 128
         return super().seconds(problem) * (1 if tuned else 3.5)
 
     def forward(
@@ -153,9 +154,13 @@ def _width(size: int) -> int:
 
 
 def _tilings(q: Tensor, v: Tensor, modified: bool) -> Tilings:
-    if q.element_size() * max(q.shape[3], v.shape[3]) > 256 or q.dtype == torch.float32:
+    """The tests compile each choice for each kind of GPU, to see that it fits the shared memory."""
+    gpu, vector_bytes = hardware.gpu(q.device), q.element_size() * max(q.shape[3], v.shape[3])
+    if vector_bytes > 512 and not gpu.has_large_shared_memory:
+        return _TINY
+    if vector_bytes > 256 or q.dtype == torch.float32:
         return _SMALL
-    return _HOPPER if not modified and capability(q.device) == 9 else _MODEST
+    return _HOPPER if not modified and gpu.is_hopper else _MODEST
 
 
 def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 
 @triton.jit
@@ -80,7 +81,7 @@ def stream_statistics(descriptor, stats, line, queries, start, ROWS: tl.constexp
 @triton.jit
 def dot(a, b, total=None):
     if b.dtype == tl.float32:
-        total = tl.dot(a, b, total, input_precision="tf32x3")
+        total = tl.dot(a, b, total, input_precision="ieee" if is_hip() else "tf32x3")  # ROCm has no tf32x3.
     else:
         total = tl.dot(a.to(b.dtype), b, total)
     return total

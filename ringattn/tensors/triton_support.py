@@ -1,0 +1,88 @@
+"""Whether Triton works on a GPU. Where it does not, merges and message copies run in plain torch."""
+
+import os
+import shutil
+import warnings
+from functools import cache
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from ringattn.tensors import hardware
+from ringattn.tensors.index import TokenIndex
+
+_CPU = torch.device("cpu")
+_usable: dict[torch.device, bool] = {}
+
+
+def suits_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether merges and message copies take their Triton kernels."""
+    if device.type != "cuda" or dtype == torch.float64:
+        return False
+    if device not in _usable:
+        _usable[device] = True  # So that the self-check's own merges and copies take Triton.
+        reason = unavailable_reason(device)
+        if not (reason or hardware.is_tested(device, "triton")):
+            reason = self_check(device)
+        _usable[device] = not reason
+        if reason and hardware.gpu(device).capability >= (8, 0):  # On older GPUs there is no remedy.
+            warnings.warn(
+                f"ringattn merges and packs in plain torch, which is slower: {reason}.", stacklevel=2
+            )
+    return _usable[device]
+
+
+@cache
+def unavailable_reason(device: torch.device) -> str | None:
+    """Why no Triton kernel can run on this GPU, with what to install."""
+    if hardware.gpu(device).capability < (8, 0):
+        return "Triton needs compute capability 8.0"
+    try:
+        runtime = import_module("triton.runtime")
+    except Exception as error:  # Broken installs raise anything.
+        return f"Triton does not import ({type(error).__name__}: {error}); install triton"
+    # It builds its launchers in C. A warm cache would hide a missing compiler only until a new kernel.
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler; install gcc, or name one in CC"
+    try:
+        runtime.driver.active.get_current_target()
+    except Exception as error:
+        return f"Triton cannot start ({type(error).__name__}: {error}); install Python's development headers"
+    return None
+
+
+def self_check(device: torch.device) -> str | None:
+    """How a small merge and a message's round trip on this device differ from plain torch's, if they do."""
+    try:
+        results = _merge_and_copy(device)
+    except Exception as error:
+        return f"Triton failed its self-check with {error!r}"
+    for (name, result), truth in zip(results.items(), _merge_and_copy(_CPU).values(), strict=True):
+        if not torch.allclose(result.float(), truth.float(), rtol=0, atol=0.01):
+            return f"Triton failed its self-check with a wrong {name}"
+    return None
+
+
+def _merge_and_copy(device: torch.device) -> dict[str, Tensor]:
+    from ringattn.tensors.merge import Merger  # These two import this module.
+    from ringattn.tensors.message import Field, Message
+
+    def values(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.arange(torch.Size(shape).numel(), device=_CPU).sin().view(shape).to(device, dtype)
+
+    shape, some = (2, 3, 50, 24), TokenIndex([(31, 50), (2, 13)])
+    outs = [values(*shape), values(2, 3, some.count, 24)]
+    lses = [values(*out.shape[:3], dtype=torch.float32) for out in outs]
+    merger = Merger(shape, torch.bfloat16, device, [(TokenIndex.all(50), 0), (some, 0)])
+    message = Message((Field(24, ((0, 2), (2, 3))),))
+    pack = message.copier(2, some, torch.bfloat16, device, packs=True)
+    unpack = message.copier(2, TokenIndex.all(some.count), torch.bfloat16, device, packs=False)
+    with torch.cuda.device_of(outs[0]):  # Triton launches on the current device.
+        for _ in range(2):  # A second launch takes a short cut through Triton's internals.
+            out, lse, unpacked = map(torch.zeros_like, (outs[0], lses[0], outs[1]))
+            packed = unpacked.flatten().clone()
+            merger([out, lse], outs + lses)
+            pack(packed, outs[:1])
+            unpack(packed, [unpacked])
+    return {"output": out.cpu(), "LSE": lse.cpu(), "message": packed.cpu(), "copy": unpacked.cpu()}
