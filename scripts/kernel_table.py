@@ -5,8 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ringattn.kernels import registry
-from ringattn.kernels.conformance import Unproven
+from ringattn.kernels import registry, trust
 from ringattn.kernels.contract import OPTIONS, Kernel, Problem, describe_sizes
 
 PAGE = Path(__file__).parents[1] / "docs" / "kernels.md"
@@ -38,7 +37,7 @@ def _row(name: str, kernel: Kernel) -> dict[str, str]:
         options = f"all but {', '.join(missing)}" if missing else "all"
     sizes = "any" if s.head_sizes is None else describe_sizes(s.head_sizes)
     return {
-        "Kernel": f"`{name}`" + " †" * isinstance(kernel, Unproven),
+        "Kernel": f"`{name}`" + " †" * (name in trust.NEVER_RUN),
         "Devices": ", ".join(cuda if device == "cuda" else device for device in s.devices),
         "Dtypes": ", ".join(_DTYPES[dtype] for dtype in s.dtypes),
         "Head sizes": sizes + "; the value's may differ" * s.value_size,

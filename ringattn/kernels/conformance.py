@@ -1,11 +1,9 @@
 """Hold a kernel to the contract, on a few small problems whose answers are computed densely."""
 
 import math
-import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,26 +20,7 @@ _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, to
 _APPROXIMATE = 0.1
 _BATCH, _HEADS = 2, 4
 _QUERIES, _KEYS = 72, 200  # Not round, so that a tile's padding shows.
-
-
-class Unproven(Kernel):
-    """An adapter written from its package's source. `"auto"` takes it only once it has passed here."""
-
-    def trusted(self, problem: Problem) -> bool:
-        problem = replace(problem, keywords=(), flops=0, tiles=1, ragged=False)
-        passed = vars(self).setdefault("_passed", {})  # Kept with the kernel, so that nothing else holds it.
-        if problem not in passed:
-            passed[problem] = _passes(self, problem)
-        return passed[problem]
-
-
-def _passes(kernel: Kernel, problem: Problem) -> bool:
-    fault = first_fault(kernel, problem)
-    if fault:
-        warnings.warn(
-            f"kernel='auto' leaves out {kernel.name!r}, which failed its self-check: {fault}", stacklevel=2
-        )
-    return not fault
+_BY_TOKEN = ("alibi_slopes", "attn_mask gradient", "holes", "dropout")  # They share one trial.
 
 
 def tolerance(kernel: Kernel, dtype: torch.dtype) -> float:
@@ -101,6 +80,8 @@ def _trials(kernel: Kernel, problem: Problem) -> Iterator[_Trial]:
     if options := tuple(option for option in ("softcap", "attn_mask") if option in problem.options):
         name = " and ".join(options) + (", with empty rows" if "attn_mask" in options else "")
         yield full._replace(name=name, options=options)
+    if by_token := tuple(option for option in _BY_TOKEN if option in problem.options):
+        yield full._replace(name=" and ".join(by_token), options=by_token)
 
 
 def _token_tables() -> tuple[np.ndarray, np.ndarray]:
@@ -119,13 +100,7 @@ def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
     key_heads = 2 if kernel.supports.grouped_heads else _HEADS  # A repeated copy would hide changes to it.
     k, v = random(key_heads, _KEYS, problem.head_size), random(key_heads, _KEYS, problem.value_size)
     grad_lse = 8 * grad_out[..., 0].to(accum_dtype(q.dtype)) if trial.lse_gradient else None
-    modifiers = Modifiers(1.25 * problem.head_size**-0.5)  # Not the default, which a kernel may assume.
-    if "softcap" in trial.options:
-        modifiers = modifiers._replace(softcap=2.0)
-    if "attn_mask" in trial.options:
-        mask = torch.rand(1, 1, _QUERIES, _KEYS, generator=generator) < 0.5
-        mask[:, :, ::5] = False
-        modifiers = modifiers._replace(mask=mask.to(q.device))
+    modifiers = _modifiers(problem, trial.options, generator)
 
     out, lse, grads = _dense(q, k, v, grad_out, grad_lse, trial.blocks, modifiers)
     inputs = {"q": q, "k": k, "v": v, "grad_out": grad_out}
@@ -148,7 +123,9 @@ def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
         _compare("the output", own_out, out, limit)
         if not problem.backward:
             return
-        totals = [torch.zeros_like(grad) for grad in grads]
+        totals = [torch.zeros_like(grad) for grad in grads[:3]]
+        if "attn_mask gradient" in trial.options:
+            modifiers = modifiers._replace(mask_grad=torch.zeros_like(grads[3], dtype=accum_dtype(q.dtype)))
         for launch in trial.launches:
             parts = launch.backward(grad_out, grad_lse, q, k, v, inputs["out"], inputs["lse"], modifiers)
             sides = launch.queries, launch.keys, launch.keys
@@ -156,8 +133,31 @@ def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
                 _check_shape(name, part, rows.take(total))
                 total.index_add_(2, rows.on(q.device), part.double())
         check_unchanged("backward")
-        for name, total, grad in zip(("dq", "dk", "dv"), totals, grads, strict=True):
+        for name, total, grad in zip(("dq", "dk", "dv"), totals, grads, strict=False):
             _compare(name, total, grad, limit)
+        if modifiers.mask_grad is not None:
+            _compare("attn_mask's gradient", modifiers.mask_grad, grads[3], limit)
+
+
+def _modifiers(problem: Problem, options: tuple[str, ...], generator: torch.Generator) -> Modifiers:
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator).to(problem.device)
+
+    given: dict[str, Any] = {}
+    if "softcap" in options:
+        given["softcap"] = 2.0
+    if "attn_mask" in options:
+        given["mask"] = uniform(1, 1, _QUERIES, _KEYS) < 0.5
+        given["mask"][:, :, ::5] = False
+    if "attn_mask gradient" in options:
+        given["mask"] = uniform(1, 1, _QUERIES, _KEYS).to(problem.dtype)
+    if "alibi_slopes" in options:
+        given["alibi"] = uniform(1, _HEADS).to(accum_dtype(problem.dtype)) / 16
+    if "holes" in options:
+        given["valid_keys"] = uniform(_BATCH, _KEYS) < 0.8
+    if "dropout" in options:
+        given |= {"dropout_p": 0.25, "seed": torch.tensor([17, 1 << 31], device=problem.device)}
+    return Modifiers(1.25 * problem.head_size**-0.5, **given)  # Not the default scale, which some assume.
 
 
 def _laid_out(tensor: Tensor, strided: bool) -> Tensor:
@@ -183,16 +183,27 @@ def _dense(
         band = torch.ones_like(visible).tril(b.high).triu(b.low)
         place = slice(b.q_start, b.q_stop), slice(b.k_start, b.k_stop)
         visible[place] |= band[place]
-    if modifiers.mask is not None:
-        visible &= modifiers.mask[0, 0]
-    leaves = [tensor.detach().double().requires_grad_() for tensor in (q, k, v)]
-    keys, values = (tensor.repeat_interleave(_HEADS // k.shape[1], dim=1) for tensor in leaves[1:])
+    biases = [] if modifiers.mask is None or modifiers.mask.dtype == torch.bool else [modifiers.mask]
+    if modifiers.mask is not None and not biases:
+        visible = visible & modifiers.mask
+    if modifiers.valid_keys is not None:
+        visible = visible & modifiers.valid_keys[:, None, None]
+    leaves = [tensor.detach().double().requires_grad_() for tensor in (q, k, v, *biases)]
+    keys, values = (tensor.repeat_interleave(_HEADS // k.shape[1], dim=1) for tensor in leaves[1:3])
     scores = leaves[0] @ keys.mT * modifiers.scale
     if modifiers.softcap:
         scores = modifiers.softcap * (scores / modifiers.softcap).tanh()
-    seeing = visible.any(1)
-    scores = scores.masked_fill(~visible & seeing[:, None], -math.inf)
-    out, lse = scores.softmax(3) @ values * seeing[:, None], scores.logsumexp(3)
+    sample, head, i, j = torch.meshgrid(
+        *(torch.arange(n, device=q.device) for n in scores.shape), indexing="ij"
+    )
+    if modifiers.alibi is not None:
+        scores = scores - modifiers.alibi[0, head].double() * (i - j).abs()
+    seeing = visible.any(-1)
+    scores = (scores + sum(leaves[3:])).masked_fill(~visible & seeing[..., None], -math.inf)
+    weights = scores.softmax(3)
+    if modifiers.dropout_p:
+        weights = weights * modifiers.keeps(sample, head, i, j) * modifiers.dropout_gain
+    out, lse = weights @ values * seeing[..., None], scores.logsumexp(3)
     loss = (out * grad_out).sum() + (0 if grad_lse is None else (lse * grad_lse).sum())
     return out.detach(), lse.detach().masked_fill(~seeing, -math.inf), torch.autograd.grad(loss, leaves)
 

@@ -2,11 +2,10 @@
 
 import itertools
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from inspect import ismethod, signature
 from typing import Any, NamedTuple, TypeAlias
@@ -14,9 +13,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ringattn._torch.recomputation import Scope
+from ringattn.kernels import trust
 from ringattn.kernels.contract import Kernel, Problem
+from ringattn.kernels.faults import known_fault
 from ringattn.kernels.function import Function
 from ringattn.kernels.probe import OWN_PARAMETERS
+from ringattn.kernels.slowdown import warn_if_slow
 from ringattn.kernels.weak import weak
 
 KernelLike: TypeAlias = str | Kernel | Callable[..., Any]
@@ -196,25 +198,27 @@ def judge(kernel: KernelLike, problem: Problem) -> Verdict:
         return Verdict(name, kernel, OWN_PARAMETERS)
     # The declaration comes first, so that no package is imported for a problem it cannot take.
     kernel = kernel.specialize(problem)
-    return Verdict(name, kernel, kernel.unsupported_reason(problem) or _unavailable_reason(kernel))
+    return Verdict(name, kernel, declined(kernel, problem) or _unavailable_reason(kernel))
+
+
+def declined(kernel: Kernel, problem: Problem) -> str | None:
+    """Why the kernel's declaration, or a known fault on this machine, rules the problem out."""
+    reason = kernel.unsupported_reason(problem)
+    # The class has the built-in name, even if the object was given another.
+    return reason or (known_fault(type(kernel).name, problem) if is_built_in(kernel) else None)
 
 
 def fastest(problem: Problem) -> Verdict:
     """What `"auto"` takes. Only kernels that could win are loaded."""
-    kernels = {
-        name: kernel.specialize(problem)
-        for name in names()
-        if (kernel := _object(name)).supports.tflops and not kernel.supports.approximate
-    }
     seconds = {
         name: kernel.seconds(problem)
-        for name, kernel in kernels.items()
+        for name, kernel in _candidates(problem).items()
         if not kernel.unsupported_reason(problem)
     }
     for name in sorted(seconds, key=seconds.__getitem__):
         if seconds[name] < math.inf:
             verdict = judge(name, problem)
-            if not verdict.reason and verdict.kernel.trusted(problem):
+            if not verdict.reason and _is_trusted(verdict.kernel, problem):
                 return verdict
     return judge("math", problem)
 
@@ -228,16 +232,28 @@ def choose(kernel: KernelLike, problem: Problem) -> Kernel:
             f"The kernel {verdict.name!r} cannot take this call: {verdict.reason}. "
             f"These can: {', '.join(map(repr, fitting)) or 'none'}."
         )
-    if automatic and verdict.name == "math" and problem.device.type == "cuda":
-        _warn_unfused("; ".join(f"{name}: {judge(name, problem).reason}" for name in ("triton", "flex")))
+    if automatic and verdict.name in BUILT_IN:
+        warn_if_slow(verdict.kernel, problem, partial(_candidates, problem), partial(_passed_over, problem))
     return verdict.kernel
 
 
-@cache
-def _warn_unfused(reasons: str) -> None:
-    warnings.warn(
-        f"No fused kernel takes this call, so it runs slowly in plain torch ({reasons}).", stacklevel=2
-    )
+def _candidates(problem: Problem) -> dict[str, Kernel]:
+    """The kernels that `"auto"` considers."""
+    return {
+        name: kernel.specialize(problem)
+        for name in names()
+        if (kernel := _object(name)).supports.tflops and not kernel.supports.approximate
+    }
+
+
+def _is_trusted(kernel: Kernel, problem: Problem) -> bool:
+    return trust.is_trusted(kernel, problem) if is_built_in(kernel) else kernel.trusted(problem)
+
+
+def _passed_over(problem: Problem, name: str) -> str | None:
+    """Why `"auto"` could not take this kernel."""
+    _, kernel, reason = judge(name, problem)
+    return reason or ("it failed its self-check" if trust.has_failed(kernel, problem) else None)
 
 
 def _unavailable_reason(kernel: Kernel) -> str | None:

@@ -45,10 +45,6 @@ class Cudnn(Kernel):
         tflops=570,
     )
 
-    def load(self) -> None:
-        if not torch.backends.cudnn.is_available() or torch.version.hip:
-            raise RuntimeError("this torch has no cuDNN")
-
     def seconds(self, problem: Problem) -> float:
         # Before Hopper it is no faster than flash attention, which needs no planning.
         return math.inf if problem.ragged or capability(problem.device) < 9 else super().seconds(problem)

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn.kernels.conformance import Unproven
 from ringattn.kernels.contract import HALF, Support
 from ringattn.kernels.varlen import Layout, VarlenKernel
 
 
-class FlashAttn2(Unproven, VarlenKernel):
+class FlashAttn2(VarlenKernel):
     name = "flash_attn_2"
     supports = Support(
         devices=("cuda",),

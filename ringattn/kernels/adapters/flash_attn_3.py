@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn.kernels.conformance import Unproven
 from ringattn.kernels.contract import HALF, Support
 from ringattn.kernels.varlen import Layout, VarlenKernel
 
 
-class FlashAttn3(Unproven, VarlenKernel):
+class FlashAttn3(VarlenKernel):
     """`forward_settings` and `backward_settings` go to its two functions as keywords, such as `sm_margin`."""
 
     name = "flash_attn_3"

@@ -1,6 +1,7 @@
 """flash-attn 4."""
 
 from importlib import import_module
+from inspect import signature
 from typing import Any
 
 from torch import Tensor
@@ -42,6 +43,8 @@ class FlashAttn4(VarlenKernel):
         # Its public functions give no backward from a merged log-sum-exp.
         interface = import_module("flash_attn.cute.interface")
         self._forward, self._backward = interface._flash_attn_fwd, interface._flash_attn_bwd
+        if "return_lse" not in signature(self._forward).parameters:
+            raise ImportError("this flash_attn.cute is the early one in flash-attn 2.8; install flash-attn-4")
 
     def flash_forward(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, softcap: float

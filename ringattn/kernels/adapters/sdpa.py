@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from ringattn._torch.private import sdpa_priority
 from ringattn.kernels.contract import Kernel, Problem
-from ringattn.kernels.registry import built_in
+from ringattn.kernels.registry import built_in, declined
 
 _BACKENDS = {
     SDPBackend.CUDNN_ATTENTION.value: ("cudnn", backends.cudnn_sdp_enabled),
@@ -31,7 +31,7 @@ class Sdpa(Kernel):
         # Where an adapter takes less than its kernel does, the next in torch's order steps in.
         backends = [*_dispatched(problem), *sorted(_enabled(), key=SDPBackend.MATH.value.__eq__)]
         kernels = [built_in(_BACKENDS[backend][0]).specialize(problem) for backend in backends]
-        return next((kernel for kernel in kernels if not kernel.unsupported_reason(problem)), self)
+        return next((kernel for kernel in kernels if not declined(kernel, problem)), self)
 
     def unsupported_reason(self, problem: Problem) -> str | None:
         enabled = ", ".join(_BACKENDS[backend][0] for backend in _enabled()) or "none"

@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ringattn.kernels.conformance import Unproven
-from ringattn.kernels.contract import HALF, Support
+from ringattn.kernels.contract import HALF, Kernel, Support
 from ringattn.kernels.varlen import aligned_lse
 
 
-class XFormers(Unproven):
+class XFormers(Kernel):
     """`op` is a pair of its forward and backward operators, such as `MemoryEfficientAttentionCutlassOp`."""
 
     name = "xformers"
