@@ -1,0 +1,156 @@
+"""ringattn's Triton kernels on the CPU, through Triton's interpreter, against the reference.
+
+The interpreter has no products in bfloat16, so 16 bits are float16 here.
+"""
+
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from multiprocessing import get_context
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from ringattn.kernels import configure, conformance
+from ringattn.kernels.contract import Problem
+from ringattn.tensors import merge, message, triton_support
+from ringattn.testing import ranks, run_on_ranks
+from tests.cases import Case, Side, check_on_rank
+from tests.kernels.gpus import pretend
+
+pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs the package triton")
+
+
+@pytest.fixture(scope="module")
+def in_interpreter():
+    """Call a function in another process, since Triton reads TRITON_INTERPRET as it is imported."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        with patch.dict(os.environ, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"):
+            process.submit(os.getpid).result()
+        yield lambda function, *args: process.submit(function, *args).result()
+        process.submit(ranks._close_pools).result()
+
+
+@contextmanager
+def triton_on_the_cpu(gpu="H100"):
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_scalar_indices(tensor, scope):
+        """Triton 3.6 takes `int` of an array with one dimension, which numpy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with (
+        pretend(gpu),
+        patch.object(interpreter, "_patch_lang_tensor", with_scalar_indices),
+        patch.object(merge, "suits_triton", lambda _, dtype: dtype != torch.float64),
+        patch.object(message, "suits_triton", lambda _, dtype: dtype != torch.float64),
+        np.errstate(all="ignore"),  # The kernels compute with infinities.
+    ):
+        yield
+
+
+def attend_in_triton(mesh, gpu, *cases):
+    kernel = configure("triton")
+    kernel.supports = replace(kernel.supports, devices=("cpu",))
+    with triton_on_the_cpu(gpu):
+        check_on_rank(mesh, *(case.but(kernel=kernel) if case.kernel == "auto" else case for case in cases))
+
+
+CAUSAL = {"is_causal": True}
+SMALL = Case(Side(45), batch=1, heads=(2, 1), sizes=(16, 16), dtype=torch.float32)
+HOLES = [[1] * 20 + [0] * 3 + [1] * 18 + [0] * 4, [0] * 2 + [1] * 43]
+# With the GPU whose tiles it takes.
+CASES = {
+    "causal, through TMA": ("H100", SMALL.but(queries=Side(200), dtype=torch.float16, options=CAUSAL)),
+    "windowed documents, with odd head sizes": (
+        "A100",
+        SMALL.but(
+            queries=Side(150, cu_seqlens=[0, 1, 20, 150]),
+            heads=(1, 1),
+            sizes=(20, 9),
+            dtype=torch.float16,
+            options={"window_size": (100, 3)},
+        ),
+    ),
+    "rows with no key": ("MI300X", SMALL.but(keys=Side(30), options=CAUSAL | {"align": "bottom_right"})),
+    "the smallest tiles": ("RTX 3090", SMALL.but(heads=(1, 1), sizes=(192, 128), options=CAUSAL, lse=True)),
+    "softcap, ALiBi and a learned bias": (
+        "H100",
+        SMALL.but(options={"softcap": 2.0}, alibi=1, mask=("learned", (0, 0, 1, 1)), hiding="min"),
+    ),
+    "dropout, holes and a boolean mask": (
+        "H100",
+        SMALL.but(
+            queries=Side(45, padding=HOLES),
+            batch=2,
+            dtype=torch.float16,
+            options={"dropout_p": 0.3},
+            mask=("bool", (1, 1, 1, 1)),
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention(in_interpreter, name):
+    in_interpreter(attend_in_triton, None, *CASES[name])
+
+
+@pytest.mark.parametrize("strategy", ["ring", "allgather", "ulysses"])
+def test_merges_and_messages_between_ranks(in_interpreter, strategy):
+    """The kernel takes one tile a call, so there are many parts to merge. Ulysses repeats the key head."""
+    side = Side(21, "scattered", cu_seqlens=[0, 5, 21], replicated=(2, 0))
+    case = SMALL.but(queries=side, strategy=strategy, kernel="torch_flash", options=CAUSAL, lse=True)
+    in_interpreter(run_on_ranks, attend_in_triton, 2, "H100", case)
+
+
+def last_trial_of_the_self_check():
+    """The one for ALiBi, a learned bias, holes and dropout. The others are those of `check_kernel`."""
+    kernel = configure("triton")
+    problem = Problem(
+        device=torch.device("cpu"),
+        dtype=torch.float16,
+        head_size=16,
+        value_size=16,
+        options=kernel.supports.options,
+    )
+    with triton_on_the_cpu():
+        kernel.load()
+        *_, trial = conformance._trials(kernel, problem)
+        conformance._run(kernel, problem, trial)
+    return trial.options
+
+
+def test_the_self_check_accepts_its_modifiers(in_interpreter):
+    assert "dropout" in in_interpreter(last_trial_of_the_self_check)
+
+
+def self_check(broken):
+    from ringattn.tensors import merge_triton
+
+    describe = merge_triton.describe_launch
+
+    def without_the_last_program(*args):
+        launcher, programs, *arguments = describe(*args)
+        return launcher, programs - broken, *arguments
+
+    # The check's first results stand for the GPU's, and those of plain torch come second.
+    results = triton_support._merge_and_copy
+    with triton_on_the_cpu(), patch.object(merge_triton, "describe_launch", without_the_last_program):
+        in_triton = results(torch.device("cpu"))
+    with patch.object(
+        triton_support, "_merge_and_copy", side_effect=[in_triton, results(torch.device("cpu"))]
+    ):
+        return triton_support.self_check(torch.device("cuda"))
+
+
+def test_the_self_check_of_merges_and_messages(in_interpreter):
+    assert in_interpreter(self_check, False) is None
+    assert "wrong output" in in_interpreter(self_check, True)
