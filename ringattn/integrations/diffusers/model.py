@@ -1,19 +1,15 @@
 """What `parallelize` returns for a diffusers transformer."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from diffusers import ModelMixin
 from torch import Tensor
 
-from ringattn.integrations.diffusers.forward import ForwardWrappers, parameter_names
-from ringattn.integrations.diffusers.plans import PLANS
-from ringattn.integrations.parallel_model import ContextParallelModel, Run, backward, probe_loss, wrap_forward
+from ringattn.integrations.diffusers.forward import ForwardWrappers
+from ringattn.integrations.diffusers.plans import Plan
+from ringattn.integrations.parallel_model import ContextParallelModel, Run, backward, probe_loss
 from ringattn.sharders import EquipartitionSharder
-
-# What torch.compile and the checkpoint wrapper add to a module's name.
-_WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)\b")
 
 
 class DiffusersModel(ContextParallelModel):
@@ -22,15 +18,7 @@ class DiffusersModel(ContextParallelModel):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._inner: Any = next(m for m in self._model.modules() if isinstance(m, ModelMixin))
-        plan = next(
-            (PLANS[base.__name__] for base in type(self._inner).__mro__ if base.__name__ in PLANS), None
-        )
-        if plan is None:
-            raise ValueError(
-                f"{type(self._inner).__name__} cannot be made context-parallel: which of its tensors hold "
-                f"tokens is known only for {', '.join(PLANS)}. Shard it yourself, with "
-                "ringattn.context_parallel."
-            )
+        plan = Plan(self._inner)
         if (
             getattr(getattr(self._inner, "_parallel_config", None), "context_parallel_config", None)
             is not None
@@ -41,18 +29,7 @@ class DiffusersModel(ContextParallelModel):
         )
 
     def _install(self) -> None:
-        wrappers, plan = self._wrappers, self._wrappers.plan
-        # A wrapper and the module inside it have one name, and the inner comes last.
-        modules = {_WRAPPERS.sub("", name): module for name, module in self._inner.named_modules()}
-        for name, module in modules.items():
-            pattern = re.sub(r"\.\d+\b", ".*", name)
-            if pattern in plan.attention:
-                wrap_forward(module, wrappers.attention, name, module)
-            if dims := plan.inputs.get(name) or plan.inputs.get(pattern):
-                wrap_forward(module, wrappers.inputs, dims, parameter_names(module.forward))
-            if name in plan.outputs:
-                wrap_forward(module, wrappers.outputs, plan.outputs[name])
-        wrap_forward(self._inner, wrappers.model, self._inner)
+        self._wrappers.install(self._inner)
 
     def _switch(self, enabled: bool) -> bool:
         was_enabled, self._wrappers.enabled = self._wrappers.enabled, enabled

@@ -1,61 +1,121 @@
-"""Which tensors each family of models shards, and where.
+"""Which tensors a model shards and gathers, and where, as derived from its `_cp_plan`.
 
-Image or video tokens are sharded; text stays whole on every rank. Joint attention therefore keeps
-the order that masks are written in, and cross-attention to text needs no communication.
+Image or video tokens are sharded. Unlike in diffusers' own context parallelism, text stays whole on
+every rank. Joint attention therefore keeps the order that masks are written in, and cross-attention
+to text needs no communication.
 """
 
-import math
-from collections.abc import Callable, Mapping
+import inspect
+import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+
+from ringattn.integrations.diffusers.amendments import AMENDMENTS, Amendment
+
+# What torch.compile and the checkpoint wrapper add to a module's name.
+_WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)\b")
+# diffusers' conventions: for arguments that hold text, and for the lists of a model's main blocks.
+_TEXT = re.compile(r"encoder_|^txt_|^text_")
+_IN_BLOCK = re.compile(r"(\w*blocks|layers)\.\d+\.")
+
+AttentionKind = Literal["sharded", "whole queries", "local"]
 
 
-@dataclass(frozen=True)
+class Split(NamedTuple):
+    dim: int
+    only_with_dims: int | None = None  # A timestep has a token dimension only if it has two dimensions.
+
+
+@dataclass
+class Rule:
+    """What happens around one module. Results are named by their index."""
+
+    parameters: list[str]
+    inputs: dict[str, Split] = field(default_factory=dict)
+    outputs: dict[int, Split] = field(default_factory=dict)
+    gathered: dict[int, int] = field(default_factory=dict)  # The token dimension of each result.
+
+
 class Plan:
-    """Modules are named as in `named_modules`, with `*` for an index. `proj_out`'s result is gathered."""
+    """`rules` and `attention` are by the names that `modules_of` gives."""
 
-    attention: tuple[str, ...]
-    """The attention modules whose keys include sharded tokens, after any text."""
-    inputs: dict[str, dict[str, int]]
-    """For each module, the arguments to shard and their token dimension."""
-    outputs: dict[str, dict[int, int]] = field(default_factory=dict)
-    """For each module, the indices of the results to shard and their token dimension."""
-    tokens: Callable[[Any, Mapping[str, Any]], int] = lambda _, inputs: inputs["hidden_states"].shape[1]
-    refused: tuple[str, ...] = ()
+    def __init__(self, model: nn.Module) -> None:
+        known = [AMENDMENTS[base.__name__] for base in type(model).__mro__ if base.__name__ in AMENDMENTS]
+        self.amendment = amendment = known[0] if known else Amendment()
+        self.is_guessed = not known  # Its attention is then checked on the first call.
+        self.rules: dict[str, Rule] = {}
+        modules = modules_of(model)
+
+        if amendment.replaces_plan:
+            self._rule("proj_out", modules).gathered[0] = 1
+        else:
+            for pattern, entry in (getattr(model, "_cp_plan", None) or {}).items():
+                for name in _matching(pattern, modules):
+                    _add_entry(self._rule(name, modules), entry)
+        for pattern, dims in amendment.shard.items():
+            for name in _matching(pattern, modules):
+                for key, dim in dims.items():
+                    _set_split(self._rule(name, modules), key, None if dim is None else Split(dim))
+
+        self.attention = {
+            name: self._kind(name, module) for name, module in modules.items() if hasattr(module, "processor")
+        }
+        if not (any(rule.gathered for rule in self.rules.values()) and "sharded" in self.attention.values()):
+            raise ValueError(
+                f"{type(model).__name__} cannot be made context-parallel: that takes a _cp_plan, which says "
+                "which of its tensors hold tokens, and blocks with diffusers' attention processors. Give it "
+                "a _cp_plan or upgrade diffusers, or shard it yourself with ringattn.context_parallel."
+            )
+
+    def _rule(self, name: str, modules: dict[str, nn.Module]) -> Rule:
+        return self.rules.setdefault(name, Rule(parameter_names(modules[name])))
+
+    def _kind(self, name: str, module: nn.Module) -> AttentionKind:
+        own_name = name.rpartition(".")[2]
+        if own_name in self.amendment.whole_queries:
+            return "whole queries"
+        to_text = own_name in ("attn2", "cross_attn") or getattr(module, "is_cross_attention", False)
+        is_local = to_text or own_name in self.amendment.local_attention or not _IN_BLOCK.match(name)
+        return "local" if is_local else "sharded"
 
 
-def _patches(config: Any, inputs: Mapping[str, Any]) -> int:
-    sizes = zip(inputs["hidden_states"].shape[2:], config.patch_size, strict=True)
-    return math.prod(size // patch for size, patch in sizes)
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    """By their names without wrappers. A wrapper and its module then have one name, and the inner wins."""
+    return {_WRAPPERS.sub("", name): module for name, module in model.named_modules()}
 
 
-_JOINT = ("transformer_blocks.*.attn", "single_transformer_blocks.*.attn")
-_CONTROLS = {"controlnet_block_samples": 1, "controlnet_single_block_samples": 1}
-_WAN = Plan(
-    attention=("blocks.*.attn1",),
-    inputs={"": {"timestep": 1}, "blocks.0": {"hidden_states": 1}},
-    outputs={"rope": {0: 1, 1: 1}},
-    tokens=_patches,
-)
+def parameter_names(module: nn.Module) -> list[str]:
+    """Of the class's `forward`, since a hook may hide the signature of the module's own."""
+    return list(inspect.signature(type(module).forward).parameters)[1:]
 
-PLANS = {
-    "FluxTransformer2DModel": Plan(_JOINT, {"": {"hidden_states": 1, "img_ids": -2, **_CONTROLS}}),
-    "Flux2Transformer2DModel": Plan(
-        _JOINT, {"": {"hidden_states": 1, "img_ids": -2}}, refused=("kv_cache_mode",)
-    ),
-    "QwenImageTransformer2DModel": Plan(
-        attention=("transformer_blocks.*.attn",),
-        inputs={
-            "": {"hidden_states": 1, "controlnet_block_samples": 1},
-            "transformer_blocks.*": {"modulate_index": 1},
-        },
-        outputs={"pos_embed": {0: 0}},
-    ),
-    "WanTransformer3DModel": _WAN,
-    "ChronoEditTransformer3DModel": _WAN,
-    "LTXVideoTransformer3DModel": Plan(
-        attention=("transformer_blocks.*.attn1",),
-        inputs={"": {"timestep": 1}, "transformer_blocks.0": {"hidden_states": 1}},
-        outputs={"rope": {0: 1, 1: 1}},
-    ),
-}
+
+def _matching(pattern: str, modules: dict[str, nn.Module]) -> list[str]:
+    return list(filter(re.compile(re.escape(pattern).replace(r"\*", r"\d+")).fullmatch, modules))
+
+
+def _add_entry(rule: Rule, entry: Any) -> None:
+    """An entry of a `_cp_plan` is a dict of what to split, or what to gather of each result."""
+    if not isinstance(entry, dict):
+        outputs = entry if isinstance(entry, list | tuple) else [entry]
+        rule.gathered |= {i: output.gather_dim for i, output in enumerate(outputs) if output is not None}
+        return
+    for key, given in entry.items():
+        if isinstance(key, str) and _TEXT.search(key):
+            continue
+        items = given if isinstance(given, list | tuple) else [given]
+        split, *others = {Split(item.split_dim, item.expected_dims) for item in items}
+        if others:
+            raise ValueError(
+                f"The model's _cp_plan splits the items of {key} differently, as ringattn cannot."
+            )
+        _set_split(rule, key, split)
+
+
+def _set_split(rule: Rule, key: str | int, split: Split | None) -> None:
+    splits: dict[Any, Split] = rule.inputs if isinstance(key, str) else rule.outputs
+    if split is None:
+        splits.pop(key, None)
+    else:
+        splits[key] = split

@@ -1,0 +1,116 @@
+"""Live beside diffusers' hooks, whether they were applied before `parallelize` or after it.
+
+Tensors are split and gathered outside those hooks, and attention is rerouted inside them. A block cache
+therefore holds this rank's shards, and may skip any module. Its decisions must be the same on all ranks.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringattn.comm import Group
+from ringattn.integrations.diffusers.shards import Shards
+from ringattn.integrations.parallel_model import wrap_forward
+
+# These decide from the step's number or its timestep, or from the model's whole inputs.
+_EXACT_ON_SHARDS = (
+    "PyramidAttentionBroadcastHook",
+    "FasterCacheDenoiserHook",
+    "FasterCacheBlockHook",
+    "TaylorSeerCacheHook",
+    "MagCacheHeadHook",
+    "SeaCacheRootHook",
+    "TextKVCacheTransformerHook",
+    "TextKVCacheBlockHook",
+)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """The innermost comes first."""
+    registry = vars(module).get("_diffusers_hook")
+    return list(registry.hooks.values()) if registry else []
+
+
+def wrap_inside_hooks(module: nn.Module, wrapper: Callable[..., Any], *args: Any) -> None:
+    """As `wrap_forward`. Outside the hooks, the wrapper would be lost when one of them is removed."""
+    if not (hooks := hooks_of(module)):
+        return wrap_forward(module, wrapper, *args)
+    reference = hooks[0].fn_ref
+    slot = "forward" if reference.original_forward is None else "original_forward"
+    inner: Any = SimpleNamespace(forward=getattr(reference, slot))
+    wrap_forward(inner, wrapper, *args)
+    setattr(reference, slot, inner.forward)
+    vars(module.forward).update(ringattn=True)  # For `is_wrapped`.
+
+
+class Caches:
+    """`current` gives the running forward's shards, or None if context parallelism is off."""
+
+    def __init__(self, group: Group, current: Callable[[], Shards | None]) -> None:
+        self._group, self._current = group, current
+
+    def adopt(self, model: nn.Module) -> str:
+        """Make the model's caches decide for all ranks, and describe them for the ranks to compare."""
+        caches = set()
+        for hook in (hook for module in model.modules() for hook in hooks_of(module)):
+            name = type(hook).__name__
+            if name == "FBCHeadBlockHook":
+                _wrap_method(hook, "_should_compute_remaining_blocks", self._decide_from_whole_residuals)
+            elif name == "MagCacheBlockHook":
+                _wrap_method(hook, "_perform_calibration_step", self._calibrate_on_whole_residuals)
+            elif name == "SeaCacheLeaderBlockHook":
+                _wrap_method(hook.shared_state, "resolve_gate", self._decide_as_first_rank)
+            elif name == "SmoothedEnergyGuidanceHook" or (hook._is_stateful and name not in _EXACT_ON_SHARDS):
+                raise ValueError(
+                    f"The hook {name} would see this rank's tokens only, which cannot be made exact. "
+                    "Remove it, or use cp.disabled()."
+                )
+            if hook._is_stateful:
+                caches.add(name)
+        return ", ".join(sorted(caches)) or "none"
+
+    def _decide_from_whole_residuals(self, hook: Any, decide: Any, residual: Tensor) -> bool:
+        with self._whole(hook.state_manager.get_state(), "head_block_residual"):
+            return self._decide_as_first_rank(hook, decide, self._gather(residual))
+
+    def _calibrate_on_whole_residuals(self, hook: Any, calibrate: Any, state: Any, residual: Tensor) -> None:
+        with self._whole(state, "previous_residual"):
+            calibrate(state, self._gather(residual))
+
+    def _decide_as_first_rank(self, owner: Any, decide: Any, *args: Any, **kwargs: Any) -> bool:
+        """Near a threshold, even equal inputs could round to different decisions on different ranks."""
+        decision = decide(*args, **kwargs)
+        if (shards := self._current()) is None:
+            return decision
+        own = torch.tensor([int(decision)], device=self._group.control_device(shards.device))
+        return bool(self._group.all_gather(own)[0])
+
+    @contextmanager
+    def _whole(self, state: Any, attribute: str) -> Iterator[None]:
+        """Lend the cache the whole of a tensor of which it keeps a shard."""
+        shard = getattr(state, attribute)
+        setattr(state, attribute, None if shard is None else self._gather(shard))
+        try:
+            yield
+        finally:
+            setattr(state, attribute, shard)
+
+    def _gather(self, residual: Tensor) -> Tensor:
+        shards = self._current()
+        return residual if shards is None else shards.gather(residual.detach(), 1)
+
+
+def _wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Make the method call `wrapper(owner, method, ...)`, unless it already does."""
+    if not hasattr(owner, name):
+        raise ValueError(
+            f"ringattn does not know how this release's {type(owner).__name__} decides, so each rank could "
+            "skip different blocks. Call disable_cache()."
+        )
+    if name not in vars(owner):
+        setattr(owner, name, partial(torch.compiler.disable(wrapper), owner, getattr(owner, name)))
