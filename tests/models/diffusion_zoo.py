@@ -1,5 +1,7 @@
 """A tiny model of each diffusers family, with inputs of so many tokens. Variants switch features on."""
 
+from inspect import signature
+
 import pytest
 import torch
 
@@ -11,9 +13,11 @@ TEXT = 5
 HEADS = {"num_attention_heads": 3, "attention_head_dim": 12}
 
 
-def need(name):
-    if not hasattr(diffusers, name):
-        pytest.skip(f"needs a release of the package diffusers that has {name}")
+def need(name, *inputs):
+    """Skip unless diffusers has this class, and its forward takes these inputs."""
+    kind = getattr(diffusers, name, None)
+    if kind is None or any(given not in signature(kind.forward).parameters for given in inputs):
+        pytest.skip(f"needs a release of the package diffusers that has {' with '.join([name, *inputs])}")
 
 
 def _text_mask():
@@ -128,7 +132,7 @@ def helios(tokens, variant):
     return model, inputs | {"hidden_states": _video(tokens)}
 
 
-def ltx2(tokens, variant):
+def ltx2(tokens, variant, **options):
     video = {"in_channels": 4, "out_channels": 4, "cross_attention_dim": 36, "caption_channels": 8, **HEADS}
     audio = {f"audio_{name}": size for name, size in video.items() if name != "caption_channels"}
     inputs = ltx(tokens, variant)[1] | {
@@ -137,14 +141,18 @@ def ltx2(tokens, variant):
         "audio_timestep": torch.rand(2) * 9,
         "audio_num_frames": 7,
     }
-    if variant == 1:
-        video |= {"rope_type": "split", "perturbed_attn": True, "use_keyframes_abs_pos_embedding": True}
-        inputs["spatio_temporal_guidance_blocks"] = [1]
-        inputs["video_keyframes_mask"] = torch.rand(2, tokens, 1) - 0.5
-        inputs["video_self_attention_mask"] = (
-            torch.rand(2, tokens, tokens) + torch.eye(tokens) > 0.5
-        ).float()
-    return diffusers.LTX2VideoTransformer3DModel(num_layers=2, **video, **audio), inputs
+    options["rope_type"] = "split" if variant else "interleaved"
+    return diffusers.LTX2VideoTransformer3DModel(num_layers=2, **video, **audio, **options), inputs
+
+
+def ltx2_guided(tokens, variant):
+    """With keyframes, a mask over the video, and guidance that skips one block's attention."""
+    model, inputs = ltx2(tokens, 1, perturbed_attn=True, use_keyframes_abs_pos_embedding=True)
+    return model, inputs | {
+        "spatio_temporal_guidance_blocks": [1],
+        "video_keyframes_mask": torch.rand(2, tokens, 1) - 0.5,
+        "video_self_attention_mask": (torch.rand(2, tokens, tokens) + torch.eye(tokens) > 0.5).float(),
+    }
 
 
 def _minimax(kind, counts, **options):

@@ -36,7 +36,7 @@ def _parity(mesh, family, variants):
     return max(errors)
 
 
-# With each family's class, and its number of variants.
+# With each family's class, its number of variants, and any input that older releases of the class lack.
 FAMILIES = {
     "flux": ("FluxTransformer2DModel", 4),
     "flux2": ("Flux2Transformer2DModel", 1),
@@ -45,6 +45,7 @@ FAMILIES = {
     "qwen_image": ("QwenImageTransformer2DModel", 2),
     "ltx": ("LTXVideoTransformer3DModel", 2),
     "ltx2": ("LTX2VideoTransformer3DModel", 2),
+    "ltx2_guided": ("LTX2VideoTransformer3DModel", 1, "video_keyframes_mask"),
     "helios": ("HeliosTransformer3DModel", 2),
     "pan2": ("PAN2Transformer3DModel", 1),
     "minimax_h3": ("MiniMaxH3Transformer3DModel", 1),
@@ -57,8 +58,8 @@ ON_FOUR_RANKS = ("flux", "flux2", "wan", "chrono_edit", "qwen_image", "ltx", "he
 
 @pytest.mark.parametrize(("ranks", "name"), [*((2, n) for n in FAMILIES), *((4, n) for n in ON_FOUR_RANKS)])
 def test_matches_one_process(ranks, name):
-    family, (kind, variants) = getattr(families, name), FAMILIES[name]
-    families.need(kind)
+    family, (kind, variants, *inputs) = getattr(families, name), FAMILIES[name]
+    families.need(kind, *inputs)
     error = max(run_on_ranks(_parity, ranks, family, variants))
     print(f"{family.__name__} at CP = {ranks}: {error:.1e}")
     assert error < zoo.TOLERANCE
