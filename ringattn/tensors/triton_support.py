@@ -48,7 +48,9 @@ def unavailable_reason(device: torch.device) -> str | None:
     try:
         runtime.driver.active.get_current_target()
     except Exception as error:
-        return f"Triton cannot start ({type(error).__name__}: {error}); install Python's development headers"
+        return (
+            f"Triton cannot start ({error!r}); if Python.h is missing, install Python's development headers"
+        )
     return None
 
 

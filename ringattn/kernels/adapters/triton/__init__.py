@@ -160,6 +160,8 @@ def _tilings(q: Tensor, v: Tensor, modified: bool) -> Tilings:
         return _TINY
     if vector_bytes > 256 or q.dtype == torch.float32:
         return _SMALL
+    if modified and gpu.is_rocm:  # Triton 3.6 fails to compile the modifiers in more than one stage there.
+        return _SMALL
     return _HOPPER if not modified and gpu.is_hopper else _MODEST
 
 
