@@ -9,7 +9,7 @@ LAYERS = [
     {"__main__"},
     {"cli"},
     {"testing", "integrations"},
-    {"api"},
+    {"api", "layers"},
     {"strategies"},
     {"runtime"},
     {"kernels", "sharders"},

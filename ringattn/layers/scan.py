@@ -1,0 +1,78 @@
+"""Any linear recurrence across ranks, by passing states.
+
+The state after a fragment, and each of its outputs, are affine functions of the state before it. So no
+rank waits for another's scan:
+
+1. Each rank scans its fragments from a state of zeros. A cut fragment also gives a *summary*, whose size
+   does not depend on its length: its final state, and the *transition* that it applies to an initial one.
+2. The summaries are chained, in float32 or wider, which gives every fragment its true initial state.
+3. Each rank adds to its outputs what those states contribute.
+
+Autograd differentiates all three steps. A token whose inputs are all zero must leave the state as it is.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringattn.layers.call import Call
+from ringattn.layers.exchange import across_ranks
+from ringattn.layers.fragments import Chains
+from ringattn.tensors import protect_tables
+
+
+class Started(NamedTuple):
+    """A bucket of cut fragments, scanned from zeros."""
+
+    final_state: Tensor  # [fragments, heads, ..., width]
+    transition: Tensor  # The same, but for its width.
+    finish: Callable[[Tensor], Tensor]  # From the true initial states to the outputs.
+
+
+class Recurrence(ABC):
+    """Inputs and outputs are `[fragments, tokens, ...]`."""
+
+    @abstractmethod
+    def whole(self, *inputs: Tensor) -> Tensor:
+        """The outputs of whole documents."""
+
+    @abstractmethod
+    def start(self, *inputs: Tensor) -> Started: ...
+
+    def carry(self, transition: Tensor, state: Tensor) -> Tensor:
+        """What is left of an initial state after a fragment."""
+        return transition * state
+
+
+def sharded_scan(call: Call, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+    fragments = call.fragments
+    by_bucket = zip(*(fragments.to_buckets(fragments.zero_padding(each)) for each in inputs), strict=True)
+    started, outputs = [], []
+    for bucket, own in zip(fragments.buckets, by_bucket, strict=True):
+        if bucket.is_cut:
+            started.append(recurrence.start(*own))
+        else:
+            outputs.append(recurrence.whole(*own))
+    if started:
+        dtype = torch.promote_types(inputs[0].dtype, torch.float32)
+        summaries = torch.cat([torch.cat([s.final_state, s.transition], dim=-1) for s in started]).to(dtype)
+        chain = partial(_initial_states, recurrence, fragments.chains, started[0].final_state.shape[-1])
+        with torch.autocast(summaries.device.type, enabled=False):
+            states = across_ranks(call, summaries, chain).split([len(s.final_state) for s in started])
+        outputs[:0] = [s.finish(state) for s, state in zip(started, states, strict=True)]
+    out = fragments.zero_padding(fragments.from_buckets(outputs))
+    protect_tables(out.device)
+    return out
+
+
+def _initial_states(recurrence: Recurrence, chains: Chains, width: int, summaries: Tensor) -> Tensor:
+    parts = chains.by_level(summaries).split([level.size for level in chains.levels])
+    states = [torch.zeros_like(parts[0][..., :width])]
+    for summary, level in zip(parts, chains.levels[1:], strict=False):
+        final_state, transition = summary.tensor_split([width], dim=-1)
+        states.append(level.predecessors(final_state + recurrence.carry(transition, states[-1])))
+    return chains.by_rank(torch.cat(states))
