@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ringattn.comm import Group
+from ringattn.comm import Group, agree
 from ringattn.sharders.dtensor import is_dtensor
 
 
@@ -27,7 +27,7 @@ def compare_runs(
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        expected_loss, expected = _measure(whole, parameters)
+        expected_loss, expected = _reference(whole, parameters, (group, dp_group))
         loss, actual = _measure(sharded, parameters)
     finally:
         for parameter, gradient in gradients:
@@ -67,6 +67,38 @@ def compare_runs(
             "length."
         )
     return {"loss": loss_error, "gradients": error}
+
+
+def _reference(
+    run: Callable[[], Tensor], parameters: dict[str, nn.Parameter], groups: tuple[Group, ...]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The unsharded results. If there are none to compare with, every rank says so."""
+    problem, cause = None, None
+    try:
+        loss, gradients = _measure(run, parameters)
+        results = {"loss": loss} | {f"gradient of {name}": gradient for name, gradient in gradients.items()}
+        for name, result in results.items():
+            local = result.to_local() if is_dtensor(result) else result  # type: ignore[attr-defined]
+            if not local.isfinite().all():
+                problem = f"its {name} is not finite"
+                break
+    except Exception as caught:
+        problem, cause = f"it raised {caught!r}", caught
+    error = None
+    if problem:
+        error = ValueError(
+            f"verify has no reference: the unsharded model fails by itself on this batch, where {problem}. "
+            "That says nothing about the sharded model. Try a shorter batch without padding, in float32."
+        )
+        error.__cause__ = cause
+    for group in groups:
+        try:
+            agree(group, {}, error, next((p.device for p in parameters.values()), None))
+        except ValueError as caught:
+            error = caught
+    if error:
+        raise error
+    return loss, gradients
 
 
 def _measure(

@@ -18,16 +18,17 @@ GROUPED = {"num_key_value_heads": 3}
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("MambaForCausalLM", {}, r"backbone\.layers\.0\.mixer \(MambaMixer\) mixes tokens"),
-        ("BambaForCausalLM", GROUPED | {"mamba_n_heads": 4}, r"layers\.0\.mamba"),
-        (
-            "Qwen3NextForCausalLM",
-            GROUPED | {"num_experts": 2, "num_experts_per_tok": 1},
-            r"layers\.0\.linear_attn",
-        ),
-        ("Lfm2ForCausalLM", GROUPED | {"layer_types": ["full_attention", "conv"]}, r"layers\.1\.conv"),
+        ("MiniMaxForCausalLM", GROUPED, r"layers\.1\.self_attn .* is linear attention, by a recurrence"),
+        ("RecurrentGemmaForCausalLM", {}, r"conv_1d \(Conv1d\) is a convolution that mixes tokens"),
+        ("DeepseekV32ForCausalLM", {"num_key_value_heads": 6}, "is a sparse indexer"),
+        ("DogeForCausalLM", {}, "dynamic mask attention"),
+        ("BambaForCausalLM", GROUPED | {"mamba_n_heads": 4, "z_loss_coefficient": 0.1}, "z-loss"),
+        ("CLIPModel", {}, "vision or audio tower"),
+        ("Blip2ForConditionalGeneration", {}, "its language model has a head of its own"),
+        ("Kosmos2Model", {}, "outside its language model"),
         ("BloomForCausalLM", {}, r"h\.0\.self_attention \(BloomAttention\) computes attention without"),
-        ("Llama4ForCausalLM", GROUPED | {"num_local_experts": 2}, "layer 0 is of type chunked_attention"),
+        ("LlamaForCausalLM", {"layer_types": ["full_attention", "conv"]}, "layer 1 is of type conv, by a"),
+        ("LlamaForCausalLM", {"layer_types": ["heavily_compressed_attention"] * 2}, "it pools neighbouring"),
         ("MobileBertForMaskedLM", {"embedding_size": 16}, "trigram_input"),
         ("FNetForMaskedLM", {}, "none of its layers"),
         ("GPT2LMHeadModel", {"add_cross_attention": True}, "second sequence"),
@@ -35,7 +36,8 @@ GROUPED = {"num_key_value_heads": 3}
     ],
 )
 def test_refused_by_name_and_left_unchanged(name, changes, message):
-    model = zoo.build(name, "meta", **changes)
+    with torch.device("meta"):
+        model = zoo.build(name, "meta", **changes)
     with pytest.raises(ValueError, match=message):
         ringattn.parallelize(model, None)
     assert model.config._attn_implementation == "eager"
@@ -89,3 +91,27 @@ def _verify(mesh):
 
 def test_verify_passes_exact_models_and_finds_a_token_shift():
     run_on_ranks(_verify, 2)
+
+
+def _verify_packed(mesh):
+    # Unsharded, this model carries its state from one document into the next.
+    model = zoo.build("Lfm2ForCausalLM", mesh.device_type, **GROUPED, layer_types=["conv", "full_attention"])
+    batch = zoo.make_batch("packed", mesh.device_type)
+    leaky, alone = (zoo.one_process(model, each).loss for each in (batch, zoo.unpacked(batch, True)))
+    assert abs(leaky - alone) > 1e-3
+    assert max(ringattn.parallelize(model, mesh).verify(batch).values()) < zoo.TOLERANCE
+
+
+def test_verify_holds_a_packed_batch_to_each_document_alone():
+    run_on_ranks(_verify_packed, 2)
+
+
+def _verify_without_reference(mesh):
+    # Eager attention takes its softmax in float32, where a float64 mask's hidden row is all -inf.
+    cp = ringattn.parallelize(zoo.build("mistral", mesh.device_type).double(), mesh)
+    with pytest.raises(ValueError, match=r"the unsharded model fails by itself.* not finite"):
+        cp.verify(zoo.make_batch("padded", mesh.device_type))
+
+
+def test_verify_says_when_its_reference_fails():
+    run_on_ranks(_verify_without_reference, 2)

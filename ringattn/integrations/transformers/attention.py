@@ -1,39 +1,17 @@
-"""The attention and mask functions that transformers' registries call."""
+"""The attention function that transformers' registry calls."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ringattn.api.attention import attention
-from ringattn.integrations.transformers.batch import KEY, Shard
-
-NAME = "ringattn"
+from ringattn.integrations.transformers.masks import Pattern, pattern_of
+from ringattn.integrations.transformers.shard import NAME, Shard, name_of, require_shard
 
 # Keywords that change other attention functions' results, and that ours cannot apply.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "head_mask")
-
-
-class Pattern:
-    """Stands in for a layer's attention mask. The sharder holds the documents and the padding."""
-
-    def __init__(self, is_causal: bool, window_size: tuple[int, int] | None) -> None:
-        self.is_causal, self.window_size = is_causal, window_size
-
-
-def _mask(
-    *,
-    allow_is_causal_skip: bool = False,
-    allow_is_bidirectional_skip: bool = False,
-    local_size: int | None = None,
-    **_: Any,
-) -> Pattern | None:
-    # transformers allows a skip exactly when nothing has been laid over the plain pattern.
-    if allow_is_causal_skip:
-        return Pattern(True, None if local_size is None else (local_size - 1, 0))
-    if allow_is_bidirectional_skip:
-        return Pattern(False, None if local_size is None else (local_size, local_size))
-    return None
 
 
 def _attention(
@@ -46,46 +24,41 @@ def _attention(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    shard: Shard | None = kwargs.get(KEY)
-    if shard is None:
+    shard = require_shard(module, kwargs)
+    if not isinstance(attention_mask, Pattern) or (mask := attention_mask.arguments(shard)) is None:
         raise ValueError(
-            f"{_name(module)} got no sharded batch. Call model(**cp.shard_batch(batch)), or run whole "
-            "batches and generate inside `with cp.disabled():`. If the batch was sharded, this model "
-            "does not pass keywords on to its attention, and cannot be made context-parallel."
-        )
-    if not isinstance(attention_mask, Pattern):
-        raise ValueError(
-            f"{_name(module)} cannot be made context-parallel: its mask is not plain causal, bidirectional "
-            "or sliding-window attention."
+            f"{name_of(module)} cannot be made context-parallel: its mask is not plain causal, "
+            "bidirectional, sliding-window or chunked attention, nor causal with bidirectional images."
         )
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:
             raise ValueError(
-                f"{_name(module)} cannot be made context-parallel: it derives {name} from its shard."
+                f"{name_of(module)} cannot be made context-parallel: it derives {name} from its shard."
             )
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        query = _with_true_temperature(module, query, shard)
     out = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
-        shard.sharder,
-        kv_sharder=shard.kv_sharder,
-        is_causal=attention_mask.is_causal,
-        window_size=attention_mask.window_size,
         scale=scaling,
         dropout_p=dropout,
         softcap=kwargs.get("softcap"),
         sinks=kwargs.get("s_aux", kwargs.get("sinks")),
         layout="bshd",
+        **mask,
         **shard.options,
     )
-    return out, None
+    return out.contiguous(), None  # Some models take a view of it.
 
 
-def _name(module: nn.Module) -> str:
-    index = getattr(module, "layer_idx", None)
-    return type(module).__name__ + ("" if index is None else f" of layer {index}")
+def _with_true_temperature(module: Any, query: Tensor, shard: Shard) -> Tensor:
+    """Llama 4 has scaled each query by its place in the shard, and meant its place in its document."""
+    places = shard.sharder.position_ids.to(query.device), torch.arange(query.shape[2], device=query.device)
+    meant, applied = (1 + module.attn_scale * ((p + 1) // module.floor_scale).float().log1p() for p in places)
+    return (query * (meant / applied)[:, None, :, None]).to(query.dtype)
 
 
 # On import, so that a model unpickled in a new process finds them without a call of `parallelize`.
 AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _mask)
+AttentionMaskInterface.register(NAME, pattern_of)

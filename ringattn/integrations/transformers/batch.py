@@ -7,12 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ringattn.comm import Group
 from ringattn.sharders import Sharder
 
 IGNORE = -100
 KEY = "ringattn_shard"
+LOSS_KEYS = ("labels", "shift_labels", "num_items_in_batch")  # In any model, these are about the shard.
 
 # They describe the whole sequence to other kernels, and the sharder replaces them.
 _SUPERSEDED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "cache_position")
@@ -23,78 +25,85 @@ _REFUSED = (
     "logits_to_keep",
     "output_attentions",
     "encoder_hidden_states",
+    "deepstack_visual_embeds",
 )
-
-
-class Shard:
-    """One batch's state, which travels inside it as far as the attention function.
-
-    It is a plain class, because DDP and FSDP2 take dataclasses and tuples apart.
-    """
-
-    def __init__(
-        self, batch: "WholeBatch", sharder: Sharder, options: dict[str, Any], groups: tuple[Group, ...]
-    ) -> None:
-        self.seq_len = batch.seq_len  # Without the filler tokens that `WholeBatch.sharder` may add.
-        self.sharder, self.options, self.groups = sharder, options, groups
-        self.last_position = batch.tokens["position_ids"].max()
-        self.kv_sharder = None
-        if not batch.tokens["attention_mask"].all():
-            # A mask hides keys only: a padded query still attends, and may have a label.
-            self.kv_sharder = Sharder.from_ranges(
-                batch.mesh,
-                sharder._sharding.placement,
-                cu_seqlens=batch.boundaries(sharder.seq_len),
-                padding_mask=batch.filled("attention_mask", sharder.seq_len),
-                link_speed=sharder._sharding.link_speed or None,  # type: ignore[arg-type]
-            )
 
 
 class WholeBatch:
     """A checked batch, with its mask, positions and documents spelled out and its labels shifted."""
 
-    def __init__(self, batch: Mapping[str, Any], model: nn.Module, mesh: Any, shift: bool) -> None:
-        given = _checked(batch)
+    def __init__(
+        self, batch: Mapping[str, Any], model: nn.Module, mesh: Any, shift: bool, is_multimodal: bool
+    ) -> None:
+        given = _checked(batch, is_multimodal)
         inputs = given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
-        batch_size, self.seq_len = shape = inputs.shape[:2]
-        self.mesh = mesh
+        batch_size, self.seq_len = self.shape = inputs.shape[:2]
+        self.mesh, self.is_multimodal = mesh, is_multimodal
         self.documents = _documents(given, batch_size, self.seq_len)
         self.num_items_in_batch = given.pop("num_items_in_batch", None)
-        if "position_ids" not in given:
+        if "position_ids" not in given and not is_multimodal:  # Those work out their own, from the images.
             given["position_ids"] = _positions(given, self.documents, model, inputs)
-        given["position_ids"] = given["position_ids"].expand(shape)
-        given.setdefault("attention_mask", torch.ones(shape, dtype=torch.long, device=inputs.device))
+        if (positions := given.get("position_ids")) is not None:
+            positions = positions.expand(*positions.shape[:-2], *self.shape)
+            given["position_ids"] = positions.movedim(0, -1) if positions.dim() == 3 else positions
+        given.setdefault("attention_mask", torch.ones(self.shape, dtype=torch.long, device=inputs.device))
         if (labels := targets(given, shift)) is not None:
             given |= {"labels": labels, "shift_labels": labels} if shift else {"labels": labels}
         given = {name: value for name, value in given.items() if name not in _SUPERSEDED}
-        self.tokens = {name: v for name, v in given.items() if isinstance(v, Tensor) and v.shape[:2] == shape}
+        # Each is `[batch, seq_len, ...]`, even M-RoPE's positions: see `for_model`.
+        self.tokens = {
+            name: value
+            for name, value in given.items()
+            if isinstance(value, Tensor) and value.shape[:2] == self.shape
+            if not (is_multimodal and name.startswith(("pixel_", "image_", "video_")))
+        }
         self.rest = {name: value for name, value in given.items() if name not in self.tokens}
+
+    def for_model(self, tokens: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
+        """The model's keywords, with these in place of `tokens`."""
+        if "position_ids" in tokens and tokens["position_ids"].dim() == 3:
+            tokens = tokens | {"position_ids": tokens["position_ids"].movedim(-1, 0)}
+        moved = self.rest | tokens if self.is_multimodal else tokens
+        return self.rest | {
+            name: value.to(device) for name, value in moved.items() if isinstance(value, Tensor)
+        }
 
     def boundaries(self, length: int) -> list[list[int]] | None:
         """`cu_seqlens`, with any filler as a document of its own so that no valid token sees it."""
         if length == self.seq_len:
             return self.documents
-        documents = self.documents or [[0, self.seq_len]] * len(self.tokens["position_ids"])
-        return [[*edges, length] for edges in documents]
+        return [[*edges, length] for edges in self.documents or [[0, self.seq_len]] * self.shape[0]]
 
-    def filled(self, name: str, length: int) -> Tensor:
-        tensor = self.tokens[name]
-        if length == self.seq_len:
-            return tensor
-        padding = (0, 0) * (tensor.dim() - 2) + (0, length - self.seq_len)
-        return F.pad(tensor, padding, value=IGNORE if name.endswith("labels") else 0)
-
-    def sharder(self, build: Callable[..., Sharder]) -> Sharder:
-        """Models cannot reshape an empty shard, so append filler tokens until every rank has one."""
-        ranks = Group.of(self.mesh).size
-        for length in (max(self.seq_len, ranks), self.seq_len + 2 * ranks):
+    def sharder(self, build: Callable[..., Sharder], least: int) -> Sharder:
+        """Models cannot reshape an empty shard, so append filler tokens until every rank has `least`."""
+        enough = least * Group.of(self.mesh).size
+        for length in (max(self.seq_len, enough), self.seq_len + 2 * enough):
             boundaries = self.boundaries(length)
             sharder = build(self.mesh, length, **({"cu_seqlens": boundaries} if boundaries else {}))
             if not isinstance(sharder, Sharder) or sum(sharder._sharding.counts) != length:
                 raise TypeError(f"sharder must build a Sharder that holds each of {length} tokens once.")
-            if min(sharder._sharding.counts):
+            if min(sharder._sharding.counts) >= least:
                 return sharder
-        raise ValueError(f"{sharder} leaves a rank without tokens, which transformers models cannot run.")
+        raise ValueError(f"{sharder} leaves a rank without tokens enough: this model needs {least} on each.")
+
+    def one_document_a_sample(self, tensor: Tensor, filler: int) -> Tensor:
+        """A `[batch, seq_len, ...]` tensor as `[documents, longest, ...]`."""
+        if self.documents is None:
+            return tensor
+        samples = zip(tensor, self.documents, strict=True)
+        documents = [sample[a:b] for sample, edges in samples for a, b in pairwise(edges) if a < b]
+        return pad_sequence(documents, batch_first=True, padding_value=filler)
+
+
+def filled(tensor: Tensor, length: int, dim: int = 1, filler: int = 0) -> Tensor:
+    if tensor.shape[dim] == length:
+        return tensor
+    padding = (0, 0) * (tensor.dim() - 1 - dim % tensor.dim()) + (0, length - tensor.shape[dim])
+    return F.pad(tensor, padding, value=filler)
+
+
+def filler_of(name: str) -> int:
+    return IGNORE if name.endswith("labels") else 0
 
 
 def targets(batch: Mapping[str, Any], shift: bool) -> Tensor | None:
@@ -105,7 +114,7 @@ def targets(batch: Mapping[str, Any], shift: bool) -> Tensor | None:
     return F.pad(labels[:, 1:], (0, 1), value=IGNORE) if shift and labels is not None else labels
 
 
-def _checked(batch: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(batch: Mapping[str, Any], is_multimodal: bool) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
         raise TypeError(
             f"A batch must be a mapping such as {{'input_ids': ...}}; got {type(batch).__name__}."
@@ -114,8 +123,13 @@ def _checked(batch: Mapping[str, Any]) -> dict[str, Any]:
     if KEY in given:
         raise ValueError("The batch is already sharded. Pass the whole batch, once.")
     for name, value in given.items():
-        if (name in _REFUSED and (not isinstance(value, int) or value)) or name.startswith("pixel_values"):
+        if name in _REFUSED and (not isinstance(value, int) or value):
             raise ValueError(f"{name} does not work on a sharded sequence. Drop it, or use cp.disabled().")
+        if name.startswith(("pixel_values", "mm_encoder_outputs")) and not is_multimodal:
+            raise ValueError(
+                f"{name} does not work on a sharded sequence, unless parallelize was given a whole "
+                "vision-language model, with a language_model inside it."
+            )
     if ("input_ids" in given) == ("inputs_embeds" in given):
         raise ValueError(f"A batch needs either input_ids or inputs_embeds; it has {sorted(given)}.")
     first = "input_ids" if "input_ids" in given else "inputs_embeds"
@@ -125,6 +139,8 @@ def _checked(batch: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(tensor := given[name], Tensor):
             raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}. Use return_tensors='pt'.")
         shape = given[first].shape[:2]
+        if name == "position_ids" and tensor.dim() == 3 and len(tensor) in (3, 4):  # M-RoPE's axes.
+            tensor = tensor[0]
         fits = tensor.shape[:2] == shape or (name == "position_ids" and tensor.shape == (1, *shape[1:]))
         if tensor.dim() != 2 + (name == "inputs_embeds") or not fits or not tensor.numel():
             raise ValueError(
@@ -158,12 +174,20 @@ def _documents(batch: dict[str, Any], batch_size: int, seq_len: int) -> list[lis
         documents = [
             [edge - start for edge in edges if start <= edge <= stop] for start, stop in pairwise(starts)
         ]
-    elif "position_ids" in batch and "attention_mask" not in batch:
-        jumps = (batch["position_ids"].diff() != 1).cpu().expand(batch_size, -1)
+    elif (positions := _text_positions(batch)) is not None and "attention_mask" not in batch:
+        jumps = (positions.diff() != 1).cpu().expand(batch_size, -1)
         documents = [[0, *(sample.nonzero().flatten() + 1).tolist(), seq_len] for sample in jumps]
     else:
         return None
     return documents if any(len(edges) > 2 for edges in documents) else None
+
+
+def _text_positions(batch: dict[str, Any]) -> Tensor | None:
+    """M-RoPE's three axes stand still and jump within a document. A fourth, before them, counts tokens."""
+    positions = batch.get("position_ids")
+    if positions is None or positions.dim() == 2:
+        return positions
+    return positions[0] if len(positions) == 4 else None
 
 
 def _positions(
@@ -171,15 +195,15 @@ def _positions(
 ) -> Tensor:
     """The positions that the model would give each document by itself."""
     if documents is None:
-        return _default_positions(model, inputs, batch.get("attention_mask"))
+        return default_positions(model, inputs, batch.get("attention_mask"))
     positions = [
-        torch.cat([_default_positions(model, sample[None, a:b], None) for a, b in pairwise(edges)], dim=1)
+        torch.cat([default_positions(model, sample[None, a:b], None) for a, b in pairwise(edges)], dim=1)
         for sample, edges in zip(inputs, documents, strict=True)
     ]
     return torch.cat(positions)
 
 
-def _default_positions(model: nn.Module, inputs: Tensor, mask: Tensor | None) -> Tensor:
+def default_positions(model: nn.Module, inputs: Tensor, mask: Tensor | None) -> Tensor:
     positions = torch.arange(inputs.shape[1], device=inputs.device)[None]
     base: Any = model.base_model
     embeddings = getattr(base, "embeddings", None)

@@ -2,27 +2,46 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ringattn.comm import Group, agree
-from ringattn.integrations.parallel_model import ContextParallelModel, Run, backward, probe_loss, wrap_forward
+from ringattn.integrations.parallel_model import (
+    ContextParallelModel,
+    Run,
+    backward,
+    is_wrapped,
+    probe_loss,
+    wrap_forward,
+)
 from ringattn.integrations.same_inputs import require_same_inputs
-from ringattn.integrations.transformers.attention import NAME
-from ringattn.integrations.transformers.batch import IGNORE, KEY, Shard, WholeBatch, targets
-from ringattn.integrations.transformers.forward import sharded_forward
+from ringattn.integrations.transformers.batch import IGNORE, KEY, LOSS_KEYS, WholeBatch, filler_of, targets
+from ringattn.integrations.transformers.forward import sharded_forward, with_true_mask
+from ringattn.integrations.transformers.multimodal import Multimodal, multimodal_parts, sharded_language_model
+from ringattn.integrations.transformers.recurrent import mixers_of, sharded_mixer
 from ringattn.integrations.transformers.rotary import show_whole_length
-from ringattn.integrations.transformers.support import attention_layers, check_model, head_of, names_used_by
+from ringattn.integrations.transformers.shard import NAME, Shard, name_of
+from ringattn.integrations.transformers.support import (
+    attention_layers,
+    balances_experts,
+    check_model,
+    head_of,
+)
+from ringattn.integrations.transformers.towers import split_tower
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
 
 class TransformersModel(ContextParallelModel):
     """The model takes this rank's shard of a batch, from `shard_batch`, and returns its tokens' outputs."""
+
+    # Older pickles have neither.
+    _multimodal: Multimodal | None = None
+    _mixers: Sequence[nn.Module] = ()
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -31,11 +50,17 @@ class TransformersModel(ContextParallelModel):
             raise ValueError(
                 "Prompt learning would add its tokens to every shard. Use an adapter such as LoRA."
             )
-        check_model(self._inner)
-        self._head = head_of(self._inner)
-        self._is_causal = any(getattr(layer, "is_causal", False) for layer in attention_layers(self._inner))
-        self._shifts = self._head == "causal" or (self._head == "none" and self._is_causal)
-        self._ordinary = self._inner.config._attn_implementation
+        self._multimodal = multimodal_parts(self._inner)
+        language_model = self._language_model()
+        check_model(self._inner, language_model)
+        self._head, self._mixers = head_of(self._inner), mixers_of(language_model)
+        self._is_causal = any(
+            getattr(layer, "is_causal", False) for layer in attention_layers(language_model)
+        )
+        self._shifts = self._head == "causal" or (
+            self._head == "none" and (self._is_causal or bool(self._mixers))
+        )
+        self._ordinary = language_model.config._attn_implementation
 
     def shard_batch(
         self, batch: Mapping[str, Any], *, num_items_in_batch: int | Tensor | None = None
@@ -56,29 +81,49 @@ class TransformersModel(ContextParallelModel):
         error: Exception | None = None
         facts, device = {}, self._device()
         try:
-            whole = WholeBatch(batch, self._inner, self._mesh, self._shifts)
+            self._check_mixers()
+            whole = self._whole(batch)
             items = _checked_count(whole.num_items_in_batch if items is None else items)
-            sharder = whole.sharder(self._sharder or self._best_sharder(whole))
+            # transformers takes a single token for a step of decoding, and does not mask it for a mixer.
+            sharder = whole.sharder(self._sharder or self._best_sharder(whole), 2 if self._mixers else 1)
             facts = {"having labels": str("labels" in whole.tokens), "num_items_in_batch": str(items)}
         except (TypeError, ValueError) as caught:
             error = caught
         try:
-            require_same_inputs(self._group, {} if error else batch, error, facts, device)
+            require_same_inputs(self._group, {} if error else _to_compare(batch), error, facts, device)
         except (TypeError, ValueError) as caught:
             error = caught
         agree(dp_group, facts, error, device)
 
-        shard = {
-            name: sharder.shard(whole.filled(name, sharder.seq_len), 1).to(device) for name in whole.tokens
+        state = Shard(whole, sharder, self._options, (self._group, dp_group), device)
+        tokens = {
+            name: tensor
+            if whole.is_multimodal and name not in LOSS_KEYS
+            else state.take(tensor, 1, filler_of(name))
+            for name, tensor in whole.tokens.items()
         }
+        shard = whole.for_model(tokens, device)
         if "labels" in shard:
             if items is None:
                 items = _total(int((whole.tokens["labels"] != IGNORE).sum()), dp_group, device)
             # A tensor, so that a new count causes no recompile.
             share = (items or 1) / (self._group.size * dp_group.size)
             shard["num_items_in_batch"] = torch.tensor(share, dtype=torch.float32, device=device)
-        state = Shard(whole, sharder, self._options, (self._group, dp_group))
-        return whole.rest | shard | {"use_cache": False, KEY: state}
+        return shard | {"use_cache": False, KEY: state}
+
+    def _whole(self, batch: Mapping[str, Any]) -> WholeBatch:
+        return WholeBatch(batch, self._inner, self._mesh, self._shifts, self._multimodal is not None)
+
+    def _language_model(self) -> Any:
+        return self._inner if self._multimodal is None else self._multimodal.language_model
+
+    def _check_mixers(self) -> None:
+        for mixer in self._mixers:
+            if not is_wrapped(mixer):
+                raise ValueError(
+                    f"The forward of {name_of(mixer)} was replaced after parallelize, so it would mix only "
+                    "this rank's tokens. Call parallelize last."
+                )
 
     def _device(self) -> torch.device:
         """The mesh's device, since parameters may be offloaded. A gloo mesh may serve a model on any."""
@@ -96,43 +141,67 @@ class TransformersModel(ContextParallelModel):
         for module in self._inner.modules():
             if isinstance(vars(module).get("config"), PreTrainedConfig):
                 module.config = copy.deepcopy(module.config, copies)
-        show_whole_length(self._inner)
-        balances_experts = "load_balancing_loss_func" in names_used_by(self._inner)
-        wrap_forward(self._inner, sharded_forward, self._inner, self._head, balances_experts)
+        inner, language_model = self._inner, self._language_model()
+        show_whole_length(language_model)
+        for mixer in self._mixers:
+            wrap_forward(mixer, sharded_mixer, mixer, language_model.config)
+        if self._multimodal:
+            wrap_forward(language_model, sharded_language_model, language_model)
+            split_tower(self._multimodal.owner)
+        if balances_experts(inner) and inner.base_model is not inner:
+            wrap_forward(inner.base_model, with_true_mask)
+        wrap_forward(inner, sharded_forward, inner, self._head, balances_experts(inner))
         self._switch(True)
 
     def _switch(self, enabled: bool) -> bool:
         was_enabled = self._inner.config._attn_implementation == NAME
-        self._inner.config._attn_implementation = NAME if enabled else self._ordinary
+        self._attend_with(NAME if enabled else self._ordinary)
         return was_enabled
+
+    def _attend_with(self, implementation: str) -> None:
+        self._language_model().config._attn_implementation = implementation
+        if self._multimodal:  # These choose the masks. The towers keep their own attention.
+            for config in (self._inner.config, self._inner.config.get_text_config()):
+                config._attn_implementation = {"": implementation}
 
     def _runs(self, batch: Mapping[str, Any]) -> tuple[Run, Run]:
         self._shard(batch, None, Group())  # Bad batches raise here, on every rank.
-        whole = WholeBatch(batch, self._inner, self._mesh, self._shifts)
-        device = self._device()
-        inputs = whole.rest | {name: tensor.detach().to(device) for name, tensor in whole.tokens.items()}
+        whole, device = self._whole(batch), self._device()
+        tokens = {name: tensor.detach() for name, tensor in whole.tokens.items()}
         # A padded query may see no key, and there attention implementations differ among themselves.
-        valid = inputs["attention_mask"].bool()
-        for name in inputs.keys() & {"labels", "shift_labels"}:
-            inputs[name] = inputs[name].masked_fill(~valid, IGNORE)
-        has_loss = self._head != "none" and "labels" in inputs and bool((inputs["labels"] != IGNORE).any())
-        if batch.get("attention_mask") is None:
-            del inputs["attention_mask"]
+        valid = tokens["attention_mask"].bool()
+        labels = {name: tokens[name].masked_fill(~valid, IGNORE) for name in tokens.keys() & LOSS_KEYS}
+        has_loss = self._head != "none" and "labels" in labels and bool((labels["labels"] != IGNORE).any())
 
         def run_whole() -> Tensor:
+            # Many models let packed documents see each other, so each becomes a sample of its own.
+            alone = {
+                name: whole.one_document_a_sample(t, filler_of(name)) for name, t in (tokens | labels).items()
+            }
+            inputs = whole.for_model(alone, device)
             with self.disabled():
-                self._inner.config._attn_implementation = "eager"
+                self._attend_with("eager")
                 output = self._model(**inputs | {"use_cache": False, "return_dict": True})
-                return backward(output.loss if has_loss else probe_loss(_per_token(output)[valid]))
+                kept = alone["attention_mask"].bool().to(device)
+                return backward(output.loss if has_loss else probe_loss(_per_token(output)[kept]))
 
         def run_sharded() -> Tensor:
-            shard = self._shard(inputs, None, Group())
+            given = {name: v.detach() if isinstance(v, Tensor) else v for name, v in batch.items()}
+            shard = self._shard(given | labels | {"num_items_in_batch": None}, None, Group())
             output = self._model(**shard | {"return_dict": True})
-            return backward(
-                output.loss if has_loss else probe_loss(self.unshard(_per_token(output), shard)[valid])
-            )
+            if has_loss:
+                return backward(output.loss)
+            return backward(probe_loss(self.unshard(_per_token(output), shard)[valid.to(device)]))
 
         return run_whole, run_sharded
+
+
+def _to_compare(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a video's patches, `[patches, pixels]`, the ranks compare one pixel each."""
+    return {
+        name: value[None] if name.startswith("pixel_values") and isinstance(value, Tensor) else value
+        for name, value in batch.items()
+    }
 
 
 def _per_token(output: Any) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ringattn.integrations.parallel_model import wrap_forward
-from ringattn.integrations.transformers.batch import KEY
+from ringattn.integrations.transformers.shard import find_shard
 
 
 def show_whole_length(model: nn.Module) -> None:
@@ -24,7 +24,8 @@ class _Relay:
     last_position: Tensor | None = None
 
     def parent(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.last_position = kwargs[KEY].last_position if KEY in kwargs else None
+        shard = find_shard(kwargs)
+        self.last_position = None if shard is None else shard.last_position
         return forward(*args, **kwargs)
 
     def rotary(self, forward: Any, /, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,89 @@
+"""Shard a vision-language model where it calls its language model.
+
+Up to there every rank runs the whole batch. So the model's own code places the image features, and works
+out M-RoPE positions and which tokens form an image.
+"""
+
+import inspect
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS, default_positions
+from ringattn.integrations.transformers.shard import Shard, find_shard
+from ringattn.layers.call import uncompiled
+
+# Features that are added between layers, with a row for each token that a mask marks: the mask's name.
+_ROWS = {"deepstack_visual_embeds": "visual_pos_masks", "deepstack_features": "vision_mask"}
+
+
+class Multimodal(NamedTuple):
+    owner: nn.Module  # It encodes the images, and calls the language model.
+    language_model: Any
+
+
+def multimodal_parts(model: Any) -> Multimodal | None:
+    # Other models have a text model too, but CLIP, for one, pools its output.
+    if model.config.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return None
+    for owner in (model, model.base_model):
+        for name, child in owner.named_children():
+            if name in ("language_model", "text_model") and isinstance(child, PreTrainedModel):
+                return Multimodal(owner, child)
+    return None
+
+
+def sharded_language_model(model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (shard := find_shard(kwargs)) is None:
+        return forward(*args, **kwargs)
+    return forward(**_local_inputs(model, forward, args, kwargs, shard))
+
+
+@uncompiled
+def _local_inputs(
+    model: nn.Module, forward: Any, args: tuple, kwargs: dict[str, Any], shard: Shard
+) -> dict[str, Any]:
+    whole = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
+    inputs = whole["input_ids"] if whole.get("inputs_embeds") is None else whole["inputs_embeds"]
+    shape = len(shard.valid), shard.seq_len
+
+    def take(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: take(name, each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(take(name, each) for each in value)
+        if not isinstance(value, Tensor) or not value.dim() or name in LOSS_KEYS:
+            return value
+        if name in _ROWS:
+            marked = whole[_ROWS[name]].reshape(shape)
+            rows = marked.flatten().cumsum(0).view(shape) - 1
+            return value[shard.take(rows)[shard.take(marked)].to(value.device)]
+        if name == "position_ids":
+            return shard.take(value, -1)
+        if value.shape[:2] != shape or (name == "attention_mask" and value.dim() > 2):
+            raise ValueError(
+                f"{type(model).__name__} cannot be made context-parallel: it is given {name} of shape "
+                f"{list(value.shape)}, which does not match the batch's {list(shape)} tokens."
+            )
+        return shard.take(value)
+
+    if (positions := whole.get("position_ids")) is None:
+        positions = default_positions(model, inputs, shard.attention_mask)
+    if shard.documents and not shard.has_positions:
+        positions = _restarted(positions, shard)
+    whole["position_ids"], shard.last_position = positions, positions.max()
+    return {name: take(name, value) for name, value in whole.items()} | {KEY: shard}
+
+
+def _restarted(positions: Tensor, shard: Shard) -> Tensor:
+    """The model counted on through packed documents. Make each start where the first does."""
+    assert shard.documents is not None
+    positions = positions.expand(*positions.shape[:-2], len(shard.documents), -1)
+    starts = [[a for a, b in pairwise(edges) for _ in range(a, b)] for edges in shard.documents]
+    index = torch.tensor(starts, device=positions.device).expand_as(positions)
+    return positions - positions.gather(-1, index) + positions[..., :1]

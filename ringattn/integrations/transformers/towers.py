@@ -1,0 +1,103 @@
+"""Split a vision tower's images, or a video's frames, over the ranks."""
+
+import inspect
+from functools import partial, update_wrapper
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS
+from ringattn.integrations.transformers.shard import Shard, find_shard, running
+from ringattn.layers.call import uncompiled
+from ringattn.sharders import Sharder
+
+# Models whose tower encodes each image and each frame by itself. Any other runs whole on every rank.
+SPLIT_TOWERS = frozenset(
+    {
+        "aya_vision",
+        "cohere2_vision",
+        "gemma3",
+        "gemma4",
+        "internvl",
+        "llama4",
+        "llava",
+        "mistral3",
+        "paligemma",
+        "qwen2_5_vl",
+        "qwen2_vl",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_vl",
+        "qwen3_vl_moe",
+    }
+)
+
+
+def split_tower(owner: Any) -> None:
+    if owner.config.model_type in SPLIT_TOWERS:
+        for name in ("get_image_features", "get_video_features"):
+            if hasattr(owner, name):
+                encode = getattr(owner, name)  # `generate` reads its signature.
+                setattr(owner, name, update_wrapper(partial(_shared_encoding, encode), encode))
+
+
+@uncompiled
+def _shared_encoding(encode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    shard = find_shard(kwargs)
+    if shard is None or shard.groups[0].size == 1:
+        return encode(*args, **kwargs)
+    parameters = list(inspect.signature(encode).parameters)
+    given = dict(zip(parameters, args, strict=False)) | kwargs
+    given = {name: value for name, value in given.items() if name not in (KEY, *LOSS_KEYS)}
+    with running(None):  # A video's frames may be encoded as images, and must not be split again.
+        if any(isinstance(value, Tensor) for name, value in given.items() if name not in parameters):
+            return encode(**given)  # Precomputed tables describe all the images together.
+        local, has_own = _local_images(given, parameters[0], shard.groups[0].rank, shard.groups[0].size)
+        output = encode(**local)
+    return _gathered(output, has_own, shard)
+
+
+def _local_images(given: dict[str, Any], pixels: str, rank: int, ranks: int) -> tuple[dict[str, Any], bool]:
+    """The arguments for this rank's images, and whether it has any."""
+    local = dict(given)
+    grid = next((name for name in given if name.endswith("grid_thw")), None)
+    if grid:  # The pixels are patches, laid end to end. Every frame becomes an image.
+        frames = [(1, h, w) for t, h, w in given[grid].tolist() for _ in range(t)]
+        local[grid], sizes = given[grid].new_tensor(frames), [h * w for _, h, w in frames]
+    else:
+        sizes = [1] * len(given[pixels])
+    edges = list(accumulate(sizes, initial=0))
+    own = [i for i, (a, b) in enumerate(pairwise(edges)) if (a + b) * ranks // (2 * edges[-1]) == rank]
+    # A rank without images encodes one all the same, since FSDP2 and DDP expect it to use the tower.
+    first, last = (own[0], own[-1]) if own else (sizes.index(min(sizes)),) * 2
+    for name, value in local.items():
+        if name == pixels:
+            local[name] = value[edges[first] : edges[last + 1]]
+        elif name == "num_frames_per_video" and value is not None:
+            local[name] = value.new_tensor([last + 1 - first])
+        elif isinstance(value, Tensor) or (name == "image_sizes" and value is not None):
+            local[name] = value[first : last + 1]
+    return local, bool(own)
+
+
+def _gathered(output: Any, has_own: bool, shard: Shard) -> Any:
+    """All ranks' features. Where the model expects one piece an image, it joins the pieces at once."""
+
+    def own_rows(features: Any) -> Tensor:
+        rows = features if isinstance(features, Tensor) else torch.cat(list(features))
+        return rows if has_own else rows[:0]
+
+    group, rows = shard.groups[0], own_rows(output.pooler_output)
+    counts = group.all_gather(torch.tensor(len(rows), device=group.control_device(rows.device))).tolist()
+    sharder = Sharder.from_ranges(shard.mesh, [[span] for span in pairwise(accumulate(counts, initial=0))])
+
+    def gather(features: Any) -> Any:
+        whole = sharder.unshard(own_rows(features), 0, sum_grad=True)
+        return whole if isinstance(features, Tensor) else (whole,)
+
+    fields = {"pooler_output": gather(output.pooler_output)}
+    if "deepstack_features" in output:
+        fields["deepstack_features"] = [gather(features) for features in output.deepstack_features]
+    return type(output)(**fields)
