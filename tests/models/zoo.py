@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from scripts.census.compare import TOLERANCE, mean_over_ranks, worst_error
+
 transformers = pytest.importorskip("transformers")
 
-VOCAB, TOLERANCE = 61, 1e-4
+VOCAB = 61
 SMALL = {
     "vocab_size": VOCAB,
     "hidden_size": 48,
@@ -123,26 +124,6 @@ def gradients(model):
     found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     model.zero_grad()
     return found
-
-
-def mean_over_ranks(tensors):
-    flat = torch.cat([tensor.detach().flatten() for tensor in tensors.values()])
-    dist.all_reduce(flat)
-    parts = flat.div_(dist.get_world_size()).split([tensor.numel() for tensor in tensors.values()])
-    return {name: part.view_as(tensor) for (name, tensor), part in zip(tensors.items(), parts, strict=True)}
-
-
-def worst_error(actual, expected):
-    """The largest relative error of any tensor, and its name.
-
-    A gradient that is zero in theory, such as a key bias's, is judged against a thousandth of the largest.
-    """
-    assert actual.keys() == expected.keys()
-    floor = 1e-3 * max(tensor.norm() for name, tensor in expected.items() if name != "loss")
-    errors = {
-        name: (actual[name] - t).norm() / torch.maximum(t.norm(), floor) for name, t in expected.items()
-    }
-    return max((error.nan_to_num(torch.inf).item(), name) for name, error in errors.items())
 
 
 def step(model, loss):

@@ -1,0 +1,1 @@
+"""Try `parallelize` on a tiny model of every class in transformers."""

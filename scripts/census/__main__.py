@@ -1,0 +1,79 @@
+"""Try `parallelize` on a tiny model of every causal and image-text class, and write docs/census.md.
+
+python -m scripts.census                # every type
+python -m scripts.census llama gemma4   # some types; prints, and writes nothing
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from ringattn.testing import run_on_ranks
+from scripts.census.trial import EXACT, REFUSED, UNTRIED, WRONG, Result, trial
+
+PAGE = Path(__file__).parents[2] / "docs" / "census.md"
+FAMILIES = {
+    "Causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "Image-text": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+_INTRODUCTION = """\
+# Which transformers models work
+
+`python -m scripts.census` writes this page. It builds a tiny random model of every type in transformers
+{version}, with settings such as sliding windows, shared keys and routers' losses switched on. It then
+compares the loss and every gradient on two ranks with one process's, in float32, for a plain, a padded and
+a packed batch. This page's results are from the {device}.
+
+*Exact* is within 1e-4. *Untried* means that `parallelize` was not seen to refuse the model, but the script
+could not build it or run it unsharded. Run [`verify`](models.md#which-models) on those, and on images for a
+model that was tried on text alone."""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("types", nargs="*", help="model types, as in a config's model_type")
+    types = parser.parse_args().types
+    results: dict[str, dict[str, Result]] = {family: {} for family in FAMILIES}
+    for family, classes in FAMILIES.items():
+        for model_type, class_name in classes.items():
+            if model_type in types or not types:
+                results[family][model_type] = result = _on_two_ranks(class_name, family == "Image-text")
+                print(family, model_type, *result, sep=" | ", flush=True)
+    if not types:
+        PAGE.write_text(_page(results), "utf-8")
+    return any(result.verdict == WRONG for family in results.values() for result in family.values())
+
+
+def _on_two_ranks(class_name: str, with_images: bool) -> Result:
+    try:
+        return run_on_ranks(trial, 2, class_name, with_images)[0]
+    except (RuntimeError, TimeoutError) as error:  # Accepted, and then neither exact nor refused.
+        return Result(WRONG, str(error).strip().splitlines()[-1])
+
+
+def _page(results: dict[str, dict[str, Result]]) -> str:
+    verdicts = EXACT, REFUSED, UNTRIED, WRONG
+    totals = ["| Models | " + " | ".join(verdicts) + " |", "|---" * 5 + "|"]
+    sections = []
+    for family, by_type in results.items():
+        counts = [str(sum(result.verdict == verdict for result in by_type.values())) for verdict in verdicts]
+        totals.append(f"| {family} | {' | '.join(counts)} |")
+        groups: dict[tuple[int, str], list[str]] = {}
+        for model_type, result in by_type.items():
+            groups.setdefault((verdicts.index(result.verdict), result.note), []).append(f"`{model_type}`")
+        rows = [
+            f"| {verdicts[verdict]}{': ' * bool(note)}{note} | {', '.join(names)} |"
+            for (verdict, note), names in sorted(groups.items())
+        ]
+        sections += [f"## {family} models", "\n".join(["| Result | Model types |", "|---|---|", *rows])]
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    introduction = _INTRODUCTION.format(version=transformers.__version__, device=device)
+    return "\n\n".join([introduction, "\n".join(totals), *sections]) + "\n"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

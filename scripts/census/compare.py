@@ -1,0 +1,39 @@
+"""A model's sharded loss and gradients against those of a copy that ringattn never touched."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+TOLERANCE = 1e-4
+Results = dict[str, Tensor]
+
+
+def step(model: Any, batch: dict[str, Any]) -> Results:
+    """The loss and every gradient."""
+    model.zero_grad()
+    loss = model(**batch | {"use_cache": False}).loss
+    loss.backward()
+    named = model.named_parameters()
+    return {"loss": loss.detach()} | {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in named}
+
+
+def mean_over_ranks(tensors: Results) -> Results:
+    flat = torch.cat([tensor.detach().flatten() for tensor in tensors.values()])
+    dist.all_reduce(flat)
+    parts = flat.div_(dist.get_world_size()).split([tensor.numel() for tensor in tensors.values()])
+    return {name: part.view_as(tensor) for (name, tensor), part in zip(tensors.items(), parts, strict=True)}
+
+
+def worst_error(actual: Results, expected: Results) -> tuple[float, str]:
+    """The largest relative error of any tensor, and its name.
+
+    A gradient that is zero in theory, such as a key bias's, is judged against a thousandth of the largest.
+    """
+    assert actual.keys() == expected.keys()
+    floor = 1e-3 * max(tensor.norm() for name, tensor in expected.items() if name != "loss")
+    errors = {
+        name: (actual[name] - t).norm() / torch.maximum(t.norm(), floor) for name, t in expected.items()
+    }
+    return max((error.nan_to_num(torch.inf).item(), name) for name, error in errors.items())

@@ -1,0 +1,76 @@
+"""What happens to one class of model on the ranks."""
+
+import copy
+import re
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import ringattn
+from scripts.census.batches import KINDS, Media, make_batches, make_images
+from scripts.census.compare import TOLERANCE, mean_over_ranks, step, worst_error
+from scripts.census.tiny import tiny_model
+
+EXACT, REFUSED, UNTRIED, WRONG = "Exact", "Refused", "Untried", "Accepted and wrong"
+_REFUSAL = "cannot be made context-parallel: "
+
+
+class Result(NamedTuple):
+    verdict: str
+    note: str = ""  # For the page.
+    detail: str = ""  # For the terminal.
+
+
+def trial(mesh: Any, class_name: str, with_images: bool) -> Result:
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    try:
+        return _trial(mesh, class_name, with_images)
+    except ValueError as error:
+        if _REFUSAL not in str(error):
+            raise
+        reason = str(error).partition(_REFUSAL)[2].partition(". ")[0].rstrip(".")
+        return Result(REFUSED, re.sub(r"^layer \S+ (\(\w+\) )?", "a layer ", reason), str(error))
+
+
+def _trial(mesh: Any, class_name: str, with_images: bool) -> Result:
+    try:
+        reference = tiny_model(class_name, mesh.device_type)
+    except Exception as error:
+        _parallelize_without_weights(class_name)
+        return Result(UNTRIED, detail=repr(error))
+    model = copy.deepcopy(reference)
+    cp = ringattn.parallelize(model, mesh)
+
+    notes, errors, failure = {}, [], ""
+    for media in ("text", "images")[: 1 + with_images]:
+        try:
+            images: Media | None = make_images(reference) if media == "images" else None
+            pairs = [make_batches(reference, kind, images) for kind in KINDS]
+            cases = [(batch, step(reference, alone)) for batch, alone in pairs]
+            assert all(t.isfinite().all() for _, expected in cases for t in expected.values()), "Not finite."
+        except Exception as error:
+            failure = repr(error)
+            break
+        for kind, (batch, expected) in zip(KINDS, cases, strict=True):
+            actual = mean_over_ranks(step(model, cp.shard_batch(batch)))
+            errors.append((*worst_error(actual, expected), kind, media))
+        notes[media] = "with images, and on text alone" if images else "tried on text alone" * with_images
+    if not errors:
+        return Result(UNTRIED, detail=failure)
+    if max(errors)[0] > TOLERANCE:
+        return Result(WRONG, detail=str([error for error in errors if error[0] > TOLERANCE]))
+    return Result(EXACT, notes.get("images", notes["text"]), f"{max(errors)[0]:.1e} {failure}")
+
+
+def _parallelize_without_weights(class_name: str) -> None:
+    """A model that cannot be shrunk can still be refused at its full size."""
+    try:
+        kind = getattr(transformers, class_name)
+        with torch.device("meta"):
+            model = kind(kind.config_class())
+    except Exception:
+        return
+    ringattn.parallelize(model, None)
