@@ -76,7 +76,8 @@ class ContextParallelModel(ABC):
 
         Args:
             batch: `input_ids` or `inputs_embeds`, and any of `labels`, `attention_mask`,
-                `position_ids` and `cu_seq_lens_q`.
+                `position_ids`, `cu_seq_lens_q` and `block_mask`. For a vision-language model, all that
+                its processor gives; the model then shards its language model's inputs itself.
             num_items_in_batch: For gradient accumulation, the number of labels in the whole step, on
                 all data-parallel ranks: see `count_labels`. By default, those in this batch.
 
@@ -189,6 +190,7 @@ class ContextParallelModel(ABC):
         """Compare the loss and gradients with the unsharded model's, on a batch that fits one device.
 
         Every rank must call it. Dropout is off during the comparison, and existing gradients are kept.
+        The unsharded model runs each document of a packed batch alone.
 
         Args:
             batch: The model's keyword arguments, whole.
@@ -198,7 +200,8 @@ class ContextParallelModel(ABC):
             The relative errors: `"loss"`, and the worst parameter's as `"gradients"`.
 
         Raises:
-            ValueError: They are too large; the message names the worst parameter.
+            ValueError: They are too large, and the message names the worst parameter; or the unsharded
+                model fails by itself.
 
         Example:
             assert cp.verify(batch)["gradients"] < 1e-4

@@ -32,7 +32,7 @@ def make_batches(model: Any, kind: str, media: Media | None, length: int = 23) -
         words = torch.randint(
             FIRST_WORD, VOCAB, (max(length - shorter[i], len(tokens) + 2),), generator=generator
         )
-        start = max(len(words) // 4 - len(tokens) // 2 - i, 1)  # Near a zigzag's cuts, to cross ranks.
+        start = max(len(words) // 4 - len(tokens) // 2 + i - 1, 1)  # Near a zigzag's cuts, to cross ranks.
         words[start : start + len(tokens)] = torch.tensor(tokens)
         documents.append(_document(model, words, bool(media)))
 

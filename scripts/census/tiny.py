@@ -72,7 +72,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "deepseek_v2": _MOE,
     "dots1": _MOE,
     "gemma3n_text": {"layer_types": _GEMMA4["layer_types"], "num_kv_shared_layers": 2},
-    "gemma3": {"mm_tokens_per_image": 4},
+    "gemma3": {"mm_tokens_per_image": 16},  # More than the window.
     "gemma4": {"vision_config": transformers.CONFIG_MAPPING["gemma4_vision"]},
     "gemma4_text": _GEMMA4,
     "gemma4_unified": {"vision_config": transformers.CONFIG_MAPPING["gemma4_unified_vision"]},

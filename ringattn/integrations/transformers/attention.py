@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ringattn.api.attention import attention
-from ringattn.integrations.transformers.masks import Pattern, pattern_of
+from ringattn.integrations.transformers.masks import LayerMask, layer_mask
 from ringattn.integrations.transformers.shard import NAME, Shard, name_of, require_shard
 
 # Keywords that change other attention functions' results, and that ours cannot apply.
@@ -25,7 +25,7 @@ def _attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     shard = require_shard(module, kwargs)
-    if not isinstance(attention_mask, Pattern) or (mask := attention_mask.arguments(shard)) is None:
+    if not isinstance(attention_mask, LayerMask):
         raise ValueError(
             f"{name_of(module)} cannot be made context-parallel: its mask is not plain causal, "
             "bidirectional, sliding-window or chunked attention, nor causal with bidirectional images."
@@ -41,12 +41,14 @@ def _attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
+        shard.sharder,
+        kv_sharder=shard.kv_sharder,
         scale=scaling,
         dropout_p=dropout,
         softcap=kwargs.get("softcap"),
         sinks=kwargs.get("s_aux", kwargs.get("sinks")),
         layout="bshd",
-        **mask,
+        **attention_mask.arguments(shard),
         **shard.options,
     )
     return out.contiguous(), None  # Some models take a view of it.
@@ -61,4 +63,4 @@ def _with_true_temperature(module: Any, query: Tensor, shard: Shard) -> Tensor:
 
 # On import, so that a model unpickled in a new process finds them without a call of `parallelize`.
 AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, pattern_of)
+AttentionMaskInterface.register(NAME, layer_mask)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ringattn.comm import Group
+from ringattn.masks.reading import pattern_of
 from ringattn.sharders import Sharder
 
 IGNORE = -100
@@ -18,6 +19,7 @@ LOSS_KEYS = ("labels", "shift_labels", "num_items_in_batch")  # In any model, th
 
 # They describe the whole sequence to other kernels, and the sharder replaces them.
 _SUPERSEDED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "cache_position")
+_MASKS = {"attention_mask", "block_mask"}  # With either, positions that restart are only positions.
 _REFUSED = (
     "past_key_values",
     "cache",
@@ -40,9 +42,13 @@ class WholeBatch:
         batch_size, self.seq_len = self.shape = inputs.shape[:2]
         self.mesh, self.is_multimodal = mesh, is_multimodal
         self.documents = _documents(given, batch_size, self.seq_len)
+        self.block_mask = given.pop("block_mask", None)
+        if self.block_mask is not None:
+            _check_block_mask(self.block_mask, batch_size, self.seq_len)
         self.num_items_in_batch = given.pop("num_items_in_batch", None)
         if "position_ids" not in given and not is_multimodal:  # Those work out their own, from the images.
             given["position_ids"] = _positions(given, self.documents, model, inputs)
+        self._text_positions = _text_positions(given)
         if (positions := given.get("position_ids")) is not None:
             positions = positions.expand(*positions.shape[:-2], *self.shape)
             given["position_ids"] = positions.movedim(0, -1) if positions.dim() == 3 else positions
@@ -68,6 +74,13 @@ class WholeBatch:
             name: value.to(device) for name, value in moved.items() if isinstance(value, Tensor)
         }
 
+    def path_positions(self) -> Tensor | None:
+        """What a window counts in under a `block_mask`, as along a tree's path. None means token indices."""
+        positions = self._text_positions
+        if self.block_mask is None or positions is None or (positions.diff() == 1).all():
+            return None
+        return positions.expand(self.shape)
+
     def boundaries(self, length: int) -> list[list[int]] | None:
         """`cu_seqlens`, with any filler as a document of its own so that no valid token sees it."""
         if length == self.seq_len:
@@ -78,6 +91,8 @@ class WholeBatch:
         """Models cannot reshape an empty shard, so append filler tokens until every rank has `least`."""
         enough = least * Group.of(self.mesh).size
         for length in (max(self.seq_len, enough), self.seq_len + 2 * enough):
+            if self.block_mask is not None and length > self.seq_len:
+                raise ValueError("With a block_mask every rank needs a token. Use a longer sequence.")
             boundaries = self.boundaries(length)
             sharder = build(self.mesh, length, **({"cu_seqlens": boundaries} if boundaries else {}))
             if not isinstance(sharder, Sharder) or sum(sharder._sharding.counts) != length:
@@ -155,6 +170,15 @@ def _checked(batch: Mapping[str, Any], is_multimodal: bool) -> dict[str, Any]:
     return given
 
 
+def _check_block_mask(block_mask: Any, batch_size: int, seq_len: int) -> None:
+    pattern = pattern_of(block_mask)
+    if (pattern.queries, pattern.keys) != (seq_len, seq_len) or pattern.batch not in (None, batch_size):
+        raise ValueError(
+            f"block_mask is for {pattern.batch or 'any number of'} samples of {pattern.queries} by "
+            f"{pattern.keys} tokens, but the batch has {batch_size} of {seq_len}."
+        )
+
+
 def _documents(batch: dict[str, Any], batch_size: int, seq_len: int) -> list[list[int]] | None:
     """Each sample's document boundaries, or None if no sample is packed."""
     if "cu_seq_lens_q" in batch:
@@ -174,7 +198,7 @@ def _documents(batch: dict[str, Any], batch_size: int, seq_len: int) -> list[lis
         documents = [
             [edge - start for edge in edges if start <= edge <= stop] for start, stop in pairwise(starts)
         ]
-    elif (positions := _text_positions(batch)) is not None and "attention_mask" not in batch:
+    elif (positions := _text_positions(batch)) is not None and not batch.keys() & _MASKS:
         jumps = (positions.diff() != 1).cpu().expand(batch_size, -1)
         documents = [[0, *(sample.nonzero().flatten() + 1).tolist(), seq_len] for sample in jumps]
     else:

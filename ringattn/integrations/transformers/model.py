@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -33,6 +34,7 @@ from ringattn.integrations.transformers.support import (
     head_of,
 )
 from ringattn.integrations.transformers.towers import split_tower
+from ringattn.masks.reading import pattern_of
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
 
@@ -79,18 +81,30 @@ class TransformersModel(ContextParallelModel):
 
     def _shard(self, batch: Mapping[str, Any], items: int | Tensor | None, dp_group: Group) -> dict[str, Any]:
         error: Exception | None = None
-        facts, device = {}, self._device()
+        facts, masks, device = {}, {}, self._device()
         try:
             self._check_mixers()
             whole = self._whole(batch)
             items = _checked_count(whole.num_items_in_batch if items is None else items)
+            if whole.block_mask is not None and self._mixers:
+                raise ValueError(
+                    f"block_mask does not work with {name_of(self._mixers[0])}, which mixes tokens in their "
+                    "order whatever the mask. Mark documents with position_ids."
+                )
+            masks = {
+                "the batch's block_mask": str(
+                    None if whole.block_mask is None else pattern_of(whole.block_mask)
+                )
+            }
             # transformers takes a single token for a step of decoding, and does not mask it for a mixer.
-            sharder = whole.sharder(self._sharder or self._best_sharder(whole), 2 if self._mixers else 1)
+            sharder = whole.sharder(self._sharder_for(whole), 2 if self._mixers else 1)
             facts = {"having labels": str("labels" in whole.tokens), "num_items_in_batch": str(items)}
         except (TypeError, ValueError) as caught:
             error = caught
         try:
-            require_same_inputs(self._group, {} if error else _to_compare(batch), error, facts, device)
+            require_same_inputs(
+                self._group, {} if error else _to_compare(batch), error, facts | masks, device
+            )
         except (TypeError, ValueError) as caught:
             error = caught
         agree(dp_group, facts, error, device)
@@ -130,7 +144,11 @@ class TransformersModel(ContextParallelModel):
         own, kind = self._inner.device, self._group.device_type
         return own if kind in ("cpu", own.type) else torch.device(kind)
 
-    def _best_sharder(self, batch: WholeBatch) -> Callable[..., Sharder]:
+    def _sharder_for(self, batch: WholeBatch) -> Callable[..., Sharder]:
+        if batch.block_mask is not None and self._sharder in (None, BalancedSharder):
+            return partial(BalancedSharder, block_mask=batch.block_mask)
+        if self._sharder:
+            return self._sharder
         if batch.documents:
             return BalancedSharder
         return ZigzagSharder if self._is_causal else EquipartitionSharder
@@ -167,6 +185,8 @@ class TransformersModel(ContextParallelModel):
     def _runs(self, batch: Mapping[str, Any]) -> tuple[Run, Run]:
         self._shard(batch, None, Group())  # Bad batches raise here, on every rank.
         whole, device = self._whole(batch), self._device()
+        if whole.block_mask is not None:
+            raise ValueError("The unsharded model takes no block_mask. Run verify on a batch without one.")
         tokens = {name: tensor.detach() for name, tensor in whole.tokens.items()}
         # A padded query may see no key, and there attention implementations differ among themselves.
         valid = tokens["attention_mask"].bool()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ringattn._torch.recomputation import Scope
 from ringattn.comm import Group
 from ringattn.integrations.transformers.batch import KEY, WholeBatch, filled
+from ringattn.layers.call import uncompiled
 from ringattn.sharders import Sharder
 
 NAME = "ringattn"  # In transformers' registries. A config names it while context parallelism is on.
@@ -33,44 +34,34 @@ class Shard:
         self.has_positions = "position_ids" in batch.tokens
         self.last_position = batch.tokens["position_ids"].max() if self.has_positions else None
 
+        self.block_mask = batch.block_mask
+        positions = batch.path_positions()
+        self.path_positions = None if positions is None else positions.to(device)
+
         mask = batch.tokens["attention_mask"]
         self.valid = self.take(mask).to(device)
         self.attention_mask = mask.to(device) if self.is_multimodal else self.valid  # The backbone's.
-        self._whole_mask = filled(mask, sharder.seq_len).cpu()
-        self._is_padded = not mask.all()
+        whole_mask = filled(mask, sharder.seq_len)
+        self.whole_mask = whole_mask.bool().numpy(force=True)
         self._boundaries = batch.boundaries(sharder.seq_len)
-        # A mask hides keys only: a padded query still attends, and may have a label.
-        self.kv_sharder = self._placed_alike(self._boundaries, self._whole_mask) if self._is_padded else None
-        self._chunked: dict[int, tuple[Sharder, Sharder | None]] = {}
+        self.kv_sharder = None
+        if not mask.all():  # A mask hides keys only: a padded query still attends, and may have a label.
+            self.kv_sharder = Sharder.from_ranges(
+                batch.mesh,
+                sharder._sharding.placement,
+                cu_seqlens=self._boundaries,
+                padding_mask=whole_mask,
+                link_speed=sharder._sharding.link_speed or None,  # type: ignore[arg-type]
+            )
 
     def take(self, tensor: Tensor, dim: int = 1, filler: int = 0) -> Tensor:
         """This rank's tokens of a whole tensor."""
         return self.sharder.shard(filled(tensor, self.sharder.seq_len, dim, filler), dim)
 
-    def chunked(self, size: int) -> tuple[Sharder, Sharder | None]:
-        """The queries' and keys' sharders for chunked attention, in which each chunk is a document."""
-        if size not in self._chunked:
-            documents = self._boundaries or [[0, self.seq_len]] * len(self._whole_mask)
-            chunks = []
-            for edges, valid in zip(documents, self._whole_mask, strict=True):
-                cuts = set(edges)
-                for start, stop in pairwise(edges):
-                    left_padding = int((valid[start:stop].cumsum(0) == 0).sum())
-                    cuts.update(range(start + left_padding, stop, size))
-                chunks.append(sorted(cuts))
-            keys = self._placed_alike(chunks, self._whole_mask) if self._is_padded else None
-            self._chunked[size] = self._placed_alike(chunks, None), keys
-        return self._chunked[size]
-
-    def _placed_alike(self, cu_seqlens: list[list[int]] | None, padding_mask: Tensor | None) -> Sharder:
-        sharding = self.sharder._sharding
-        return Sharder.from_ranges(
-            self.mesh,
-            sharding.placement,
-            cu_seqlens=cu_seqlens,
-            padding_mask=padding_mask,
-            link_speed=sharding.link_speed or None,  # type: ignore[arg-type]
-        )
+    def spans(self, sample: int) -> list[tuple[int, int]]:
+        """Where each of a sample's documents starts and stops."""
+        edges = self._boundaries[sample] if self._boundaries else [0, self.seq_len]
+        return [(start, stop) for start, stop in pairwise(edges) if start < stop]
 
 
 # For models that do not pass their keywords on. It reaches recomputation, but not compiled code.
@@ -82,9 +73,12 @@ def running(shard: Shard | None) -> AbstractContextManager[None]:
 
 
 def find_shard(keywords: Mapping[str, Any]) -> Shard | None:
-    if KEY in keywords:
-        return keywords[KEY]
-    return (torch.compiler.disable(_running.get) if torch.compiler.is_compiling() else _running.get)()
+    return keywords[KEY] if KEY in keywords else _running_shard()
+
+
+@uncompiled
+def _running_shard() -> Shard | None:
+    return _running.get()
 
 
 def require_shard(layer: nn.Module, keywords: Mapping[str, Any]) -> Shard:
