@@ -32,7 +32,8 @@ def make_batches(model: Any, kind: str, media: Media | None, length: int = 23) -
         words = torch.randint(
             FIRST_WORD, VOCAB, (max(length - shorter[i], len(tokens) + 2),), generator=generator
         )
-        start = max(len(words) // 4 - len(tokens) // 2 + i - 1, 1)  # Near a zigzag's cuts, to cross ranks.
+        cut = round(len(words) / (3, 3, 4)[i])  # A zigzag over 2, 3 or 4 ranks cuts at one of these.
+        start = max(cut - len(tokens) // 2, 1)
         words[start : start + len(tokens)] = torch.tensor(tokens)
         documents.append(_document(model, words, bool(media)))
 
@@ -79,7 +80,7 @@ def make_images(model: Any) -> Media:
         ]
     elif "image_position_ids" in parameters:
         images = [
-            _placed_patches(vision, "pixel_values", "image_position_ids", 1, width) for width in (6, 2, 4)
+            _placed_patches(vision, "pixel_values", "image_position_ids", 1, width) for width in (2, 6, 4)
         ]
     elif hasattr(model.config, "image_grid_pinpoints"):  # An overview and two tiles.
         size = torch.tensor([[32, 16]])

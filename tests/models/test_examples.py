@@ -62,6 +62,16 @@ def test_fine_tuning_smollm2():
     assert 1 < loss < 6  # A model that had lost its weights or its context would be near ln(49152) = 10.8.
 
 
+def test_a_hybrid_on_packed_text():
+    losses = run_on_ranks(_example, 2, "hybrid_packed", ["--seq-len", "128", "--steps", "6"])[0]
+    assert losses[-1] < losses[0] - 0.5
+
+
+def test_a_long_video():
+    losses = run_on_ranks(_example, 2, "long_video", ["--frames", "12", "--steps", "20"])[0]
+    assert losses[-1] < 0.35  # Without seeing the video, the best loss is ln(2) = 0.69.
+
+
 def _trainer(mesh, folder):
     from ringattn.integrations.trainer import ContextParallelTrainer
 
