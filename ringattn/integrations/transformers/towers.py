@@ -94,10 +94,11 @@ def _gathered(output: Any, has_own: bool, shard: Shard) -> Any:
     sharder = Sharder.from_ranges(shard.mesh, [[span] for span in pairwise(accumulate(counts, initial=0))])
 
     def gather(features: Any) -> Any:
-        whole = sharder.unshard(own_rows(features), 0, sum_grad=True)
-        return whole if isinstance(features, Tensor) else (whole,)
+        rows = sharder.unshard(own_rows(features), 0, sum_grad=True)
+        return rows if isinstance(features, Tensor) else (rows,)
 
-    fields = {"pooler_output": gather(output.pooler_output)}
+    whole = type(output)()  # Without the tower's hidden states, which are of this rank's images only.
+    whole.pooler_output = gather(output.pooler_output)
     if "deepstack_features" in output:
-        fields["deepstack_features"] = [gather(features) for features in output.deepstack_features]
-    return type(output)(**fields)
+        whole.deepstack_features = [gather(features) for features in output.deepstack_features]
+    return whole
