@@ -104,7 +104,10 @@ def make_video_and_images(model: Any) -> Media:
     images, vision, config = make_images(model), model.config.vision_config, model.config
     if config.model_type == "gemma4":
         video = _placed_patches(vision, "pixel_values_videos", "video_position_ids", 5, 2)
-        video["num_frames_per_video"] = torch.tensor([5])
+        if "num_frames_per_video" in inspect.signature(model.forward).parameters:
+            video["num_frames_per_video"] = torch.tensor([5])
+        else:  # Earlier releases have a dimension for the videos.
+            video = {name: tensor[None] for name, tensor in video.items()}
     else:
         video = _patches(vision, "pixel_values_videos", "video_grid_thw", (5, 2, 4))
     frame = [config.video_token_id] * (_count(model, "get_video_features", video) // 5)

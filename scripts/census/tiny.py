@@ -73,9 +73,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "dots1": _MOE,
     "gemma3n_text": {"layer_types": _GEMMA4["layer_types"], "num_kv_shared_layers": 2},
     "gemma3": {"mm_tokens_per_image": 16},  # More than the window.
-    "gemma4": {"vision_config": transformers.CONFIG_MAPPING["gemma4_vision"]},
+    "gemma4": {"vision_config": "gemma4_vision"},
     "gemma4_text": _GEMMA4,
-    "gemma4_unified": {"vision_config": transformers.CONFIG_MAPPING["gemma4_unified_vision"]},
+    "gemma4_unified": {"vision_config": "gemma4_unified_vision"},
     "gemma4_unified_vision": {"pooling_kernel_size": 1, "mm_embed_dim": WIDTH, "output_proj_dims": WIDTH},
     "gemma4_unified_text": _GEMMA4,
     "gemma4_vision": {"pooling_kernel_size": 2},
@@ -112,6 +112,8 @@ def tiny_model(class_name: str, device: str = "cpu", **changes: Any) -> Any:
             raise ValueError(f"It still has {size} parameters.")
     torch.manual_seed(0)
     model = kind(config)
+    if config.model_type == "granitemoehybrid":  # Some releases fail when asked for what they do not record.
+        config.output_router_logits &= "router_logits" in model._can_record_outputs
     with torch.no_grad():
         # Trained models' padding is not zeros. From zeros, Gemma 3n's own gradients are NaN under SDPA.
         model.get_input_embeddings().weight[:3].normal_(std=0.1)
@@ -146,6 +148,8 @@ def tiny_config(kind: type[PreTrainedConfig], **changes: Any) -> PreTrainedConfi
     if getattr(default, "kv_lora_rank", None) and "num_key_value_heads" in settings:
         settings["num_key_value_heads"] = settings["num_attention_heads"]  # MLA has no GQA.
     settings |= copy.deepcopy(_SETTINGS.get(kind.model_type, {})) | changes
+    if isinstance(settings.get("vision_config"), str):  # The type of a tower that is off by default.
+        settings["vision_config"] = transformers.CONFIG_MAPPING[settings["vision_config"]]
     config = kind(**{name: tiny_config(v) if inspect.isclass(v) else v for name, v in settings.items()})
     _fit_rope(config)
     return config

@@ -44,6 +44,18 @@ def test_refused_by_name_and_left_unchanged(name, changes, message):
     assert "forward" not in vars(model)
 
 
+@pytest.mark.parametrize("name", ["Mamba2ForCausalLM", "Llama4ForCausalLM", "LlavaForConditionalGeneration"])
+def test_a_family_that_needs_a_later_transformers_says_so(name):
+    kind = getattr(zoo.transformers, name)
+    with torch.device("meta"):
+        model = kind(kind.config_class())
+    with (
+        mock.patch("ringattn.integrations.transformers.support._IS_RECENT", False),
+        pytest.raises(ValueError, match=r"too old for it\. .* need transformers 5\.17"),
+    ):
+        ringattn.parallelize(model, None)
+
+
 def _bad_arguments(mesh):
     model = zoo.build("llama", mesh.device_type)
     for options, message in [

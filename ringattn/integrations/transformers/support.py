@@ -3,6 +3,7 @@
 import inspect
 from typing import Any, Literal
 
+import transformers
 from torch import nn
 
 from ringattn.integrations.transformers.multimodal import multimodal_parts
@@ -10,6 +11,9 @@ from ringattn.integrations.transformers.recurrent import mixers_of, seams_of
 from ringattn.integrations.transformers.source import calls_in, names_used_by
 
 Head = Literal["causal", "token", "none"]
+
+# Earlier releases lack the seams, or have them with other meanings.
+_IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 17)
 
 # The kinds in a config's `layer_types` that are exact, and what such a layer must contain.
 LAYER_KINDS = {
@@ -72,8 +76,12 @@ def check_model(model: Any, language_model: Any) -> None:
         or _objection_to_layers(model, language_model)
         or _objection_to_whole(language_model)
         or _objection_to_head(model)
+        or _objection_to_version(model, language_model)
     ):
-        raise ValueError(f"{type(model).__name__} cannot be made context-parallel: {reason}.")
+        hint = (
+            "" if _IS_RECENT else " Hybrid and vision-language models, and Llama 4, need transformers 5.17."
+        )
+        raise ValueError(f"{type(model).__name__} cannot be made context-parallel: {reason}.{hint}")
 
 
 def attention_layers(model: nn.Module) -> list[nn.Module]:
@@ -160,6 +168,13 @@ def _objection_to_whole(model: Any) -> str | None:
         return "none of its layers uses transformers' attention registry"
     if attends and "position_ids" not in inspect.signature(model.forward).parameters:
         return "its forward takes no position_ids, so a shard cannot be told where it lies"
+    return None
+
+
+def _objection_to_version(model: Any, language_model: Any) -> str | None:
+    is_llama4 = any(hasattr(layer, "attn_temperature_tuning") for layer in attention_layers(model))
+    if not _IS_RECENT and (language_model is not model or mixers_of(model) or is_llama4):
+        return f"transformers {transformers.__version__} is too old for it"
     return None
 
 
