@@ -52,7 +52,7 @@ def make_batches(model: Any, kind: str, media: Media | None, length: int = 23) -
     if kind == "padded":  # On the right, on the left, and a hole.
         for name in documents[0]:
             alone[name][1] = alone[name][1].roll(shorter[1])
-        alone["attention_mask"][2, 3:5], alone["labels"][2, 3:6] = 0, -100
+        alone["attention_mask"][2, -5:-3], alone["labels"][2, -5:-2] = 0, -100
     return alone, alone
 
 

@@ -44,6 +44,15 @@ def test_fewer_images_than_ranks():
     run_on_ranks(_one_image, 3)
 
 
+def _absolute_positions(mesh):
+    pair = Pair(mesh, "HunYuanVLForConditionalGeneration")  # An image's positions count from its corner.
+    pair.check(*make_batches(pair.reference, "packed", make_images(pair.reference)))
+
+
+def test_a_packed_document_gets_the_positions_that_it_would_have_alone():
+    run_on_ranks(_absolute_positions, 2)
+
+
 def _other_uses(mesh):
     pair = Pair(mesh, QWEN)
     batch, _ = make_batches(pair.reference, "packed", make_images(pair.reference))
@@ -94,6 +103,7 @@ def _only_the_language_model(mesh):
     name = "PaliGemmaForConditionalGeneration"
     pair = Pair(mesh, name)
     batch, _ = make_batches(pair.reference, "plain", make_images(pair.reference))
+    batch["token_type_ids"][1, -4:-2] = 0  # The prefix, which sees itself both ways, now has two parts.
     pair.check(batch, batch)
 
     text, _ = make_batches(pair.reference, "plain", None)

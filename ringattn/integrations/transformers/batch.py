@@ -101,13 +101,14 @@ class WholeBatch:
                 return sharder
         raise ValueError(f"{sharder} leaves a rank without tokens enough: this model needs {least} on each.")
 
-    def one_document_a_sample(self, tensor: Tensor, filler: int) -> Tensor:
-        """A `[batch, seq_len, ...]` tensor as `[documents, longest, ...]`."""
-        if self.documents is None:
-            return tensor
-        samples = zip(tensor, self.documents, strict=True)
-        documents = [sample[a:b] for sample, edges in samples for a, b in pairwise(edges) if a < b]
-        return pad_sequence(documents, batch_first=True, padding_value=filler)
+
+def one_document_a_sample(tensor: Tensor, documents: list[list[int]] | None, filler: int = 0) -> Tensor:
+    """A `[batch, seq_len, ...]` tensor as `[documents, longest, ...]`."""
+    if documents is None:
+        return tensor
+    samples = zip(tensor, documents, strict=True)
+    parts = [sample[a:b] for sample, edges in samples for a, b in pairwise(edges) if a < b]
+    return pad_sequence(parts, batch_first=True, padding_value=filler)
 
 
 def filled(tensor: Tensor, length: int, dim: int = 1, filler: int = 0) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, update_wrapper
 from numbers import Real
 from typing import Any
 
@@ -21,9 +21,22 @@ from ringattn.integrations.parallel_model import (
     wrap_forward,
 )
 from ringattn.integrations.same_inputs import require_same_inputs
-from ringattn.integrations.transformers.batch import IGNORE, KEY, LOSS_KEYS, WholeBatch, filler_of, targets
+from ringattn.integrations.transformers.batch import (
+    IGNORE,
+    KEY,
+    LOSS_KEYS,
+    WholeBatch,
+    filler_of,
+    one_document_a_sample,
+    targets,
+)
 from ringattn.integrations.transformers.forward import sharded_forward, with_true_mask
-from ringattn.integrations.transformers.multimodal import Multimodal, multimodal_parts, sharded_language_model
+from ringattn.integrations.transformers.multimodal import (
+    Multimodal,
+    multimodal_parts,
+    positions_by_document,
+    sharded_language_model,
+)
 from ringattn.integrations.transformers.recurrent import mixers_of, sharded_mixer
 from ringattn.integrations.transformers.rotary import show_whole_length
 from ringattn.integrations.transformers.shard import NAME, Shard, name_of
@@ -33,7 +46,7 @@ from ringattn.integrations.transformers.support import (
     check_model,
     head_of,
 )
-from ringattn.integrations.transformers.towers import split_tower
+from ringattn.integrations.transformers.towers import SPLIT_TOWERS, shared_encoding
 from ringattn.masks.reading import pattern_of
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
@@ -165,7 +178,11 @@ class TransformersModel(ContextParallelModel):
             wrap_forward(mixer, sharded_mixer, mixer, language_model.config)
         if self._multimodal:
             wrap_forward(language_model, sharded_language_model, language_model)
-            split_tower(self._multimodal.owner)
+            owner: Any = self._multimodal.owner
+            _wrap_method(owner, "get_rope_index", positions_by_document)
+            if owner.config.model_type in SPLIT_TOWERS:
+                _wrap_method(owner, "get_image_features", shared_encoding)
+                _wrap_method(owner, "get_video_features", shared_encoding)
         if balances_experts(inner) and inner.base_model is not inner:
             wrap_forward(inner.base_model, with_true_mask)
         wrap_forward(inner, sharded_forward, inner, self._head, balances_experts(inner))
@@ -196,7 +213,8 @@ class TransformersModel(ContextParallelModel):
         def run_whole() -> Tensor:
             # Many models let packed documents see each other, so each becomes a sample of its own.
             alone = {
-                name: whole.one_document_a_sample(t, filler_of(name)) for name, t in (tokens | labels).items()
+                name: one_document_a_sample(t, whole.documents, filler_of(name))
+                for name, t in (tokens | labels).items()
             }
             inputs = whole.for_model(alone, device)
             with self.disabled():
@@ -214,6 +232,12 @@ class TransformersModel(ContextParallelModel):
             return backward(probe_loss(self.unshard(_per_token(output), shard)[valid.to(device)]))
 
         return run_whole, run_sharded
+
+
+def _wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
+    """As `wrap_forward`, for a method that the module may not have. `generate` reads its signature."""
+    if method := getattr(module, name, None):
+        setattr(module, name, update_wrapper(partial(wrapper, method), method))
 
 
 def _to_compare(batch: Mapping[str, Any]) -> dict[str, Any]:

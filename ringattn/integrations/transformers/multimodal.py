@@ -14,12 +14,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS, default_positions
+from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS, default_positions, one_document_a_sample
 from ringattn.integrations.transformers.shard import Shard, find_shard
 from ringattn.layers.call import uncompiled
-
-# Features that are added between layers, with a row for each token that a mask marks: the mask's name.
-_ROWS = {"deepstack_visual_embeds": "visual_pos_masks", "deepstack_features": "vision_mask"}
 
 
 class Multimodal(NamedTuple):
@@ -36,6 +33,23 @@ def multimodal_parts(model: Any) -> Multimodal | None:
             if name in ("language_model", "text_model") and isinstance(child, PreTrainedModel):
                 return Multimodal(owner, child)
     return None
+
+
+@uncompiled
+def positions_by_document(get_rope_index: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Have the model work out each packed document's M-RoPE positions as if it were a sample."""
+    shard = find_shard(kwargs)
+    if shard is None or shard.documents is None:
+        return get_rope_index(*args, **kwargs)
+    given = dict(zip(inspect.signature(get_rope_index).parameters, args, strict=False)) | kwargs
+    given["attention_mask"] = shard.attention_mask
+    for name in given.keys() & {"input_ids", "mm_token_type_ids", "attention_mask"}:
+        given[name] = one_document_a_sample(given[name], shard.documents)
+    positions, deltas = get_rope_index(**given)
+    is_token = one_document_a_sample(torch.ones_like(shard.attention_mask, dtype=torch.bool), shard.documents)
+    # The deltas serve decoding, which would go on from each sample's last document.
+    last = is_token.sum(1).cumsum(0) % shard.seq_len == 0
+    return positions[:, is_token].unflatten(1, (-1, shard.seq_len)), deltas[last]
 
 
 def sharded_language_model(model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,8 +73,8 @@ def _local_inputs(
             return type(value)(take(name, each) for each in value)
         if not isinstance(value, Tensor) or not value.dim() or name in LOSS_KEYS:
             return value
-        if name in _ROWS:
-            marked = whole[_ROWS[name]].reshape(shape)
+        if name == "deepstack_visual_embeds":  # It has a row for each image token.
+            marked = whole["visual_pos_masks"].reshape(shape)
             rows = marked.flatten().cumsum(0).view(shape) - 1
             return value[shard.take(rows)[shard.take(marked)].to(value.device)]
         if name == "position_ids":
@@ -74,7 +88,8 @@ def _local_inputs(
 
     if (positions := whole.get("position_ids")) is None:
         positions = default_positions(model, inputs, shard.attention_mask)
-    if shard.documents and not shard.has_positions:
+    counts_tokens = positions.dim() == 2 or bool((positions == positions[0]).all())
+    if shard.documents and not shard.has_positions and counts_tokens:
         positions = _restarted(positions, shard)
     whole["position_ids"], shard.last_position = positions, positions.max()
     return {name: take(name, value) for name, value in whole.items()} | {KEY: shard}

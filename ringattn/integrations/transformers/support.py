@@ -105,7 +105,7 @@ def _objection_to_towers(model: Any, language_model: Any) -> str | None:
     if config.is_encoder_decoder:
         return "its decoder attends to a second sequence"
     if language_model is model:
-        towers = [name for name in config.sub_configs if name.startswith(("vision", "audio"))]
+        towers = [name for name in config.sub_configs if name.startswith(("vision", "audio", "vlm"))]
         # A text-only head may keep the config of the model that it came from.
         built = {id(vars(module).get("config")) for module in model.modules()}
         if any(getattr(config, name) is not None and id(getattr(config, name)) in built for name in towers):

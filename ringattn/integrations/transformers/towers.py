@@ -1,7 +1,6 @@
 """Split a vision tower's images, or a video's frames, over the ranks."""
 
 import inspect
-from functools import partial, update_wrapper
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -35,16 +34,8 @@ SPLIT_TOWERS = frozenset(
 )
 
 
-def split_tower(owner: Any) -> None:
-    if owner.config.model_type in SPLIT_TOWERS:
-        for name in ("get_image_features", "get_video_features"):
-            if hasattr(owner, name):
-                encode = getattr(owner, name)  # `generate` reads its signature.
-                setattr(owner, name, update_wrapper(partial(_shared_encoding, encode), encode))
-
-
 @uncompiled
-def _shared_encoding(encode: Any, /, *args: Any, **kwargs: Any) -> Any:
+def shared_encoding(encode: Any, /, *args: Any, **kwargs: Any) -> Any:
     shard = find_shard(kwargs)
     if shard is None or shard.groups[0].size == 1:
         return encode(*args, **kwargs)
