@@ -23,6 +23,7 @@ GROUPED = {"num_key_value_heads": 3}
         ("DeepseekV32ForCausalLM", {"num_key_value_heads": 6}, "is a sparse indexer"),
         ("DogeForCausalLM", {}, "dynamic mask attention"),
         ("BambaForCausalLM", GROUPED | {"mamba_n_heads": 4, "z_loss_coefficient": 0.1}, "z-loss"),
+        ("FalconForCausalLM", {"alibi": True}, "ALiBi bias"),
         ("CLIPModel", {}, "vision or audio tower"),
         ("Blip2ForConditionalGeneration", {}, "its language model has a head of its own"),
         ("Kosmos2Model", {}, "outside its language model"),
