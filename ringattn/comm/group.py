@@ -136,6 +136,21 @@ class Group:
             counts = counts[axis.rank * block : (axis.rank + 1) * block]
         return rows
 
+    def redistribute(self, rows: Tensor, sources: np.ndarray, targets: np.ndarray) -> Tensor:
+        """Row i of a table moves from rank `sources[i]` to `targets[i]`. Each holds its rows in order."""
+        for dim, axis in enumerate(self.axes):
+            size, stride = self.shape[dim], math.prod(self.shape[dim + 1 :])
+            here, there = sources // stride % size, targets // stride % size
+            holders = sources + (there - here) * stride  # After the exchange along this dimension.
+            peers = there[sources == self.rank], here[holders == self.rank]
+            leaving, arriving = (
+                torch.from_numpy(own.argsort(kind="stable")).to(rows.device) for own in peers
+            )
+            sends, receives = (np.bincount(own, minlength=size).tolist() for own in peers)
+            received = _exchange(axis, rows[leaving], sends, receives)
+            rows, sources = torch.empty_like(received).index_copy_(0, arriving, received), holders
+        return rows
+
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked."""
         return self.concatenate(tensor.unsqueeze(0), [1] * self.size)

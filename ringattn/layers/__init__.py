@@ -1,7 +1,8 @@
-"""Context-parallel convolution and recurrent layers, with flash-linear-attention's names and layouts."""
+"""A sharded KV cache; and convolution and recurrent layers, in flash-linear-attention's layouts."""
 
 from ringattn.layers.convolution import causal_conv1d
 from ringattn.layers.delta_rule import chunk_gated_delta_rule, chunk_kda
+from ringattn.layers.kv_cache import KVCache
 from ringattn.layers.mamba import mamba_chunk_scan_combined
 
-__all__ = ["causal_conv1d", "chunk_gated_delta_rule", "chunk_kda", "mamba_chunk_scan_combined"]
+__all__ = ["KVCache", "causal_conv1d", "chunk_gated_delta_rule", "chunk_kda", "mamba_chunk_scan_combined"]

@@ -1,0 +1,296 @@
+"""A KV cache, spread over the ranks. The calls are checked here, and run in `pages.py`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringattn.api import arguments as check
+from ringattn.api.attention import attention
+from ringattn.comm import Group, Mesh, agree
+from ringattn.comm.history import signature
+from ringattn.layers.call import uncompiled
+from ringattn.layers.pages import Pages
+from ringattn.plan.limits import integer
+from ringattn.sharders import Sharder
+from ringattn.sharders.sharding import Sharding
+from ringattn.tensors import is_capturing
+
+Fields = dict[str, Any]  # What the ranks must agree on in a call.
+
+
+class _Turn(NamedTuple):
+    """Tokens that were appended from shards."""
+
+    sharding: Sharding
+    valid: np.ndarray  # [batch, seq_len]
+    lengths: np.ndarray  # Each sample's, with these tokens.
+
+
+class KVCache:
+    """One attention layer's keys and values, in pages that are dealt over the ranks, for inference.
+
+    Every rank makes the same calls. The first `append` allocates the pages, and later ones copy only
+    their own tokens. A decoding step plans nothing after the first, and never waits for the GPU.
+
+    Args:
+        mesh: As for `Sharder`.
+        max_length: The most tokens that a sample will have, not counting padding.
+        page_size: How many successive tokens go to one rank.
+
+    Attributes:
+        lengths: `[batch]`: each sample's tokens so far. It is empty before the first `append`.
+
+    Raises:
+        TypeError, ValueError: A size is not a positive integer.
+
+    Example:
+        cache = ringattn.layers.KVCache(mesh, max_length=200, page_size=16)
+        q, k, v = (torch.randn(1, heads, 101, 32, device=device) for heads in (8, 2, 2))
+    """
+
+    def __init__(self, mesh: Mesh, max_length: int, *, page_size: int = 256) -> None:
+        for name, size in (("max_length", max_length), ("page_size", page_size)):
+            if integer(size, name) < 1:
+                raise ValueError(f"{name} is {size}; expected at least 1.")
+        self._mesh, self._group, self._max_length, self._page_size = (
+            mesh,
+            Group.of(mesh),
+            max_length,
+            page_size,
+        )
+        self.lengths = torch.zeros(0, dtype=torch.int64)
+        self._pages: Pages | None = None
+        self._longest = 0  # The CPU's bound on `lengths`, which spares waiting for them.
+        self._newest: Tensor | _Turn | None = None  # For whole tokens, their positions.
+        self._agreed: set[str] = set()
+
+    @uncompiled
+    def append(
+        self,
+        key: Tensor,
+        value: Tensor,
+        sharder: Sharder | None = None,
+        *,
+        padding_mask: Tensor | None = None,
+    ) -> None:
+        """Add tokens at the end of each sample. Padding is left out.
+
+        Args:
+            key, value: `[batch, heads, tokens, head size]`. They are whole and the same on every rank; or
+                with a sharder, this rank's shards of a prompt or a long turn, which travel to their pages.
+            sharder: It has one document a sample, and may have padding at either end.
+            padding_mask: For whole tokens, `[batch, tokens]`: true for those that are valid.
+
+        Raises:
+            ValueError: The shapes differ from earlier ones, a tensor requires grad, a sample would pass
+                `max_length`, or the ranks disagree. A CUDA graph cannot raise, so there a sample that
+                has passed `max_length` gets outputs of NaN.
+            TypeError: An argument has the wrong type.
+
+        Example:
+            sharder = ringattn.ZigzagSharder(mesh, 100)
+            cache.append(sharder.shard(k[:, :, :100], 2), sharder.shard(v[:, :, :100], 2), sharder)
+            cache.append(k[:, :, 100:], v[:, :, 100:])
+        """
+        if sharder is not None:
+            self._agreed.clear()  # The ranks compare every sharder, and the first calls after it.
+        self._begin("KVCache.append", key, partial(self._check_append, key, value, sharder, padding_mask))
+        if self._pages is None:
+            self._pages = Pages(self._group, self._max_length, self._page_size, key, value)
+            self.lengths = torch.zeros(len(key), dtype=torch.int64, device=key.device)
+        if sharder is None:
+            valid = _valid(key, padding_mask)
+            self._newest = torch.where(valid, self.lengths[:, None] + valid.cumsum(1) - 1, -1)
+            self._pages.write_whole(key, value, self._newest)
+            self.lengths += valid.sum(1)
+            self._longest += key.shape[2]
+        else:
+            self._newest = turn = self._turn(sharder._sharding, len(key))
+            positions = (turn.lengths - turn.valid.sum(1))[:, None] + turn.valid.cumsum(1) - 1
+            self._pages.write_shards(key, value, turn.sharding, np.where(turn.valid, positions, -1))
+            self.lengths.copy_(torch.from_numpy(turn.lengths))
+            self._longest = int(turn.lengths.max())
+
+    @uncompiled
+    def attend(
+        self,
+        query: Tensor,
+        *,
+        scale: float | None = None,
+        window_size: tuple[int, int] | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention for the tokens that were appended last.
+
+        For whole tokens, only outputs and LSEs travel. For shards it is `attention` across the ranks.
+
+        Args:
+            query: Whole or sharded, as their keys were. For GQA it has a multiple of the keys' heads.
+            scale, window_size, softcap, sinks: As for `attention`.
+
+        Returns:
+            The output, whole or sharded as `query` is. Padding gets zeros.
+
+        Raises:
+            ValueError: The query does not fit the last `append` or requires grad, or the ranks disagree.
+            TypeError: An argument has the wrong type.
+
+        Example:
+            cache.append(k, v)
+            torch.testing.assert_close(cache.attend(q), ringattn.attention(q, k, v, is_causal=True))
+        """
+        options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
+        self._begin("KVCache.attend", query, partial(self._check_attend, query, window_size, **options))
+        assert self._pages is not None
+        assert self._newest is not None
+        if isinstance(self._newest, _Turn):
+            return self._attend_shards(query, self._pages, self._newest, window_size=window_size, **options)
+        out = self._pages.attend(query, self._newest, check.window(window_size)[0], **options)
+        return out.masked_fill((self.lengths > self._max_length)[:, None, None, None], torch.nan)
+
+    def _attend_shards(self, query: Tensor, pages: Pages, turn: _Turn, **options: Any) -> Tensor:
+        """Cross-attention in which each sample is three documents: padding, its valid tokens, and padding."""
+        sharding, starts = turn.sharding, turn.valid.argmax(1)
+        stops = starts + turn.valid.sum(1)
+        sharder = Sharder.from_ranges(
+            self._mesh,
+            sharding.placement,
+            cu_seqlens=[[0, *edges, sharding.sequence.length] for edges in zip(starts, stops, strict=True)],
+            padding_mask=turn.valid.copy(),
+            replicated=sharding.sequence.replicated,
+            link_speed=sharding.link_speed or None,
+        )
+        keys, values, ranges = pages.as_shards(self._longest)
+        documents = [[0, 0, length, ranges[-1][-1][1]] for length in turn.lengths]
+        kv_sharder = Sharder.from_ranges(self._mesh, ranges, cu_seqlens=documents)
+        return attention(
+            query,
+            keys,
+            values,
+            sharder,
+            kv_sharder=kv_sharder,
+            is_causal=True,
+            align="bottom_right",
+            **options,
+        )
+
+    def _turn(self, sharding: Sharding, batch: int) -> _Turn:
+        valid = np.broadcast_to(
+            True if sharding.valid is None else sharding.valid, (batch, sharding.sequence.length)
+        )
+        return _Turn(sharding, valid, valid.sum(1) + (self.lengths.numpy(force=True) if self._pages else 0))
+
+    def _begin(self, name: str, tensor: Any, checks: Callable[[], Fields]) -> None:
+        """The first call of its kind raises on every rank. Later ones join the group's history."""
+        error, fields = (
+            None,
+            {"the call": name, "the cache": f"{self._max_length} in pages of {self._page_size}"},
+        )
+        try:
+            fields |= {field: str(value) for field, value in checks().items()}
+        except (TypeError, ValueError) as caught:
+            error = caught
+        if name not in self._agreed:
+            agree(self._group, fields, error, tensor.device if isinstance(tensor, Tensor) else None)
+            self._agreed.add(name)
+        elif error:
+            raise error
+        elif self._group.size > 1:
+            self._group.history.record(signature(fields), is_capturing(tensor.device))
+
+    def _check_append(self, key: Any, value: Any, sharder: Any, padding_mask: Any) -> Fields:
+        check.check_inputs(key, key, value, "bhsd")
+        check.check_sharders(sharder, None)
+        check.check_optional(Tensor, "a tensor", padding_mask=padding_mask)
+        self._check_usable(key=key, value=value)
+        forms = _form(key), _form(value)
+        if (
+            key.shape[2] != value.shape[2]
+            or _form(key[..., :1]) != _form(value[..., :1])
+            or 0 in key.shape[:2]
+        ):
+            raise ValueError(f"key is {forms[0]} and value {forms[1]}; only their head sizes may differ.")
+        if self._pages and forms != (held := (_form(self._pages.keys[0]), _form(self._pages.values[0]))):
+            raise ValueError(
+                f"key and value are {' and '.join(forms)}; the cache holds {' and '.join(held)}."
+            )
+        fields = {"the keys": forms[0], "the values": forms[1], "padding_mask": padding_mask is not None}
+        if sharder is None:
+            self._check_whole(key, padding_mask)
+            return fields | {"the number of tokens": key.shape[2]}
+        self._check_shards(key, sharder._sharding, padding_mask)
+        return fields | sharder._sharding.fields
+
+    def _check_whole(self, key: Tensor, padding_mask: Tensor | None) -> None:
+        if not key.shape[2]:
+            raise ValueError("key has no tokens; expected at least one.")
+        if padding_mask is not None and padding_mask.shape != (len(key), key.shape[2]):
+            raise ValueError(f"padding_mask has shape {list(padding_mask.shape)}; expected [batch, tokens].")
+        if self._longest + key.shape[2] > self._max_length and not is_capturing(key.device):
+            longest = int((_valid(key, padding_mask).sum(1) + (self.lengths if self._pages else 0)).max())
+            self._check_length(longest)
+            self._longest = int(self.lengths.max()) if self._pages else 0
+
+    def _check_shards(self, key: Tensor, sharding: Sharding, padding_mask: Tensor | None) -> None:
+        if padding_mask is not None:
+            raise ValueError("With a sharder, give padding_mask to the sharder.")
+        if not sharding.group.same_ranks(self._group):
+            raise ValueError("The sharder and the cache are on different meshes.")
+        if key.shape[2] != sharding.local_len or sharding.batch not in (None, len(key)):
+            raise ValueError(
+                f"key has shape {list(key.shape)}; expected the sharder's samples, and its "
+                f"{sharding.local_len} tokens on this rank."
+            )
+        if sharding.has_holes or any(len(edges) > 2 for edges in sharding.boundaries):
+            raise ValueError("A cache takes one document a sample, with padding only at its ends.")
+        self._check_length(self._turn(sharding, len(key)).lengths.max())
+
+    def _check_length(self, length: int) -> None:
+        if length > self._max_length:
+            raise ValueError(f"A sample would have {length} tokens, and max_length is {self._max_length}.")
+
+    def _check_attend(self, query: Any, window_size: Any, scale: Any, softcap: Any, sinks: Any) -> Fields:
+        check.check_inputs(query, query, query, "bhsd")
+        check.check_optional(Tensor, "a tensor", sinks=sinks)
+        self._check_usable(query=query, sinks=sinks)
+        if self._pages is None or (newest := self._newest) is None:
+            raise ValueError("The cache is empty. Append the queries' own keys and values before attending.")
+        keys = self._pages.keys[0]
+        if _form(query[:, :1]) != _form(keys[:, :1]) or query.shape[1] % keys.shape[1]:
+            raise ValueError(f"query is {_form(query)}, which does not fit keys that are {_form(keys)}.")
+        tokens = newest.sharding.local_len if isinstance(newest, _Turn) else newest.shape[1]
+        if query.shape[2] != tokens:
+            raise ValueError(f"query has {query.shape[2]} tokens; expected the last append's {tokens}.")
+        if sinks is not None and sinks.shape != query.shape[1:2]:
+            raise ValueError(f"sinks has shape {list(sinks.shape)}; expected [{query.shape[1]}].")
+        return {
+            "the queries": _form(query),
+            "window_size": check.window(window_size),
+            "scale": None if scale is None else check.number(scale, "scale"),
+            "softcap": check.softcap(softcap),
+            "sinks": sinks is not None,
+        }
+
+    def _check_usable(self, **tensors: Tensor | None) -> None:
+        check.check_local(**tensors)
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+                raise ValueError(f"{name} requires grad, but a cache has no backward. Use torch.no_grad().")
+            if tensor is not None and (reason := self._group.unreachable_reason(name, tensor.device)):
+                raise ValueError(reason)
+
+
+def _valid(key: Tensor, padding_mask: Tensor | None) -> Tensor:
+    return (
+        key.new_ones(len(key), key.shape[2]) if padding_mask is None else padding_mask.to(key.device)
+    ).bool()
+
+
+def _form(tensor: Tensor) -> str:
+    batch, heads, _, size = tensor.shape
+    return f"[{batch}, {heads}, tokens, {size}] of {tensor.dtype} on {tensor.device.type}"

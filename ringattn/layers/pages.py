@@ -1,0 +1,111 @@
+"""One rank's pages of a KV cache: writing tokens to them, and attending to them.
+
+With pages of 2 tokens on 3 ranks, each sample's positions lie like this:
+
+    position   0 1 | 2 3 | 4 5 | 6 7 | 8 9 | ...
+    rank        0     1     2     0     1
+    its page    0     0     0     1     1
+
+To decode, a rank attends to each of its pages apart, as in Flash-Decoding. The partial outputs are
+merged by their LSEs, first over the pages and then over the ranks.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange, repeat
+from torch import Tensor
+
+from ringattn.api.attention import attention
+from ringattn.comm import Group
+from ringattn.plan.ranges import Range, expand
+from ringattn.sharders.sharding import Sharding
+from ringattn.tensors import merge_stacked
+
+
+class Pages:
+    def __init__(self, group: Group, max_length: int, size: int, key: Tensor, value: Tensor) -> None:
+        self._group, self._size = group, size
+        self._count = -(-max_length // (size * group.size))
+        self._shape = self._count, *key.shape[:2], size
+        # A row is one head of one token. The last is a spare, for what a rank writes and does not keep.
+        self._rows = [
+            tensor.new_zeros(math.prod(self._shape) + 1, tensor.shape[3]) for tensor in (key, value)
+        ]
+        self.keys, self.values = (rows[:-1].unflatten(0, self._shape) for rows in self._rows)
+        every_rank = torch.arange(self._count * group.size * size, device=key.device).view(
+            self._count, -1, size
+        )
+        self._positions = every_rank[:, group.rank].clone()
+
+    def write_whole(self, key: Tensor, value: Tensor, positions: Tensor) -> None:
+        """A rank keeps its own of all the tokens. `positions` is `[batch, tokens]`; -1 is padding."""
+        samples = torch.arange(len(key), device=key.device)[:, None].expand_as(positions)
+        entries = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (key, value)]
+        self._write(entries, samples.flatten(), positions.flatten())
+
+    def write_shards(self, key: Tensor, value: Tensor, sharding: Sharding, positions: np.ndarray) -> None:
+        """Each token travels to the rank of its page. `positions` is of the whole sequence."""
+        group, device = self._group, key.device
+        holders, local = np.zeros((2, positions.shape[1]), dtype=np.int64)  # Rank 0 sends replicated tokens.
+        for rank, ranges in enumerate(sharding.placement):
+            holders[expand(ranges)] = rank
+        local[sharding.indices] = np.arange(sharding.local_len)
+        samples, tokens = (positions >= 0).nonzero()
+        sources, targets = holders[tokens], positions[samples, tokens] // self._size % group.size
+        sample, token = torch.from_numpy(np.stack([samples, local[tokens]])[:, sources == group.rank]).to(
+            device
+        )
+        entries = [group.redistribute(tensor[sample, :, token], sources, targets) for tensor in (key, value)]
+        arrived = np.stack([samples, positions[samples, tokens]])[:, targets == group.rank]
+        self._write(entries, *torch.from_numpy(arrived).to(device))
+
+    def attend(
+        self, query: Tensor, positions: Tensor, left: int, sinks: Tensor | None, **options: Any
+    ) -> Tensor:
+        """For queries that every rank has. Each sees its own position and `left` earlier ones; -1 is all."""
+        heads, pages = self.keys.shape[2], self._count
+        distance = positions[None, :, :, None] - self._positions[:, None, None, :]
+        visible = distance >= 0 if left < 0 else (distance >= 0) & (distance <= left)
+        # The query heads that share a key head become more queries, so that a page is read once.
+        group = query.shape[1] // heads
+        out, lse = attention(
+            repeat(query, "b (h g) t d -> (n b) h (g t) d", n=pages, h=heads),
+            self.keys.flatten(0, 1),
+            self.values.flatten(0, 1),
+            attn_mask=repeat(visible, "n b t p -> (n b) 1 (g t) p", g=group),
+            return_lse=True,
+            **options,
+        )
+        out, lse = merge_stacked(out.unflatten(0, (pages, -1)), lse.unflatten(0, (pages, -1)))
+        parts = self._group.all_gather(torch.cat([out, lse[..., None]], dim=3))
+        parts = rearrange(parts, "rank b h (g t) d -> rank b (h g) t d", g=group)
+        out, lse = merge_stacked(parts[..., :-1], parts[..., -1])
+        if sinks is not None:  # A sink takes a share of the softmax, and has no value.
+            out = out * (lse - sinks[:, None]).sigmoid().nan_to_num()[..., None]
+        return out.to(query.dtype)
+
+    def as_shards(self, length: int) -> tuple[Tensor, Tensor, list[list[Range]]]:
+        """The keys and values up to at least this position, and each rank's ranges of positions."""
+        ranks, size = self._group.size, self._size
+        pages = max(-(-length // (ranks * size)), 1)
+        keys, values = (
+            rearrange(own[:pages], "n b h p d -> b h (n p) d") for own in (self.keys, self.values)
+        )
+        starts = np.arange(pages * ranks).reshape(pages, ranks).T * size
+        return keys, values, [[(start, start + size) for start in own] for own in starts.tolist()]
+
+    def _write(self, entries: list[Tensor], samples: Tensor, positions: Tensor) -> None:
+        """Of keys and values, `[tokens, heads, size]`. Picking out its own would wait for the GPU."""
+        (count, batch, heads, size), ranks = self._shape, self._group.size
+        page = positions // size
+        is_own = (page % ranks == self._group.rank) & (page >= 0) & (page < count * ranks)
+        first_head = (page // ranks * batch + samples) * heads
+        rows = (first_head[:, None] + torch.arange(heads, device=page.device)) * size + positions[
+            :, None
+        ] % size
+        rows = torch.where(is_own[:, None], rows, len(self._rows[0]) - 1).flatten()
+        for stored, new in zip(self._rows, entries, strict=True):
+            stored.index_copy_(0, rows, new.flatten(0, 1))

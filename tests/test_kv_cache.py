@@ -1,0 +1,166 @@
+"""A sharded KV cache gives each sample what causal attention over its own tokens gives."""
+
+from functools import partial
+from random import Random
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import ringattn
+from ringattn.api import cache as call_cache
+from ringattn.layers import KVCache
+from ringattn.testing import reference
+from tests.cases import (
+    DEVICE,
+    ON_GPU,
+    Side,
+    assert_equal,
+    make_sharder,
+    mesh_for,
+    on_ranks,
+    random_qkv,
+    recorded_traffic,
+)
+
+
+def conversation(mesh, random):
+    """Turns of any kind and length in any order, held to the reference on each sample's valid tokens."""
+    batch, key_heads, turns = random.randint(1, 3), random.randint(1, 2), []
+    for _ in range(random.randint(1, 5)):
+        is_sharded = random.random() < 0.4
+        tokens = random.randint(1, 30 if is_sharded else 4)
+        valid = torch.ones(batch, tokens, dtype=torch.bool)
+        for sample in valid if random.random() < 0.5 else ():
+            start, stop = sorted(random.randint(0, tokens) for _ in "ab")
+            sample[:start], sample[stop:] = False, False
+            sample ^= not is_sharded and random.random() < 0.5  # Whole tokens may have holes.
+        turns.append((is_sharded, valid))
+    valid = torch.cat([own for _, own in turns], 1).to(DEVICE)
+    heads = key_heads * random.randint(1, 3), key_heads
+    q, k, v = (
+        t.masked_fill(~valid[:, None, :, None], torch.nan)
+        for t in random_qkv(valid.shape[1], batch=batch, heads=heads)
+    )
+    v = v[..., : random.choice([8, 5])]
+    choices = {"scale": 0.2, "window_size": (random.randint(0, 9), 0), "softcap": 1.5}
+    choices["sinks"] = torch.linspace(-1, 2, heads[0], device=DEVICE)
+    options = {name: value for name, value in choices.items() if random.random() < 0.4}
+
+    truth = torch.zeros(*q.shape[:3], v.shape[3], dtype=q.dtype, device=DEVICE)
+    for b, own in enumerate(valid):
+        if own.any():
+            truth[b, :, own] = reference(*(t[b, None, :, own] for t in (q, k, v)), is_causal=True, **options)[
+                0
+            ]
+    cache = KVCache(mesh, max(int(valid.sum(1).max()), 1), page_size=random.choice([1, 2, 5, 256]))
+    parts = zip(*(t.split([own.shape[1] for _, own in turns], 2) for t in (q, k, v, truth)), strict=True)
+    for (is_sharded, own), tensors in zip(turns, parts, strict=True):
+        if is_sharded:
+            kind = random.choice(["zigzag", "equipartition", "scattered"])
+            side = Side(own.shape[1], kind, padding=own.tolist(), replicated=(random.choice([0, 0, 1]), 0))
+            sharder = make_sharder(mesh, side)
+            tensors = [sharder.shard(tensor, 2) for tensor in tensors]
+            cache.append(*tensors[1:3], sharder)
+        else:
+            cache.append(*tensors[1:3], padding_mask=None if own.all() else own)
+        assert_equal(cache.attend(tensors[0], **options), tensors[3])
+    assert torch.equal(cache.lengths, valid.sum(1))
+
+
+@on_ranks(2, 3, 4)
+def test_conversations(mesh):
+    for seed in range(24):
+        conversation(mesh_for(mesh, "hybrid" if seed % 3 == 0 else "ring"), Random(seed))
+
+
+def test_conversations_on_one_device():
+    for seed in range(10):
+        conversation(None, Random(seed))
+
+
+def filled(mesh, tokens, max_length, **sizes):
+    cache, sharder = KVCache(mesh, max_length, page_size=16), ringattn.ZigzagSharder(mesh, tokens)
+    whole = random_qkv(max_length, **sizes)
+    cache.append(*(sharder.shard(tensor[:, :, :tokens], 2) for tensor in whole[1:]), sharder)
+    return cache, whole
+
+
+def step(cache, q, k, v):
+    cache.append(k, v)
+    return cache.attend(q)
+
+
+@on_ranks(3)
+def test_a_step_plans_nothing_moves_no_page_and_sends_only_outputs_and_lses(mesh):
+    cache, whole = filled(mesh, 190, 250)
+    keys = cache._pages.keys
+    assert keys.untyped_storage().nbytes() <= whole[1].nbytes * (1 / 3 + 16 / 250)
+    step(cache, *(tensor[:, :, 190:191] for tensor in whole))
+    with patch.object(call_cache, "Call", side_effect=AssertionError), recorded_traffic() as sent:
+        outs = [step(cache, *(tensor[:, :, i : i + 1] for tensor in whole)) for i in range(191, 250)]
+    assert_equal(torch.cat(outs, 2), reference(*whole, is_causal=True)[:, :, 191:])
+    assert sent == [2 * (2 * 4) * (8 + 1) * 8] * 59  # Peers, samples and heads, output and LSE, bytes.
+    assert cache._pages.keys.data_ptr() == keys.data_ptr()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+@on_ranks(2)
+def test_a_step_replays_from_a_cuda_graph(mesh):
+    cache, whole = filled(mesh, 60, 100, size=64, dtype=torch.bfloat16)
+    truth, inputs = reference(*whole, is_causal=True), [tensor[:, :, 60:61].clone() for tensor in whole]
+    step(cache, *inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = step(cache, *inputs)
+    for i in range(61, 100):
+        for static, tensor in zip(inputs, whole, strict=True):
+            static.copy_(tensor[:, :, i : i + 1])
+        graph.replay()
+        assert_equal(out.double(), truth[:, :, i : i + 1], atol=3e-2)
+    graph.replay()
+    assert out.isnan().all()
+
+
+@on_ranks(2)
+def test_mistakes_raise_on_every_rank_and_change_nothing(mesh):
+    q, k, v = (tensor[:, :, :4] for tensor in random_qkv(8))
+    odd, zigzag = mesh.get_rank() == 1, partial(ringattn.ZigzagSharder, mesh)
+    holes = torch.tensor([[1, 0, 1, 1, 1, 1, 1, 1]] * 2)
+    cache = KVCache(mesh, 10)
+    for arguments, options, message in [
+        ((k, v[:, :1] if odd else v), {}, "On rank 1: .*only their head sizes may differ"),
+        ((k[:, :, : 1 + odd], v[:, :, : 1 + odd]), {}, "disagree on the number of tokens"),
+        ((k, v.clone().requires_grad_()), {}, "no backward"),
+        ((k, v), {"padding_mask": torch.ones(4)}, r"expected \[batch, tokens\]"),
+        ((k, v, zigzag(10)), {}, "its 5 tokens on this rank"),
+        ((k, v, zigzag(8, cu_seqlens=[0, 3, 8])), {}, "one document a sample"),
+        ((k, v, zigzag(8, padding_mask=holes)), {}, "only at its ends"),
+        ((k, v, zigzag(8)), {"padding_mask": holes}, "give padding_mask to the sharder"),
+        ((k, v, ringattn.ZigzagSharder(None, 4)), {}, "different meshes"),
+        (
+            (k, v, zigzag(8) if odd else ringattn.EquipartitionSharder(mesh, 8)),
+            {},
+            "disagree on the sharder's",
+        ),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            cache.append(*arguments, **options)
+    with pytest.raises(ValueError, match="is empty"):
+        cache.attend(q)
+
+    cache.append(k, v)
+    for query, options, message in [
+        (q[:, :3], {}, "does not fit keys"),
+        (q[:, :, :1], {}, "the last append's 4"),
+        (q, {"scale": 1.0 + odd}, "disagree on scale"),
+        (q, {"sinks": torch.ones(2, device=DEVICE)}, r"expected \[4\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            cache.attend(query, **options)
+    with pytest.raises(ValueError, match="the cache holds"):
+        cache.append(k.float(), v.float())
+    with pytest.raises(ValueError, match="would have 12 tokens"):
+        cache.append(k, v, zigzag(8))
+    with pytest.raises(ValueError, match="would have 12 tokens"):
+        cache.append(k.repeat(1, 1, 2, 1), v.repeat(1, 1, 2, 1))
+    assert_equal(cache.attend(q), reference(q, k, v, is_causal=True))
