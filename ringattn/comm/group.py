@@ -155,6 +155,16 @@ class Group:
         """Every rank's tensor, stacked."""
         return self.concatenate(tensor.unsqueeze(0), [1] * self.size)
 
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """One rank's tensor. Every rank passes one of that shape."""
+        counts = [int(rank == source) for rank in range(self.size)]
+        return self.concatenate(tensor[None][: counts[self.rank]], counts)[0]
+
+    def sum_in_place(self, tensor: Tensor) -> None:
+        """As `all_reduce`, for a large contiguous tensor."""
+        for axis in self.axes:
+            dist.all_reduce(tensor, group=axis.group)
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum of a small tensor over ranks, bit for bit the same on each."""
         return self.all_gather(tensor).sum(0)

@@ -14,6 +14,8 @@ from ringattn.comm import Group, Mesh
 from ringattn.integrations.options import check_options
 from ringattn.integrations.verify import compare_runs
 from ringattn.sharders import Sharder
+from ringattn.sharders.describe import flag
+from ringattn.sharders.dtensor import is_dtensor
 
 Run = Callable[[], Tensor]
 
@@ -43,6 +45,7 @@ class ContextParallelModel(ABC):
         dp_mesh: Mesh,
         options: dict[str, Any],
         sharder: Callable[..., Sharder] | None,
+        whole_batches: bool = False,
     ) -> None:
         # This only checks the model. `_install` changes it, once all ranks have passed the checks.
         self._group, self._dp_group = Group.of(mesh), Group.of(dp_mesh)
@@ -60,11 +63,12 @@ class ContextParallelModel(ABC):
                 f"got {sharder!r}."
             )
         check_options(self._group, **options)
-        if any(map(is_wrapped, model.modules())):
+        if self._is_taken(model):
             raise ValueError(
                 "The model is already context-parallel. Call parallelize once, and keep its result."
             )
         self._model, self._mesh, self._options, self._sharder = model, mesh, options, sharder
+        self._whole_batches = flag(whole_batches, "whole_batches")
 
     def shard_batch(
         self, batch: Mapping[str, Any], *, num_items_in_batch: int | Tensor | None = None
@@ -138,6 +142,44 @@ class ContextParallelModel(ABC):
         """
         raise TypeError(_TRANSFORMERS_ONLY.format("unshard"))
 
+    def generate(self, input_ids: Tensor | None = None, **options: Any) -> Any:
+        """transformers' `generate`, with the prompt and the KV cache sharded. Every rank of `mesh` calls it.
+
+        Args:
+            input_ids: The whole prompt, the same on every rank, padded on the left.
+            options: The keywords of `generate`. To sample, every rank takes the first rank's generator state.
+
+        Returns:
+            What `generate` returns, without a cache, and the same on every rank.
+
+        Raises:
+            ValueError: An option such as `num_beams` does not work with a sharded cache, or the ranks differ.
+            TypeError: The model cannot generate.
+
+        Example:
+            assert cp.generate(ids.to(device), min_new_tokens=3, max_new_tokens=3).shape == (2, 40)
+        """
+        raise TypeError(_TRANSFORMERS_ONLY.format("generate"))
+
+    def average_gradients(self) -> None:
+        """Average the gradients over all ranks, for training without DDP or FSDP2.
+
+        Every rank calls it once a step, after the last backward and before the optimizer.
+
+        Raises:
+            ValueError: FSDP2 has sharded the model, and averages its gradients already.
+
+        Example:
+            model(**cp.shard_batch(batch)).loss.backward()
+            cp.average_gradients()
+        """
+        if any(hasattr(module, "reshard") for module in self._model.modules()):
+            raise ValueError("FSDP2 averages this model's gradients already. Leave out average_gradients.")
+        parameters = [p for p in self._model.parameters() if p.requires_grad]
+        for group in (self._group, self._dp_group):
+            if group.size > 1 and parameters:
+                _average_gradients(parameters, group)
+
     def sampler(self, dataset: Dataset, **options: Any) -> DistributedSampler:
         """A sampler that gives the ranks of a context-parallel group the same samples.
 
@@ -171,7 +213,7 @@ class ContextParallelModel(ABC):
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        """Switch context parallelism off for a while, as for `generate`.
+        """Switch context parallelism off for a while.
 
         Returns:
             A context manager, inside which the model takes whole batches and runs on this rank alone.
@@ -209,6 +251,9 @@ class ContextParallelModel(ABC):
         whole, sharded = self._runs(batch)
         return compare_runs(self._model, whole, sharded, self._group, self._dp_group, tolerance)
 
+    def _is_taken(self, model: nn.Module) -> bool:
+        return any(map(is_wrapped, model.modules()))
+
     @abstractmethod
     def _install(self) -> None: ...
 
@@ -221,15 +266,39 @@ class ContextParallelModel(ABC):
         """Functions that run forward and backward, unsharded and sharded, and return the loss."""
 
 
+@torch.no_grad()
+def _average_gradients(parameters: list[nn.Parameter], group: Group) -> None:
+    # An expert that none of this rank's tokens reached has no gradient here, and may have one elsewhere.
+    used = torch.tensor(
+        [p.grad is not None for p in parameters], device=group.control_device(parameters[0].device)
+    )
+    for parameter, count in zip(parameters, group.all_reduce(used.int()).tolist(), strict=True):
+        if count:
+            grad: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = grad = grad.contiguous().div_(group.size)
+            group.sum_in_place(grad.to_local() if is_dtensor(grad) else grad)
+
+
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *args: Any) -> None:
     """Make `module.forward(...)` call `wrapper(*args, forward, ...)`.
 
     A hook would be skipped, because PEFT calls `forward` directly. A closure would make a deep copy
     of the module run the original's weights, and could not be pickled.
     """
-    forward = update_wrapper(partial(wrapper, *args, module.forward), module.forward)
-    vars(forward)["ringattn"] = True
-    module.forward = forward
+    wrap_method(module, "forward", wrapper, *args)
+    vars(module.forward)["ringattn"] = True
+
+
+def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any], *args: Any) -> None:
+    """It keeps the method's signature. Annotations are not copied, since some cannot be pickled."""
+    method = getattr(module, name)
+    setattr(
+        module,
+        name,
+        update_wrapper(
+            partial(wrapper, *args, method), method, ("__name__", "__qualname__", "__module__", "__doc__")
+        ),
+    )
 
 
 def is_wrapped(module: nn.Module) -> bool:

@@ -18,11 +18,13 @@ def parallelize(
     strategy: str = "auto",
     kernel: Any = "auto",
     sharder: Callable[..., Sharder] | None = None,
+    whole_batches: bool = False,
 ) -> ContextParallelModel:
     """Make a transformers or diffusers model context-parallel, in place.
 
     The mean over all ranks of the loss, and of the gradients, is the one-process result, so DDP and
-    FSDP2 over all data- and context-parallel ranks need no scaling. State-dict keys don't change.
+    FSDP2 over all data- and context-parallel ranks need no scaling. Without those, call
+    `average_gradients` on the result. State-dict keys don't change.
 
     Args:
         model: The model, or a wrapper around it such as a `PeftModel`.
@@ -31,6 +33,9 @@ def parallelize(
         strategy, kernel: As for `attention`.
         sharder: A sharder class, or a function with its signature. By default each batch gets
             the one that suits it.
+        whole_batches: A transformers model then takes the whole batch and returns what one process would,
+            the same on every rank of `mesh`. But given labels, a language model returns logits only for
+            `logits_to_keep`. A diffusers model always works this way.
 
     Returns:
         A `ContextParallelModel`, which shards batches and gathers outputs. Go on calling `model` itself.
@@ -48,13 +53,16 @@ def parallelize(
         cp = ringattn.parallelize(model, mesh)
         ids = torch.randint(100, (2, 37))
         model(**cp.shard_batch({"input_ids": ids, "labels": ids})).loss.backward()
+        cp.average_gradients()
     """
     group, error = Group.of(mesh), None
     try:
-        cp = _class_for(model)(model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder)
+        cp = _class_for(model)(
+            model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder, whole_batches
+        )
     except (TypeError, ValueError) as caught:
         error = caught
-    agree(group, {"the model": type(model).__name__}, error)
+    agree(group, {"the model": type(model).__name__, "whole_batches": str(whole_batches)}, error)
     cp._install()
     return cp
 

@@ -26,7 +26,17 @@ def require_same_inputs(
         return agree(group, {}, error)
     tensors = {name: value.detach() for name, value in sorted(inputs.items()) if isinstance(value, Tensor)}
     fields = {f"the batch's {name}": _describe(tensor) for name, tensor in tensors.items()}
-    agree(group, {} if error else {"the batch's tensors": str(list(tensors))} | fields | facts, error, device)
+    try:
+        agree(
+            group,
+            {} if error else {"the batch's tensors": str(list(tensors))} | fields | facts,
+            error,
+            device,
+        )
+    except ValueError as caught:
+        if "disagree on the batch's" not in str(caught):
+            raise
+        raise ValueError(f"{caught}\n{_ADVICE}") from error
 
     # Floats may come out of kernels that round differently on each rank, so they need only be close.
     for name, tensor in tensors.items():

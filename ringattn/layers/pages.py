@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ringattn.api.attention import attention
 from ringattn.comm import Group
-from ringattn.plan.ranges import Range, expand
+from ringattn.plan.ranges import Range
 from ringattn.sharders.sharding import Sharding
 from ringattn.tensors import merge_stacked
 
@@ -49,10 +49,7 @@ class Pages:
     def write_shards(self, key: Tensor, value: Tensor, sharding: Sharding, positions: np.ndarray) -> None:
         """Each token travels to the rank of its page. `positions` is of the whole sequence."""
         group, device = self._group, key.device
-        holders, local = np.zeros((2, positions.shape[1]), dtype=np.int64)  # Rank 0 sends replicated tokens.
-        for rank, ranges in enumerate(sharding.placement):
-            holders[expand(ranges)] = rank
-        local[sharding.indices] = np.arange(sharding.local_len)
+        holders, local = sharding.locations()
         samples, tokens = (positions >= 0).nonzero()
         sources, targets = holders[tokens], positions[samples, tokens] // self._size % group.size
         sample, token = torch.from_numpy(np.stack([samples, local[tokens]])[:, sources == group.rank]).to(

@@ -12,7 +12,9 @@ Autograd differentiates all three steps. A token whose inputs are all zero must 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +23,7 @@ from torch import Tensor
 
 from ringattn.layers.call import Call
 from ringattn.layers.exchange import across_ranks
-from ringattn.layers.fragments import Chains
+from ringattn.layers.fragments import Chains, Fragments
 from ringattn.tensors import protect_tables
 
 
@@ -48,6 +50,20 @@ class Recurrence(ABC):
         return transition * state
 
 
+_final_states: ContextVar[list[Tensor] | None] = ContextVar("final_states", default=None)
+
+
+@contextmanager
+def final_states() -> Iterator[list[Tensor]]:
+    """Collect, for each scan inside, every sample's state after its last cut fragment on this rank."""
+    collected: list[Tensor] = []
+    token = _final_states.set(collected)
+    try:
+        yield collected
+    finally:
+        _final_states.reset(token)
+
+
 def sharded_scan(call: Call, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
     fragments = call.fragments
     by_bucket = zip(*(fragments.to_buckets(fragments.zero_padding(each)) for each in inputs), strict=True)
@@ -63,10 +79,22 @@ def sharded_scan(call: Call, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         chain = partial(_initial_states, recurrence, fragments.chains, started[0].final_state.shape[-1])
         with torch.autocast(summaries.device.type, enabled=False):
             states = across_ranks(call, summaries, chain).split([len(s.final_state) for s in started])
+        if (collected := _final_states.get()) is not None:
+            collected.append(_last_states(recurrence, fragments, started, states))
         outputs[:0] = [s.finish(state) for s, state in zip(started, states, strict=True)]
     out = fragments.zero_padding(fragments.from_buckets(outputs))
     protect_tables(out.device)
     return out
+
+
+def _last_states(
+    recurrence: Recurrence, fragments: Fragments, started: list[Started], initial: Sequence[Tensor]
+) -> Tensor:
+    pairs = zip(started, initial, strict=True)
+    finals = torch.cat([s.final_state + recurrence.carry(s.transition.to(i.dtype), i) for s, i in pairs])
+    cut = enumerate(fragment for fragment in fragments.local if fragment.is_cut)
+    last = {fragment.sample: i for i, fragment in sorted(cut, key=lambda pair: pair[1].start)}
+    return finals[[last[sample] for sample in sorted(last)]]
 
 
 def _initial_states(recurrence: Recurrence, chains: Chains, width: int, summaries: Tensor) -> Tensor:

@@ -56,6 +56,14 @@ class Sharding:
             [self.indices - s[np.searchsorted(s, self.indices, side="right") - 1] for s in starts]
         )
 
+    def locations(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each token, the first rank that holds it, and its place in that rank's shard."""
+        ranks, places = np.zeros((2, self.sequence.length), dtype=np.int64)
+        for rank in reversed(range(self.group.size)):
+            tokens = expand(self.held_by(rank))
+            ranks[tokens], places[tokens] = rank, np.arange(len(tokens))
+        return ranks, places
+
     def must_compare(self, operation: str) -> bool:
         return self.group.size > 1 and (self.check_every_call or operation not in self._agreed)
 

@@ -216,7 +216,7 @@ def _bad_batches(mesh):
         (good, good | {"attention_mask": torch.ones(3, 1, 23, 23)}, "attention_mask has shape"),
         (good, good | {"attention_mask": ids}, "other than 0 and 1"),
         (good, good | {"cu_seq_lens_q": torch.tensor([0, 5, 69])}, "end of each row"),
-        (good, good | {"logits_to_keep": 1}, "logits_to_keep does not work"),
+        (good, good | {"logits_to_keep": 1}, "disagree on logits_to_keep"),
         (good, good | {"num_items_in_batch": -1}, "num_items_in_batch is -1"),
         (good, {"labels": ids}, "input_ids or inputs_embeds"),
         (good, cp.shard_batch(good), "already sharded"),

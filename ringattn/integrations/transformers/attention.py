@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ringattn.api.attention import attention
+from ringattn.integrations.transformers import generation
 from ringattn.integrations.transformers.masks import LayerMask, layer_mask
-from ringattn.integrations.transformers.shard import NAME, Shard, name_of, require_shard
+from ringattn.integrations.transformers.shard import NAME, Shard, find_shard, name_of, require_shard
 
 # Keywords that change other attention functions' results, and that ours cannot apply.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "head_mask")
@@ -24,6 +25,14 @@ def _attention(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    options: dict[str, Any] = {"scale": scaling, "softcap": kwargs.get("softcap")}
+    options["sinks"] = kwargs.get("s_aux", kwargs.get("sinks"))
+    if find_shard(kwargs) is None and (decoding := generation.running()):
+        if dropout:
+            raise ValueError("Attention dropout does not work with a sharded KV cache. Call model.eval().")
+        out = decoding.attend(module, query, key, value, attention_mask, **options)
+        return out.transpose(1, 2).contiguous(), None
+
     shard = require_shard(module, kwargs)
     if not isinstance(attention_mask, LayerMask):
         raise ValueError(
@@ -35,6 +44,8 @@ def _attention(
             raise ValueError(
                 f"{name_of(module)} cannot be made context-parallel: it derives {name} from its shard."
             )
+    if shard.fills_cache and (prefilling := generation.running()):
+        prefilling.store(key, value, shard)
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         query = _with_true_temperature(module, query, shard)
     out = attention(
@@ -43,11 +54,9 @@ def _attention(
         value.transpose(1, 2),
         shard.sharder,
         kv_sharder=shard.kv_sharder,
-        scale=scaling,
         dropout_p=dropout,
-        softcap=kwargs.get("softcap"),
-        sinks=kwargs.get("s_aux", kwargs.get("sinks")),
         layout="bshd",
+        **options,
         **attention_mask.arguments(shard),
         **shard.options,
     )

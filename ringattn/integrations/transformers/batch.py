@@ -24,7 +24,6 @@ _REFUSED = (
     "past_key_values",
     "cache",
     "use_cache",
-    "logits_to_keep",
     "output_attentions",
     "encoder_hidden_states",
     "deepstack_visual_embeds",
@@ -38,6 +37,9 @@ class WholeBatch:
         self, batch: Mapping[str, Any], model: nn.Module, mesh: Any, shift: bool, is_multimodal: bool
     ) -> None:
         given = _checked(batch, is_multimodal)
+        sample_labels = {"labels": given.pop("labels")} if _has_sample_labels(given) else {}
+        if sample_labels and model.base_model is not model:
+            raise ValueError(f"labels has one entry a sample, but {type(model).__name__} needs one a token.")
         inputs = given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
         batch_size, self.seq_len = self.shape = inputs.shape[:2]
         self.mesh, self.is_multimodal = mesh, is_multimodal
@@ -63,7 +65,7 @@ class WholeBatch:
             if isinstance(value, Tensor) and value.shape[:2] == self.shape
             if not (is_multimodal and name.startswith(("pixel_", "image_", "video_")))
         }
-        self.rest = {name: value for name, value in given.items() if name not in self.tokens}
+        self.rest = {name: value for name, value in given.items() if name not in self.tokens} | sample_labels
 
     def for_model(self, tokens: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
         """The model's keywords, with these in place of `tokens`."""
@@ -127,7 +129,14 @@ def targets(batch: Mapping[str, Any], shift: bool) -> Tensor | None:
     if shift and batch.get("shift_labels") is not None:
         return batch["shift_labels"]
     labels = batch.get("labels")
-    return F.pad(labels[:, 1:], (0, 1), value=IGNORE) if shift and labels is not None else labels
+    if labels is None or not shift or _has_sample_labels(batch):
+        return labels
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+
+
+def _has_sample_labels(batch: Mapping[str, Any]) -> bool:
+    labels, inputs = batch.get("labels"), batch.get("input_ids", batch.get("inputs_embeds"))
+    return isinstance(labels, Tensor) and isinstance(inputs, Tensor) and labels.shape == inputs.shape[:1]
 
 
 def _checked(batch: Mapping[str, Any], is_multimodal: bool) -> dict[str, Any]:
@@ -150,7 +159,7 @@ def _checked(batch: Mapping[str, Any], is_multimodal: bool) -> dict[str, Any]:
         raise ValueError(f"A batch needs either input_ids or inputs_embeds; it has {sorted(given)}.")
     first = "input_ids" if "input_ids" in given else "inputs_embeds"
     for name in (first, "labels", "shift_labels", "attention_mask", "position_ids", "token_type_ids"):
-        if name not in given:
+        if name not in given or (name == "labels" and _has_sample_labels(given)):
             continue
         if not isinstance(tensor := given[name], Tensor):
             raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}. Use return_tensors='pt'.")

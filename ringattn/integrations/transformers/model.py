@@ -2,22 +2,20 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, update_wrapper
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
 
 from ringattn.comm import Group, agree
 from ringattn.integrations.parallel_model import (
     ContextParallelModel,
     Run,
-    backward,
     is_wrapped,
-    probe_loss,
     wrap_forward,
 )
 from ringattn.integrations.same_inputs import require_same_inputs
@@ -27,40 +25,58 @@ from ringattn.integrations.transformers.batch import (
     LOSS_KEYS,
     WholeBatch,
     filler_of,
-    one_document_a_sample,
     targets,
 )
-from ringattn.integrations.transformers.forward import sharded_forward, with_true_mask
+from ringattn.integrations.transformers.dropout import draws_per_token
+from ringattn.integrations.transformers.forward import sharded_forward
+from ringattn.integrations.transformers.link import Link, attend_with, is_on, link_of
+from ringattn.integrations.transformers.misuse import TRIPWIRE_KEY, Tripwire
 from ringattn.integrations.transformers.multimodal import (
     Multimodal,
     multimodal_parts,
-    positions_by_document,
-    sharded_language_model,
 )
-from ringattn.integrations.transformers.recurrent import mixers_of, sharded_mixer
-from ringattn.integrations.transformers.rotary import show_whole_length
+from ringattn.integrations.transformers.recurrent import mixers_of
+from ringattn.integrations.transformers.runs import runs
 from ringattn.integrations.transformers.shard import NAME, Shard, name_of
 from ringattn.integrations.transformers.support import (
     attention_layers,
     balances_experts,
     check_model,
     head_of,
+    outermost_model,
 )
-from ringattn.integrations.transformers.towers import SPLIT_TOWERS, shared_encoding
+from ringattn.integrations.transformers.wrappers import own_configs, wrap_parts
 from ringattn.masks.reading import pattern_of
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
 
-class TransformersModel(ContextParallelModel):
-    """The model takes this rank's shard of a batch, from `shard_batch`, and returns its tokens' outputs."""
+class _Step(NamedTuple):
+    """What the caller of a whole batch has asked for, for as long as its call runs."""
 
-    # Older pickles have neither.
+    generates: bool = False
+    wants_logits: bool = False  # Even beside labels.
+    in_lockstep: bool = False  # Whether all data-parallel ranks make the same calls, as in a Trainer.
+
+
+class TransformersModel(ContextParallelModel):
+    """The model takes this rank's shard from `shard_batch`, or with `whole_batches` a whole batch."""
+
+    # Older pickles have none of these.
+    _step = _Step()
     _multimodal: Multimodal | None = None
     _mixers: Sequence[nn.Module] = ()
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._inner: Any = next(m for m in self._model.modules() if isinstance(m, PreTrainedModel))
+        self._inner: Any = outermost_model(self._model)
+        if head_of(self._inner) == "pooled":
+            if not self._whole_batches:
+                raise ValueError(
+                    f"{type(self._inner).__name__} cannot take shards: its head is not known to treat each "
+                    "token alone, as ForCausalLM, ForMaskedLM and ForTokenClassification do. Pass "
+                    "whole_batches=True."
+                )
+            self._inner = self._inner.base_model  # The head runs on its whole output.
         if getattr(getattr(self._model, "active_peft_config", None), "is_prompt_learning", False):
             raise ValueError(
                 "Prompt learning would add its tokens to every shard. Use an adapter such as LoRA."
@@ -75,11 +91,13 @@ class TransformersModel(ContextParallelModel):
         self._shifts = self._head == "causal" or (
             self._head == "none" and (self._is_causal or bool(self._mixers))
         )
-        self._ordinary = language_model.config._attn_implementation
+        link = link_of(self._inner)
+        self._ordinary = link.ordinary if link else language_model.config._attn_implementation
 
     def shard_batch(
         self, batch: Mapping[str, Any], *, num_items_in_batch: int | Tensor | None = None
     ) -> dict[str, Any]:
+        self._wrap_outermost()
         return self._shard(batch, num_items_in_batch, self._dp_group)
 
     def count_labels(self, batches: Iterable[Mapping[str, Any]]) -> int:
@@ -90,11 +108,35 @@ class TransformersModel(ContextParallelModel):
     def unshard(self, tensor: Tensor, shard: Mapping[str, Any], dim: int = 1) -> Tensor:
         if KEY not in shard:
             raise ValueError("unshard takes the result of shard_batch, which knows where each token went.")
-        return shard[KEY].sharder.unshard(tensor, dim, sum_grad=True).narrow(dim, 0, shard[KEY].seq_len)
+        return shard[KEY].unshard(tensor, dim)
+
+    def generate(self, input_ids: Tensor | None = None, **options: Any) -> Any:
+        if not self._inner.can_generate():
+            raise TypeError(
+                f"{type(self._inner).__name__} cannot generate, since it has no language-model head."
+            )
+        with self._asking(generates=True):
+            return getattr(self._model, "generate", self._inner.generate)(inputs=input_ids, **options)
+
+    @contextmanager
+    def _asking(self, **changes: bool) -> Iterator[None]:
+        before, self._step = self._step, self._step._replace(**changes)
+        try:
+            yield
+        finally:
+            self._step = before
+
+    def _shard_in_group(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """For a whole batch, whose loss is its own and not that of all data-parallel ranks."""
+        shard = self._shard(batch, None, Group())
+        shard[KEY].is_gathered = True
+        if self._step.in_lockstep:  # The auxiliary loss can then count all ranks' tokens.
+            shard[KEY].groups = self._group, self._dp_group
+        return shard
 
     def _shard(self, batch: Mapping[str, Any], items: int | Tensor | None, dp_group: Group) -> dict[str, Any]:
         error: Exception | None = None
-        facts, masks, device = {}, {}, self._device()
+        facts, group_facts, device = {}, {}, self._device()
         try:
             self._check_mixers()
             whole = self._whole(batch)
@@ -104,11 +146,13 @@ class TransformersModel(ContextParallelModel):
                     f"block_mask does not work with {name_of(self._mixers[0])}, which mixes tokens in their "
                     "order whatever the mask. Mark documents with position_ids."
                 )
-            masks = {
+            group_facts = {
                 "the batch's block_mask": str(
                     None if whole.block_mask is None else pattern_of(whole.block_mask)
                 )
             }
+            if not isinstance(keep := whole.rest.get("logits_to_keep", 0), Tensor):
+                group_facts["logits_to_keep"] = str(keep)
             # transformers takes a single token for a step of decoding, and does not mask it for a mixer.
             sharder = whole.sharder(self._sharder_for(whole), 2 if self._mixers else 1)
             facts = {"having labels": str("labels" in whole.tokens), "num_items_in_batch": str(items)}
@@ -116,13 +160,14 @@ class TransformersModel(ContextParallelModel):
             error = caught
         try:
             require_same_inputs(
-                self._group, {} if error else _to_compare(batch), error, facts | masks, device
+                self._group, {} if error else _to_compare(batch), error, facts | group_facts, device
             )
         except (TypeError, ValueError) as caught:
             error = caught
         agree(dp_group, facts, error, device)
 
         state = Shard(whole, sharder, self._options, (self._group, dp_group), device)
+        state.draws_per_token = self._group.size > 1 and draws_per_token(self._language_model(), device)
         tokens = {
             name: tensor
             if whole.is_multimodal and name not in LOSS_KEYS
@@ -130,13 +175,13 @@ class TransformersModel(ContextParallelModel):
             for name, tensor in whole.tokens.items()
         }
         shard = whole.for_model(tokens, device)
-        if "labels" in shard:
+        if "labels" in tokens:
             if items is None:
                 items = _total(int((whole.tokens["labels"] != IGNORE).sum()), dp_group, device)
             # A tensor, so that a new count causes no recompile.
             share = (items or 1) / (self._group.size * dp_group.size)
             shard["num_items_in_batch"] = torch.tensor(share, dtype=torch.float32, device=device)
-        return shard | {"use_cache": False, KEY: state}
+        return shard | {"use_cache": False, KEY: state, TRIPWIRE_KEY: Tripwire()}
 
     def _whole(self, batch: Mapping[str, Any]) -> WholeBatch:
         return WholeBatch(batch, self._inner, self._mesh, self._shifts, self._multimodal is not None)
@@ -166,78 +211,40 @@ class TransformersModel(ContextParallelModel):
             return BalancedSharder
         return ZigzagSharder if self._is_causal else EquipartitionSharder
 
+    def _is_taken(self, model: nn.Module) -> bool:
+        link = next(filter(None, map(link_of, model.modules())), None)
+        return super()._is_taken(model) and not (link and link.is_copy)
+
     def _install(self) -> None:
-        # The attention function is chosen on the config, which other models may share.
-        copies: dict[int, Any] = {}
-        for module in self._inner.modules():
-            if isinstance(vars(module).get("config"), PreTrainedConfig):
-                module.config = copy.deepcopy(module.config, copies)
-        inner, language_model = self._inner, self._language_model()
-        show_whole_length(language_model)
-        for mixer in self._mixers:
-            wrap_forward(mixer, sharded_mixer, mixer, language_model.config)
-        if self._multimodal:
-            wrap_forward(language_model, sharded_language_model, language_model)
-            owner: Any = self._multimodal.owner
-            _wrap_method(owner, "get_rope_index", positions_by_document)
-            if owner.config.model_type in SPLIT_TOWERS:
-                _wrap_method(owner, "get_image_features", shared_encoding)
-                _wrap_method(owner, "get_video_features", shared_encoding)
-        if balances_experts(inner) and inner.base_model is not inner:
-            wrap_forward(inner.base_model, with_true_mask)
-        wrap_forward(inner, sharded_forward, inner, self._head, balances_experts(inner))
+        inner = self._inner
+        if link_of(inner) is None:  # A copy has its wrappers already.
+            own_configs(outermost_model(self._model))
+            wrap_parts(inner)
+        inner._ringattn = Link(self, self._ordinary, self._whole_batches)
+        self._wrap_outermost()
         self._switch(True)
 
+    def _wrap_outermost(self) -> None:
+        """Again, if something has replaced `forward`, as TRL's fused head does."""
+        if not is_wrapped(inner := self._inner):
+            wrap_forward(inner, sharded_forward, inner, self._head, balances_experts(inner))
+
+    def _for_copy(self, memo: dict[int, Any]) -> "TransformersModel":
+        """The same meshes and options, for the copy of the model that `deepcopy` is making."""
+        twin = copy.copy(self)
+        twin._inner, twin._multimodal, twin._mixers = copy.deepcopy(
+            (self._inner, self._multimodal, self._mixers), memo
+        )
+        twin._model, twin._step = twin._inner, _Step()
+        return twin
+
     def _switch(self, enabled: bool) -> bool:
-        was_enabled = self._inner.config._attn_implementation == NAME
-        self._attend_with(NAME if enabled else self._ordinary)
+        was_enabled = is_on(self._inner)
+        attend_with(self._inner, NAME if enabled else self._ordinary)
         return was_enabled
 
-    def _attend_with(self, implementation: str) -> None:
-        self._language_model().config._attn_implementation = implementation
-        if self._multimodal:  # These choose the masks. The towers keep their own attention.
-            for config in (self._inner.config, self._inner.config.get_text_config()):
-                config._attn_implementation = {"": implementation}
-
     def _runs(self, batch: Mapping[str, Any]) -> tuple[Run, Run]:
-        self._shard(batch, None, Group())  # Bad batches raise here, on every rank.
-        whole, device = self._whole(batch), self._device()
-        if whole.block_mask is not None:
-            raise ValueError("The unsharded model takes no block_mask. Run verify on a batch without one.")
-        tokens = {name: tensor.detach() for name, tensor in whole.tokens.items()}
-        # A padded query may see no key, and there attention implementations differ among themselves.
-        valid = tokens["attention_mask"].bool()
-        labels = {name: tokens[name].masked_fill(~valid, IGNORE) for name in tokens.keys() & LOSS_KEYS}
-        has_loss = self._head != "none" and "labels" in labels and bool((labels["labels"] != IGNORE).any())
-
-        def run_whole() -> Tensor:
-            # Many models let packed documents see each other, so each becomes a sample of its own.
-            alone = {
-                name: one_document_a_sample(t, whole.documents, filler_of(name))
-                for name, t in (tokens | labels).items()
-            }
-            inputs = whole.for_model(alone, device)
-            with self.disabled():
-                self._attend_with("eager")
-                output = self._model(**inputs | {"use_cache": False, "return_dict": True})
-                kept = alone["attention_mask"].bool().to(device)
-                return backward(output.loss if has_loss else probe_loss(_per_token(output)[kept]))
-
-        def run_sharded() -> Tensor:
-            given = {name: v.detach() if isinstance(v, Tensor) else v for name, v in batch.items()}
-            shard = self._shard(given | labels | {"num_items_in_batch": None}, None, Group())
-            output = self._model(**shard | {"return_dict": True})
-            if has_loss:
-                return backward(output.loss)
-            return backward(probe_loss(self.unshard(_per_token(output), shard)[valid.to(device)]))
-
-        return run_whole, run_sharded
-
-
-def _wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
-    """As `wrap_forward`, for a method that the module may not have. `generate` reads its signature."""
-    if method := getattr(module, name, None):
-        setattr(module, name, update_wrapper(partial(wrapper, method), method))
+        return runs(self, batch)
 
 
 def _to_compare(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -246,10 +253,6 @@ def _to_compare(batch: Mapping[str, Any]) -> dict[str, Any]:
         name: value[None] if name.startswith("pixel_values") and isinstance(value, Tensor) else value
         for name, value in batch.items()
     }
-
-
-def _per_token(output: Any) -> Tensor:
-    return output.logits if "logits" in output else output.last_hidden_state
 
 
 def _total(count: int, group: Group, device: torch.device) -> int:

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ringattn import layers
-from ringattn.integrations.transformers.shard import NAME, name_of, require_shard
+from ringattn.integrations.transformers import generation
+from ringattn.integrations.transformers.shard import NAME, find_shard, name_of, require_shard
 from ringattn.integrations.transformers.source import forwards_of
 from ringattn.layers.call import uncompiled
 from ringattn.layers.mamba import selective_scan
+from ringattn.layers.scan import final_states
 from ringattn.sharders import Sharder
 
 Function = Callable[..., Any]
@@ -97,6 +99,7 @@ SEAMS: dict[str, Function] = {
     "mamba_selective_scan": _mamba1,
 }
 _DECLINED = dict.fromkeys(["mamba2_split_conv1d_scan_combined", "mamba_inner_fn"], _decline)
+_FINAL_STATE = ("output_final_state", "return_final_states", "return_last_state")  # Keywords that ask for it.
 _STATES = ("initial_state", "initial_states", "cu_seqlens", "seq_idx")  # Keywords that a shard cannot take.
 # Functions through which a mixer reaches a seam.
 _CALLERS = {
@@ -146,14 +149,20 @@ class _Seam:
         run.reached.add(self._name)
         token = _run.set(None)  # The original may hide an earlier seam, if someone else has wrapped that.
         try:
-            return (SEAMS | _DECLINED)[self._name](self.__wrapped__, run.sharder, *args, **kwargs)
+            sharded = partial((SEAMS | _DECLINED)[self._name], self.__wrapped__, run.sharder, *args, **kwargs)
+            if self._name in _DECLINED or not any(map(kwargs.get, _FINAL_STATE)):
+                return sharded()
+            with final_states() as states:
+                result = sharded()
+            return result[0] if isinstance(result, tuple) else result, states[0]
         finally:
             _run.reset(token)
 
 
 @uncompiled
 def sharded_mixer(mixer: nn.Module, config: Any, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if config._attn_implementation != NAME:
+    is_decoding = generation.running() and not find_shard(kwargs)  # From a state that every rank has.
+    if config._attn_implementation != NAME or is_decoding:
         return forward(*args, **kwargs)
     run, seams = _Run(require_shard(mixer, kwargs).sharder, set()), seams_of(type(mixer))
     assert seams is not None

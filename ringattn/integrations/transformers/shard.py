@@ -20,6 +20,11 @@ NAME = "ringattn"  # In transformers' registries. A config names it while contex
 class Shard:
     """It travels among the batch's keywords, and is a plain class because DDP and FSDP2 take tuples apart."""
 
+    draws_per_token = False  # Whether the forward draws dropout masks.
+    is_gathered = False  # Whether the model was given the whole batch, and will return whole outputs.
+    fills_cache = False  # Whether this is the prefill of `generate`.
+    router_logits: tuple[Tensor, ...] | None = None  # On their way from the backbone to the auxiliary loss.
+
     def __init__(
         self,
         batch: WholeBatch,
@@ -58,6 +63,9 @@ class Shard:
         """This rank's tokens of a whole tensor."""
         return self.sharder.shard(filled(tensor, self.sharder.seq_len, dim, filler), dim)
 
+    def unshard(self, tensor: Tensor, dim: int = 1) -> Tensor:
+        return self.sharder.unshard(tensor, dim, sum_grad=True).narrow(dim, 0, self.seq_len)
+
     def spans(self, sample: int) -> list[tuple[int, int]]:
         """Where each of a sample's documents starts and stops."""
         edges = self._boundaries[sample] if self._boundaries else [0, self.seq_len]
@@ -84,9 +92,10 @@ def _running_shard() -> Shard | None:
 def require_shard(layer: nn.Module, keywords: Mapping[str, Any]) -> Shard:
     if (shard := find_shard(keywords)) is None:
         raise ValueError(
-            f"{name_of(layer)} got no sharded batch. Call model(**cp.shard_batch(batch)), or run whole "
-            "batches and generate inside `with cp.disabled():`. If the batch was sharded, this model does "
-            "not pass keywords on to its layers: call the whole model, and compile only its layers."
+            f"{name_of(layer)} got no sharded batch. Call model(**cp.shard_batch(batch)) or cp.generate, "
+            "parallelize with whole_batches=True, or run inside `with cp.disabled():`. If the batch was "
+            "sharded, this model does not pass keywords on to its layers: call the whole model, and compile "
+            "only its layers."
         )
     return shard
 

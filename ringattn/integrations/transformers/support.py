@@ -10,7 +10,7 @@ from ringattn.integrations.transformers.multimodal import multimodal_parts
 from ringattn.integrations.transformers.recurrent import mixers_of, seams_of
 from ringattn.integrations.transformers.source import calls_in, names_used_by
 
-Head = Literal["causal", "token", "none"]
+Head = Literal["causal", "token", "none", "pooled"]  # The last is any head that may need the whole sequence.
 
 # Earlier releases lack the seams, or have them with other meanings.
 _IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 17)
@@ -53,6 +53,11 @@ _REFUSED_NAMES = {
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d)
 
 
+def outermost_model(model: nn.Module) -> Any:
+    """The transformers model itself, inside any wrapper such as PEFT's."""
+    return next(module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
+
+
 def head_of(model: Any) -> Head:
     names = [base.__name__ for base in type(model).__mro__]
     if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
@@ -61,13 +66,7 @@ def head_of(model: Any) -> Head:
         return "token"
     if multimodal_parts(model) and any(name.endswith("ForConditionalGeneration") for name in names):
         return "causal"
-    if model.base_model is model:
-        return "none"
-    raise ValueError(
-        f"{type(model).__name__} cannot be made context-parallel: its head is not known to treat each token "
-        "alone, as ForCausalLM, ForMaskedLM and ForTokenClassification do. Parallelize its text backbone, "
-        "and apply the head to cp.unshard(hidden_states, batch)."
-    )
+    return "none" if model.base_model is model else "pooled"
 
 
 def check_model(model: Any, language_model: Any) -> None:

@@ -1,0 +1,220 @@
+"""transformers' `generate`, with a sharded prefill and a sharded KV cache.
+
+transformers runs its own loop on every rank. The first forward is sharded, and each attention layer puts
+its keys and values in a `KVCache`. Later forwards take their one token whole, and attend to those caches.
+transformers' own cache is left with the small states of recurrent and convolutional layers.
+"""
+
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers import MaxTimeCriteria, StoppingCriteria, StoppingCriteriaList
+
+from ringattn.comm import Group, agree
+from ringattn.integrations.transformers.batch import KEY
+from ringattn.integrations.transformers.dropout import default_generator
+from ringattn.integrations.transformers.masks import LayerMask
+from ringattn.integrations.transformers.shard import Shard, name_of
+from ringattn.integrations.transformers.whole import gathered
+from ringattn.layers import KVCache
+
+if TYPE_CHECKING:
+    from ringattn.integrations.transformers.model import TransformersModel
+
+_CACHE_KEYS = ("cache", "past_key_values")  # Its name differs between releases.
+_DEFAULT_NEW_TOKENS = 20  # transformers' own.
+# Settings that generation from a sharded cache cannot honour, and their values that change nothing.
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    "num_beams": (1,),
+    "guidance_scale": (1,),
+    "penalty_alpha": (0,),
+    "cache_implementation": ("dynamic", "hybrid"),
+    **dict.fromkeys(
+        ["assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"], (False,)
+    ),
+    **dict.fromkeys(["dola_layers", "custom_generate", "prefill_chunk_size", "output_attentions"], (False,)),
+    **dict.fromkeys(["max_time", "token_healing", *_CACHE_KEYS], (False,)),
+}
+_COMPARED = (
+    "max_new_tokens",
+    "max_length",
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "eos_token_id",
+    "use_cache",
+)
+
+current: ContextVar["Generation | None"] = ContextVar("generation", default=None)
+
+
+def running() -> "Generation | None":
+    """The generation whose forward is running, if it has a cache."""
+    return active if (active := current.get()) and active.is_running else None
+
+
+def generate(
+    cp: "TransformersModel", ordinary: Callable[..., Any], args: tuple, options: dict[str, Any]
+) -> Any:
+    model, group, device = cp._inner, cp._group, cp._device()
+    if len(args) > 1:
+        raise TypeError("With context parallelism, generate takes everything but the prompt by keyword.")
+
+    def setting(name: str) -> Any:
+        configs = options.get("generation_config"), model.generation_config
+        values = options.get(name), *(getattr(config, name, None) for config in configs)
+        return next((value for value in values if value is not None), None)
+
+    agree(group, {name: str(setting(name)) for name in _COMPARED}, _refusal(model, setting), device)
+    if setting("do_sample"):
+        generator = default_generator(device)
+        generator.set_state(group.broadcast(generator.get_state().to(group.control_device(device))).cpu())
+    if criteria := options.get("stopping_criteria"):
+        shared = [own if _is_deterministic(own) else _OnAnyRank(own, group) for own in criteria]
+        options = options | {"stopping_criteria": StoppingCriteriaList(shared)}
+    token = current.set(Generation(cp, setting("max_new_tokens"), setting("max_length")))
+    try:
+        output = ordinary(*args, **options)
+    finally:
+        current.reset(token)
+    if isinstance(output, Tensor):
+        return output
+    return type(output)(**{name: value for name, value in output.items() if name not in _CACHE_KEYS})
+
+
+def _refusal(model: Any, setting: Callable[[str], Any]) -> ValueError | None:
+    for name, harmless in _REFUSED.items():
+        if (value := setting(name)) is not None and not (
+            isinstance(value, int | float | str) and value in harmless
+        ):
+            hint = "Pass a MaxTimeCriteria in stopping_criteria" if name == "max_time" else "Drop it"
+            return ValueError(f"{name} does not work with a sharded KV cache. {hint}, or use cp.disabled().")
+    if "chunked_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        return ValueError("Chunked attention does not work with a sharded KV cache. Use cp.disabled().")
+    return None
+
+
+def _is_deterministic(criterion: Any) -> bool:
+    return type(criterion).__module__.startswith("transformers.") and not isinstance(
+        criterion, MaxTimeCriteria
+    )
+
+
+class _OnAnyRank(StoppingCriteria):
+    """A user's criterion may look at a clock or a flag, and so differ between the ranks."""
+
+    def __init__(self, criterion: Callable[..., Any], group: Group) -> None:
+        self._criterion, self._group = criterion, group
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        done = torch.as_tensor(self._criterion(input_ids, scores, **kwargs), device=input_ids.device)
+        return self._group.all_reduce(done.expand(len(input_ids)).int()) > 0
+
+
+class Generation:
+    """The state of one call of `generate`."""
+
+    def __init__(self, cp: "TransformersModel", max_new_tokens: int | None, max_length: int | None) -> None:
+        self.cp, self._max_new_tokens, self._max_length = cp, max_new_tokens, max_length or 0
+        self.is_running = False  # Whether a forward is.
+        self._length = self._capacity = 0
+        self._caches: list[
+            KVCache
+        ] = []  # By the order of the layers' calls, since some models repeat a layer.
+        self._layer = 0
+        self._padding_mask: Tensor | None = None
+
+    def forward(
+        self, run_shard: Callable[..., Any], run_whole: Callable[..., Any], batch: dict[str, Any]
+    ) -> Any:
+        tokens = batch["input_ids"] if batch.get("inputs_embeds") is None else batch["inputs_embeds"]
+        cache = {name: batch.pop(name) for name in _CACHE_KEYS if batch.get(name) is not None}
+        self._layer, self.is_running = 0, bool(cache)
+        try:
+            if not cache:  # With use_cache=False, every step is a prefill.
+                inputs = self.cp._shard_in_group(batch)
+                output = gathered(run_shard(**inputs), inputs)
+            elif self._length:
+                self._padding_mask = None
+                output = run_whole(**batch, **cache)
+            else:
+                output = self._prefill(run_shard, run_whole, batch, cache)
+        finally:
+            self.is_running = False
+        self._length += tokens.shape[1]
+        # The ranks' kernels may round differently, and the ranks must choose the same token.
+        output.logits = self.cp._group.broadcast(output.logits)
+        return output
+
+    def _prefill(
+        self,
+        run_shard: Callable[..., Any],
+        run_whole: Callable[..., Any],
+        batch: dict[str, Any],
+        cache: dict[str, Any],
+    ) -> Any:
+        (theirs,) = cache.values()
+        theirs.update = lambda key, value, *_, **__: (key, value)
+        theirs.get_seq_length = lambda *_, **__: self._length
+        inputs = self.cp._shard_in_group(batch | {"use_cache": False})
+        shard: Shard = inputs[KEY]
+        self._capacity = max(
+            shard.seq_len + (self._max_new_tokens or _DEFAULT_NEW_TOKENS),
+            0 if self._max_new_tokens else self._max_length,
+        )
+        last_rank, tail = _tail(shard)
+        if tail < _convolution_width(self.cp._mixers):  # So short a prompt runs whole.
+            self._padding_mask = torch.from_numpy(shard.whole_mask[:, : shard.seq_len])
+            return run_whole(**batch, **cache)
+        shard.fills_cache = True
+        output = gathered(run_shard(**inputs | cache | {"use_cache": True}), inputs)
+        for state in _states(theirs):  # They are right on the rank that holds the prompt's end.
+            state.copy_(self.cp._group.broadcast(state, last_rank))
+        return output
+
+    def store(self, key: Tensor, value: Tensor, shard: Shard) -> None:
+        self._next_cache().append(key, value, shard.kv_sharder or shard.sharder)
+
+    def attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: LayerMask, **options: Any
+    ) -> Tensor:
+        if type(mask) is not LayerMask or not mask.is_causal:
+            raise ValueError(
+                f"{name_of(module)} cannot decode from a sharded KV cache, which is causal only."
+            )
+        cache = self._next_cache()
+        cache.append(key, value, padding_mask=self._padding_mask)
+        return cache.attend(query, window_size=mask.window_size, **options)
+
+    def _next_cache(self) -> KVCache:
+        if not self._length:
+            page_size = min(256, -(-self._capacity // (4 * self.cp._group.size)))
+            self._caches.append(KVCache(self.cp._mesh, self._capacity, page_size=page_size))
+        self._layer += 1
+        return self._caches[self._layer - 1]
+
+
+def _tail(shard: Shard) -> tuple[int, int]:
+    """The rank whose shard ends with the prompt's last token, and how many of the last it has in a row."""
+    for rank, ranges in enumerate(shard.sharder._sharding.placement):
+        if ranges and ranges[-1][1] == shard.seq_len == shard.sharder.seq_len:
+            return rank, shard.seq_len - ranges[-1][0]
+    return 0, 0
+
+
+def _convolution_width(mixers: Any) -> int:
+    layers = [layer for mixer in mixers for layer in mixer.modules() if isinstance(layer, nn.Conv1d)]
+    return max((layer.kernel_size[0] * layer.dilation[0] for layer in layers), default=1)
+
+
+def _states(cache: Any) -> Iterator[Tensor]:
+    for layer in cache.layers:
+        for name in ("conv_states", "recurrent_states"):
+            states = getattr(layer, name, None)
+            yield from (
+                s for s in (states.values() if isinstance(states, dict) else [states]) if s is not None
+            )
