@@ -1,5 +1,6 @@
 """Every Python snippet of the manual runs, a page's snippets in order, on two ranks."""
 
+import os
 import re
 from pathlib import Path
 from unittest.mock import patch
@@ -18,7 +19,8 @@ def snippets(page):
 
 def run_page(mesh, page):
     namespace = {"__name__": "__main__"}
-    with patch("torch.distributed.destroy_process_group"):  # The ranks serve other tests afterwards.
+    # The ranks serve other tests afterwards.
+    with patch("torch.distributed.destroy_process_group"), patch.dict(os.environ):
         for number, snippet in enumerate(snippets(page), 1):
             exec(compile(snippet, f"{page.name}, snippet {number}", "exec"), namespace)
     return number
