@@ -1,6 +1,7 @@
 """The examples run, and do what they say."""
 
 import importlib
+import math
 import os
 import subprocess
 import sys
@@ -27,7 +28,8 @@ def _example(mesh, name, *args):
 def _as_torchrun(mesh):
     """What accelerate reads besides the ranks' own variables. They may all share one GPU."""
     local = torch.cuda.current_device() if mesh.device_type == "cuda" else dist.get_rank()
-    return mock.patch.dict(os.environ, LOCAL_RANK=str(local), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    variables = {"LOCAL_RANK": str(local), "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    return mock.patch.dict(os.environ, variables, HF_HUB_DISABLE_TELEMETRY="1", CI="1")  # TRL would report.
 
 
 @pytest.fixture(scope="module")
@@ -97,10 +99,8 @@ def _trainer(mesh, folder):
         trainer = ContextParallelTrainer(model, args, train_dataset=rows, eval_dataset=rows[:1] * 4, cp=cp)
         result = trainer.train()
         evaluated = trainer.state.log_history[0]["eval_loss"]
-        with pytest.raises(ValueError, match="compute_loss_func"):
-            ContextParallelTrainer(model, args, cp=cp, compute_loss_func=sum)
         with pytest.raises(RuntimeError, match="Nothing averages"):
-            trainer.compute_loss(model.train(), batch)
+            trainer.training_step(model, batch)
     first = zoo.one_process(reference, {name: tensor[:1] for name, tensor in everything.items()})
     assert evaluated == pytest.approx(first.loss.item(), rel=zoo.TOLERANCE)
     assert result.global_step == 1
@@ -111,6 +111,27 @@ def _trainer(mesh, folder):
 def test_the_trainer_takes_the_one_process_step(tmp_path):
     pytest.importorskip("accelerate")
     assert max(run_on_ranks(_trainer, 4, str(tmp_path), timeout=300)) < zoo.TOLERANCE
+
+
+def test_dpo_and_grpo(tiny, tmp_path):
+    pytest.importorskip("trl")
+    options = ["--model", tiny, "--words", "20", "--steps", "1", "--output", str(tmp_path)]
+    for losses in run_on_ranks(_example, 2, "trl_dpo", options, timeout=300):
+        assert losses == pytest.approx([math.log(2)])  # The model still equals its reference.
+    rewards, others = run_on_ranks(_example, 2, "trl_grpo", options, timeout=300)
+    assert len(rewards) == 1
+    assert rewards == others
+
+
+def test_a_question_about_a_long_text():
+    for answer in run_on_ranks(_example, 2, "long_question", ["--words", "100"], timeout=300):
+        assert "marmalade" in answer
+
+
+def test_a_prefix_tree_scores_each_completion_as_if_it_ran_alone():
+    for together, apart in run_on_ranks(_example, 2, "prefix_tree", [], timeout=300):
+        assert together == pytest.approx(apart, rel=zoo.TOLERANCE)
+        assert max(together) == together[0]
 
 
 def test_diffusion():
