@@ -224,7 +224,7 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         mask = mask if is_dtensor(mask) else distributed.per_head(mask, -3)
     check.check_local(query=query, key=key, value=value, attn_mask=mask, sinks=sinks, alibi_slopes=alibi)
 
-    inputs = [_autocast(tensor) for tensor in (query, key, value)]
+    inputs = [autocast(tensor) for tensor in (query, key, value)]
     gradients = 0
     if torch.is_grad_enabled():
         for i, tensor in enumerate((*inputs, mask, sinks, alibi)):
@@ -333,7 +333,7 @@ def _breaks_graph(prepared: Prepared, *sharders: Sharder | None) -> bool:
     return any(sharder is not None and sharder._breaks_graph for sharder in sharders)
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
     device = tensor.device.type
     if not tensor.is_meta and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))

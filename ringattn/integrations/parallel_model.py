@@ -161,10 +161,14 @@ class ContextParallelModel(ABC):
         """
         raise TypeError(_TRANSFORMERS_ONLY.format("generate"))
 
-    def average_gradients(self) -> None:
+    def average_gradients(self, module: nn.Module | None = None) -> None:
         """Average the gradients over all ranks, for training without DDP or FSDP2.
 
         Every rank calls it once a step, after the last backward and before the optimizer.
+
+        Args:
+            module: What holds all the trained parameters, if the model given to `parallelize` does not:
+                one with a head of your own, for example.
 
         Raises:
             ValueError: FSDP2 has sharded the model, and averages its gradients already.
@@ -173,9 +177,10 @@ class ContextParallelModel(ABC):
             model(**cp.shard_batch(batch)).loss.backward()
             cp.average_gradients()
         """
-        if any(hasattr(module, "reshard") for module in self._model.modules()):
+        module = self._model if module is None else module
+        if any(hasattr(part, "reshard") for part in module.modules()):
             raise ValueError("FSDP2 averages this model's gradients already. Leave out average_gradients.")
-        parameters = [p for p in self._model.parameters() if p.requires_grad]
+        parameters = [p for p in module.parameters() if p.requires_grad]
         for group in (self._group, self._dp_group):
             if group.size > 1 and parameters:
                 _average_gradients(parameters, group)

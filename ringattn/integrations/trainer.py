@@ -116,12 +116,16 @@ class ContextParallelTrainer(Trainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if not self._uses_models_loss or num_items_in_batch is None:
-            return super().compute_loss(
-                model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
-            )
-        # The Trainer would instead multiply the loss by the number of groups, and an auxiliary loss with it.
-        output = model(**inputs, num_items_in_batch=num_items_in_batch / self.cp._dp_group.size)
+        # A subclass that asks for the outputs may read the logits.
+        with self.cp._asking(
+            wants_logits=self.cp._step.wants_logits or (return_outputs and self._has_own_loss())
+        ):
+            if not self._counts_labels() or num_items_in_batch is None:
+                return super().compute_loss(
+                    model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+                )
+            # The Trainer would multiply the loss by the number of groups, and an auxiliary loss with it.
+            output = model(**inputs, num_items_in_batch=num_items_in_batch / self.cp._dp_group.size)
         return (output.loss, output) if return_outputs else output.loss
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -136,18 +140,24 @@ class ContextParallelTrainer(Trainer):
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        has_own_loss = type(self).compute_loss is not ContextParallelTrainer.compute_loss  # It may read them.
-        with self._in_groups(wants_logits=has_own_loss or not prediction_loss_only):
+        with self._in_groups(wants_logits=self._has_own_loss() or not prediction_loss_only):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> Any:
-        if self._uses_models_loss and batch_samples and "labels" in batch_samples[0]:
+        if self._counts_labels() and batch_samples and "labels" in batch_samples[0]:
             return self.cp.count_labels(batch_samples)
         return super()._get_num_items_in_batch(batch_samples, device)
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         is_in_files = self.cp._dp_group.size > 1 and hasattr(dataset, "n_shards")
         return super()._get_dataloader(Stream(dataset) if is_in_files else dataset, *args, **kwargs)
+
+    def _has_own_loss(self) -> bool:
+        return type(self).compute_loss is not ContextParallelTrainer.compute_loss
+
+    def _counts_labels(self) -> bool:
+        """A subclass may unset the flag, to have the Trainer divide by the accumulation steps instead."""
+        return self._uses_models_loss and self.model_accepts_loss_kwargs
 
     @contextmanager
     def _in_groups(self, wants_logits: bool = False) -> Iterator[None]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringattn.api import arguments as check
-from ringattn.api.attention import attention
+from ringattn.api.attention import attention, autocast
 from ringattn.comm import Group, Mesh, agree
 from ringattn.comm.history import signature
 from ringattn.layers.call import uncompiled
@@ -96,6 +96,7 @@ class KVCache:
             cache.append(sharder.shard(k[:, :, :100], 2), sharder.shard(v[:, :, :100], 2), sharder)
             cache.append(k[:, :, 100:], v[:, :, 100:])
         """
+        key, value = _cast(key), _cast(value)
         if sharder is not None:
             self._agreed.clear()  # The ranks compare every sharder, and the first calls after it.
         self._begin("KVCache.append", key, partial(self._check_append, key, value, sharder, padding_mask))
@@ -144,6 +145,7 @@ class KVCache:
             cache.append(k, v)
             torch.testing.assert_close(cache.attend(q), ringattn.attention(q, k, v, is_causal=True))
         """
+        query = _cast(query)
         options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
         self._begin("KVCache.attend", query, partial(self._check_attend, query, window_size, **options))
         assert self._pages is not None
@@ -283,6 +285,11 @@ class KVCache:
                 raise ValueError(f"{name} requires grad, but a cache has no backward. Use torch.no_grad().")
             if tensor is not None and (reason := self._group.unreachable_reason(name, tensor.device)):
                 raise ValueError(reason)
+
+
+def _cast(given: Any) -> Any:
+    """For autocast, as `attention` does. What is no tensor is left for the checks."""
+    return autocast(given) if isinstance(given, Tensor) else given
 
 
 def _valid(key: Tensor, padding_mask: Tensor | None) -> Tensor:

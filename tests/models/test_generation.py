@@ -121,6 +121,24 @@ def test_sampling_streaming_and_stopping(mesh):
 
 
 @on_ranks(2)
+def test_under_autocast(mesh):
+    reference, _, cp = pair(mesh, "llama")
+    with torch.autocast(mesh.device_type, torch.bfloat16):
+        actual, expected = (each.generate(**prompts(mesh), **WITH_LOGITS) for each in (cp, reference))
+    torch.testing.assert_close(actual.logits[:2], expected.logits[:2], rtol=0, atol=0.15)
+
+
+@on_ranks(4)
+def test_a_group_that_has_finished_keeps_step_with_the_others(mesh):
+    grid = torch.distributed.device_mesh.init_device_mesh(
+        mesh.device_type, (2, 2), mesh_dim_names=("dp", "cp")
+    )
+    reference, _, cp = pair(grid["cp"], "llama")
+    inputs = prompts(mesh, 5 + 35 * grid["dp"].get_local_rank()) | {"min_length": 45, "max_length": 45}
+    assert torch.equal(cp.generate(**inputs, synced_gpus=True), reference.generate(**inputs))
+
+
+@on_ranks(2)
 def test_what_is_refused(mesh):
     reference, _, cp = pair(mesh, "llama")
     for options, message in [
@@ -128,6 +146,8 @@ def test_what_is_refused(mesh):
         ({"generation_config": zoo.transformers.GenerationConfig(num_beams=2)}, "num_beams"),
         ({"assistant_model": reference}, "assistant_model"),
         ({"cache_implementation": "static"}, "cache_implementation"),
+        ({"repetition_penalty": 1.0 + mesh.get_rank()}, "disagree on repetition_penalty"),
+        ({"attention_mask": prompts(mesh)["attention_mask"].flip(1)}, "padded on the left only"),
         ({"max_time": 1.0}, "MaxTimeCriteria"),
         ({"max_new_tokens": 1 + mesh.get_rank()}, "disagree on max_new_tokens"),
         ({"input_ids": prompts(mesh)["input_ids"] + mesh.get_rank()}, "disagree on the batch's input_ids"),
@@ -135,6 +155,8 @@ def test_what_is_refused(mesh):
         with pytest.raises(ValueError, match=message):
             cp.generate(**prompts(mesh) | options)
     assert_same(reference, cp, prompts(mesh))
+    with pytest.raises(ValueError, match="has dropped its cache"):
+        pair(mesh, "phi3-longrope")[2].generate(**prompts(mesh, 18), **LENGTH)
     with pytest.raises(TypeError, match="cannot generate"):
         pair(mesh, "bert")[2].generate(**prompts(mesh))
     with pytest.raises(ValueError, match="Chunked attention"):

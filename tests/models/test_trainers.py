@@ -68,25 +68,40 @@ def squared_loss(outputs, labels, num_items_in_batch):
 LORA = {"peft_config": peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)}
 PAIRS, COMPLETIONS = ("prompt", "chosen", "rejected"), ("prompt", "completion")
 ROLLOUTS = {"num_generations": 4, "max_completion_length": 6, "beta": 0.1}
+ONE_WIDTH = {"pad_to_multiple_of": 26}  # FLOPs count padding, which would depend on how batches are cut.
 REWARD = {"reward_funcs": short_is_good}
 # Each is a kind of trainer, a model, the dataset's columns, its config's settings and its own keywords.
 RUNS = {
     "plain": ("", "mixtral", None, {"include_num_input_tokens_seen": "all"}, {}),
     "metrics": ("", "llama", None, {"label_smoothing_factor": 0.1}, {"compute_metrics": accuracy}),
     "loss function": ("", "llama", None, {}, {"compute_loss_func": squared_loss}),
+    "subclass": ("", "llama", None, {}, {}),
     "streamed": ("", "llama", None, {}, {}),
-    "SFT": ("SFT", "mixtral", COMPLETIONS, {}, {}),
+    "SFT": ("SFT", "mixtral", COMPLETIONS, ONE_WIDTH, {}),
     "SFT, DFT, LoRA": ("SFT", "llama", COMPLETIONS, {"loss_type": "dft"}, LORA),
     "SFT, packing": ("SFT", "llama", ("text",), {"packing": True, "max_length": 14}, {}),
     "SFT, padding-free": ("SFT", "llama", COMPLETIONS, {"padding_free": True, "max_length": None}, {}),
     "SFT, hybrid": ("SFT", "Qwen3NextForCausalLM", COMPLETIONS, {}, {}),
-    "DPO": ("DPO", "llama", PAIRS, {}, {}),
+    "DPO": ("DPO", "llama", PAIRS, ONE_WIDTH, {}),
     "DPO, LoRA": ("DPO", "llama", PAIRS, {"precompute_ref_log_probs": True}, LORA),
     "KTO": ("KTO", "llama", (*COMPLETIONS, "label"), {}, {}),
-    "Reward": ("Reward", "llama", PAIRS, {}, {}),
+    "Reward": ("Reward", "llama", PAIRS, ONE_WIDTH, {}),
     "GRPO": ("GRPO", "llama", ("prompt",), ROLLOUTS, REWARD),
     "RLOO": ("RLOO", "llama", ("prompt",), ROLLOUTS, REWARD),
 }
+
+
+class WithZLoss:
+    """A user's subclass, which reads the logits and leaves accumulation to the Trainer."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.model_accepts_loss_kwargs = False
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        loss = loss + 0.1 * outputs.logits.logsumexp(2).square().mean()
+        return (loss, outputs) if return_outputs else loss
 
 
 def build_trainer(mesh, run, groups, folder, **changes):
@@ -133,13 +148,14 @@ def build_trainer(mesh, run, groups, folder, **changes):
         keywords["processing_class"] = tokenizer()
     base = getattr(trl, f"{kind}Trainer") if kind else zoo.transformers.Trainer
     args = (getattr(trl, f"{kind}Config") if kind else zoo.transformers.TrainingArguments)(folder, **settings)
+    own = (WithZLoss,) * (run == "subclass")
     if groups is None:
-        return base(model, args=args, **keywords)
+        return type("T", (*own, base), {})(model, args=args, **keywords)
     grid = dist.device_mesh.init_device_mesh(
         device, (groups, mesh.size() // groups), mesh_dim_names=("dp", "cp")
     )
     cp = ringattn.parallelize(model, grid["cp"], dp_mesh=grid["dp"], whole_batches=kind == "Reward")
-    return type("T", (ContextParallelTrainer, base), {})(model, args=args, cp=cp, **keywords)
+    return type("T", (*own, ContextParallelTrainer, base), {})(model, args=args, cp=cp, **keywords)
 
 
 def _train(mesh, runs, groups, folder, resume=False):

@@ -233,6 +233,44 @@ def test_a_copy_is_a_model_of_its_own(mesh):
     assert again.state_dict().keys() == reference.state_dict().keys()
 
 
+@on_ranks(2)
+def test_compiling(mesh):
+    from tests.test_compile import compiled
+
+    (reference, model, _), batch = pair(mesh, "llama"), batch_for(mesh)
+    fast, counter = compiled(model, "eager", fullgraph=False)
+    assert_same(model, reference, lambda m: (fast if m is model else m)(**batch).loss)
+    assert counter.op_count > 50
+
+    _, model, cp = pair(mesh, "llama", whole_batches=False, attention_dropout=0.1)
+    assert compiled(model, "eager")[0](**cp.shard_batch(batch)).loss.isfinite()
+
+
+@on_ranks(2)
+def test_what_is_refused(mesh):
+    peft = pytest.importorskip("peft")
+    (_, model, _), batch = pair(mesh, "llama"), batch_for(mesh)
+    for options in ({"ignore_index": 0}, {"use_cache": True}):
+        with pytest.raises(ValueError, match=f"{next(iter(options))} does not work"):
+            model(**batch, **options)
+    activated = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[5])
+    with pytest.raises(ValueError, match="Activated LoRA"):
+        peft.get_peft_model(model, activated)(**batch)
+
+
+@on_ranks(2)
+def test_averaging_the_gradients_of_a_module_around_the_model(mesh):
+    reference, model, cp = pair(mesh, "llama")
+    ids, found = batch_for(mesh)["input_ids"], []
+    for each in (reference, model):
+        torch.manual_seed(0)
+        outer = torch.nn.ModuleList([torch.nn.Embedding(zoo.VOCAB, 48, device=ids.device), each])
+        each(inputs_embeds=outer[0](ids), labels=ids).loss.backward()
+        cp.average_gradients(outer)
+        found.append(outer[0].weight.grad)
+    torch.testing.assert_close(*found)
+
+
 @on_ranks(4)
 def test_average_gradients(mesh):
     grid = torch.distributed.device_mesh.init_device_mesh(

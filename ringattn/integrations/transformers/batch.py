@@ -155,6 +155,8 @@ def _checked(batch: Mapping[str, Any], is_multimodal: bool) -> dict[str, Any]:
                 f"{name} does not work on a sharded sequence, unless parallelize was given a whole "
                 "vision-language model, with a language_model inside it."
             )
+    if given.get("ignore_index", IGNORE) != IGNORE:
+        raise ValueError(f"ignore_index does not work on a sharded sequence. Set those labels to {IGNORE}.")
     if ("input_ids" in given) == ("inputs_embeds" in given):
         raise ValueError(f"A batch needs either input_ids or inputs_embeds; it has {sorted(given)}.")
     first = "input_ids" if "input_ids" in given else "inputs_embeds"

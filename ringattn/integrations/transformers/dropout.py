@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ringattn.layers.call import uncompiled
-
 _NOISE = ("dropout", "jitter", "noise")  # In the names of the settings of layers that draw their own.
 
 
@@ -29,24 +27,13 @@ def with_own_generator(
     rank: int, device: torch.device, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Every rank's generator advances by one draw, whatever the size of its shard."""
-    generator, state = _reseed(rank, device)
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        _restore(generator, state)
-
-
-@uncompiled
-def _reseed(rank: int, device: torch.device) -> tuple[torch.Generator, torch.Tensor]:
     seed, generator = int(torch.randint(1 << 62, (), device="cpu")), default_generator(device)
     state = generator.get_state()
     generator.manual_seed(seed + rank)
-    return generator, state
-
-
-@uncompiled
-def _restore(generator: torch.Generator, state: torch.Tensor) -> None:
-    generator.set_state(state)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        generator.set_state(state)
 
 
 def default_generator(device: torch.device) -> torch.Generator:

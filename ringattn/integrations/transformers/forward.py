@@ -62,13 +62,6 @@ def _without_shard(
 ) -> Any:
     if (link := link_of(model)) is None or not is_on(model):
         return forward(*args, **kwargs)
-    return _whole_batch(model, link, module, run_shard, forward, args, kwargs)
-
-
-@uncompiled
-def _whole_batch(
-    model: Any, link: Any, module: Any, run_shard: Any, forward: Any, args: tuple, kwargs: dict[str, Any]
-) -> Any:
     if (active := generation.current.get()) and active.cp is link.cp:
         if active.is_running:
             return forward(*args, **kwargs)
@@ -104,7 +97,7 @@ def _run_shard(
         kwargs["attention_mask"] = torch.ones_like(shard.valid)
     # Causal heads divide their sum by num_items_in_batch. The others take a mean, which is weighted below.
     items = kwargs.pop("num_items_in_batch", None) if head == "token" else None
-    if shard.draws_per_token:
+    if shard.draws_per_token and not torch.compiler.is_compiling():  # A graph cannot reseed a generator.
         forward = partial(with_own_generator, shard.groups[0].rank, shard.valid.device, forward)
 
     with running(shard):
@@ -119,7 +112,9 @@ def _run_shard(
         output.logits = kept.unshard(
             output.logits if "logits_to_keep" in kwargs else output.logits[:, kept.local]
         )
-    if "pooler_output" in output and not (shard.is_gathered and hasattr(model, "pooler")):
+    if "pooler_output" in output and (
+        shard.documents or not (shard.is_gathered and hasattr(model, "pooler"))
+    ):
         # It has pooled this rank's first token, not the sequence's.
         output = type(output)(**{name: value for name, value in output.items() if name != "pooler_output"})
     return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()

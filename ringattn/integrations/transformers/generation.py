@@ -38,16 +38,6 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["dola_layers", "custom_generate", "prefill_chunk_size", "output_attentions"], (False,)),
     **dict.fromkeys(["max_time", "token_healing", *_CACHE_KEYS], (False,)),
 }
-_COMPARED = (
-    "max_new_tokens",
-    "max_length",
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "eos_token_id",
-    "use_cache",
-)
 
 current: ContextVar["Generation | None"] = ContextVar("generation", default=None)
 
@@ -69,7 +59,13 @@ def generate(
         values = options.get(name), *(getattr(config, name, None) for config in configs)
         return next((value for value in values if value is not None), None)
 
-    agree(group, {name: str(setting(name)) for name in _COMPARED}, _refusal(model, setting), device)
+    settings = {name: setting(name) for name in model.generation_config.to_dict() if not name.startswith("_")}
+    fields = {
+        name: str(value.tolist() if isinstance(value, Tensor) else value) for name, value in settings.items()
+    }
+    for name in ("stopping_criteria", "logits_processor"):
+        fields[name] = str([type(each).__name__ for each in options.get(name) or ()])
+    agree(group, fields, _refusal(model, setting), device)
     if setting("do_sample"):
         generator = default_generator(device)
         generator.set_state(group.broadcast(generator.get_state().to(group.control_device(device))).cpu())
@@ -122,9 +118,7 @@ class Generation:
         self.cp, self._max_new_tokens, self._max_length = cp, max_new_tokens, max_length or 0
         self.is_running = False  # Whether a forward is.
         self._length = self._capacity = 0
-        self._caches: list[
-            KVCache
-        ] = []  # By the order of the layers' calls, since some models repeat a layer.
+        self._caches: list[KVCache] = []  # In the order of the calls, since some models repeat a layer.
         self._layer = 0
         self._padding_mask: Tensor | None = None
 
@@ -133,6 +127,11 @@ class Generation:
     ) -> Any:
         tokens = batch["input_ids"] if batch.get("inputs_embeds") is None else batch["inputs_embeds"]
         cache = {name: batch.pop(name) for name in _CACHE_KEYS if batch.get(name) is not None}
+        if not cache and batch.get("use_cache"):
+            raise ValueError(
+                "The model has dropped its cache, as Phi-3 does where LongRoPE changes its frequencies, and "
+                "a sharded one cannot be filled again. Pass use_cache=False, or use cp.disabled()."
+            )
         self._layer, self.is_running = 0, bool(cache)
         try:
             if not cache:  # With use_cache=False, every step is a prefill.
@@ -162,13 +161,19 @@ class Generation:
         theirs.get_seq_length = lambda *_, **__: self._length
         inputs = self.cp._shard_in_group(batch | {"use_cache": False})
         shard: Shard = inputs[KEY]
+        valid = shard.whole_mask[:, : shard.seq_len]
+        if shard.documents or (valid[:, :-1] > valid[:, 1:]).any():  # A window would count other tokens.
+            raise ValueError(
+                "With context parallelism, a prompt is one document, padded on the left only. Set the "
+                "tokenizer's padding_side='left', and pass no position_ids that jump."
+            )
         self._capacity = max(
             shard.seq_len + (self._max_new_tokens or _DEFAULT_NEW_TOKENS),
             0 if self._max_new_tokens else self._max_length,
         )
         last_rank, tail = _tail(shard)
         if tail < _convolution_width(self.cp._mixers):  # So short a prompt runs whole.
-            self._padding_mask = torch.from_numpy(shard.whole_mask[:, : shard.seq_len])
+            self._padding_mask = torch.from_numpy(valid)
             return run_whole(**batch, **cache)
         shard.fills_cache = True
         output = gathered(run_shard(**inputs | cache | {"use_cache": True}), inputs)
@@ -186,6 +191,10 @@ class Generation:
             raise ValueError(
                 f"{name_of(module)} cannot decode from a sharded KV cache, which is causal only."
             )
+        if (
+            self._length >= self._capacity
+        ):  # With synced_gpus a finished group runs on, and drops the results.
+            return query.new_zeros(*query.shape[:3], value.shape[3])
         cache = self._next_cache()
         cache.append(key, value, padding_mask=self._padding_mask)
         return cache.attend(query, window_size=mask.window_size, **options)

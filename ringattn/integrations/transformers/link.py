@@ -27,7 +27,9 @@ class Link:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"cp": None, "is_copy": True}
+        # A Trainer switches whole batches on for its own model only.
+        whole_batches = self.cp._whole_batches if self.cp else self.whole_batches
+        return vars(self) | {"cp": None, "is_copy": True, "whole_batches": whole_batches}
 
 
 def link_of(model: Any) -> Link | None:

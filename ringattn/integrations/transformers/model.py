@@ -46,6 +46,7 @@ from ringattn.integrations.transformers.support import (
     outermost_model,
 )
 from ringattn.integrations.transformers.wrappers import own_configs, wrap_parts
+from ringattn.layers.call import uncompiled
 from ringattn.masks.reading import pattern_of
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
@@ -126,6 +127,7 @@ class TransformersModel(ContextParallelModel):
         finally:
             self._step = before
 
+    @uncompiled
     def _shard_in_group(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """For a whole batch, whose loss is its own and not that of all data-parallel ranks."""
         shard = self._shard(batch, None, Group())
@@ -138,7 +140,7 @@ class TransformersModel(ContextParallelModel):
         error: Exception | None = None
         facts, group_facts, device = {}, {}, self._device()
         try:
-            self._check_mixers()
+            self._check_layers()
             whole = self._whole(batch)
             items = _checked_count(whole.num_items_in_batch if items is None else items)
             if whole.block_mask is not None and self._mixers:
@@ -189,7 +191,15 @@ class TransformersModel(ContextParallelModel):
     def _language_model(self) -> Any:
         return self._inner if self._multimodal is None else self._multimodal.language_model
 
-    def _check_mixers(self) -> None:
+    def _check_layers(self) -> None:
+        """For what may have been added since `parallelize`."""
+        variants = (
+            v for module in self._inner.modules() for v in vars(module).get("lora_variant", {}).values()
+        )
+        if any(type(variant).__name__.startswith("ALora") for variant in variants):
+            raise ValueError(
+                "Activated LoRA (alora_invocation_tokens) would count its offsets in a shard. Use LoRA."
+            )
         for mixer in self._mixers:
             if not is_wrapped(mixer):
                 raise ValueError(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.outputs import whole_output
 from ringattn.integrations.transformers.shard import Shard
+from ringattn.layers.call import uncompiled
 
 if TYPE_CHECKING:
     from ringattn.integrations.transformers.model import TransformersModel
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _SHIFTED_WITH_LABELS = ("support_ids", "score_ids")  # Inputs of TRL's fused head.
 
 
+@uncompiled
 def by_name(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     names = list(inspect.signature(type(module).forward).parameters)[1:]
     return dict(zip(names, args, strict=False)) | kwargs
@@ -45,6 +47,7 @@ def whole_forward(
     )
 
 
+@uncompiled
 def gathered(output: Any, inputs: dict[str, Any], hides_logits: bool = False) -> Any:
     shard: Shard = inputs[KEY]
     keep, fields = inputs.get("logits_to_keep"), {}
