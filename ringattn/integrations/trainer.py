@@ -175,8 +175,8 @@ class ContextParallelTrainer(Trainer):
         group = self.cp._group
         if group.size > 1:
             seed = torch.tensor(torch.initial_seed() % 2**32, device=group.control_device(self.args.device))
-            if len((seeds := group.all_gather(seed)).unique()) > 1:
-                set_seed(int(seeds[0]))
+            if len(group.all_gather(seed).unique()) > 1:
+                set_seed(self.args.seed + self.cp._dp_group.rank)  # As if each group were one process.
 
 
 def _count_rollouts_by_group(args: Any, groups: int) -> None:

@@ -178,6 +178,8 @@ def _train(mesh, runs, groups, folder, resume=False):
                     lambda _, args, __, w=widths: w.add(args[0].shape[1])
                 )
             evaluated = trainer.evaluate()
+            if groups is None:  # After an early evaluation, accelerate would leave out DDP.
+                trainer.model._is_accelerate_prepared = False
             trainer.train()
             if resume:
                 trainer = build_trainer(mesh, run, groups, f"{folder}/{run}")
