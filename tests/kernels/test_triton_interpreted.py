@@ -69,6 +69,9 @@ HOLES = [[1] * 20 + [0] * 3 + [1] * 18 + [0] * 4, [0] * 2 + [1] * 43]
 # With the GPU whose tiles it takes.
 CASES = {
     "causal, through TMA": ("H100", SMALL.but(queries=Side(200), dtype=torch.float16, options=CAUSAL)),
+    "a prefix tree": ("H100", SMALL.but(queries=Side(200), dtype=torch.float16, block_mask="tree")),
+    "slices": ("H100", SMALL.but(queries=Side(150), dtype=torch.float16, block_mask="slices")),
+    "a BlockMask's full blocks": ("A100", SMALL.but(queries=Side(70), block_mask="BlockMask")),
     "windowed documents, with odd head sizes": (
         "A100",
         SMALL.but(
