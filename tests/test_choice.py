@@ -60,3 +60,13 @@ def test_small_steps_take_the_kernel_that_is_cheap_to_call(mesh):
     ):
         assert "kernel: heavy" in ringattn.explain(*shards, sharder, strategy="ulysses")
         assert "kernel: light" in ringattn.explain(*shards, sharder, strategy="ring")
+
+
+@pytest.mark.parametrize(("speed", "pays"), [(300e9, False), (5e9, True)])
+def test_eight_bit_transport_is_priced_with_its_rounding(speed, pays):
+    own = plan(placements.zigzag, [0, 16384])
+    plain, coded = (
+        choice.estimate("ulysses", own, HEADS._replace(eight_bit=eight_bit), links(speed)).price
+        for eight_bit in (False, True)
+    )
+    assert (coded.gpu < plain.gpu) == pays

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringattn.runtime.schedule import Attend, Exchange, Merge, Operation, Pack, Unpack, Wait
+from ringattn.runtime.schedule import Attend, Exchange, Merge, Operation, Pack, Quantize, Unpack, Wait
 from ringattn.strategies.job import Job
+from ringattn.tensors.eight_bit import CODE
 
 FLOPS = 575e12  # Of cuDNN.
 RAGGED_FLOPS = 550e12  # With documents or a window: between ringattn's own kernel and flash-attn-4.
@@ -25,6 +26,7 @@ CACHED_QUERIES, UNCACHED_SLOWDOWN = 64 * 1024, 0.06
 CHUNK = 100e-6  # What the GPU loses to one more chunk of heads.
 MEMORY = 2.2e12  # Bytes a second that copies and merges read or write.
 COPY_CALL = 4e-6
+CODEC_BYTES = 30  # Read and written to quantize or restore one element. Counted from the code, not fitted.
 LATENCY = 10e-6  # Of one transfer.
 BACKGROUND_LATENCY = 20e-6  # Until a transfer that starts beside a kernel gets its multiprocessors.
 EMPTY_PART = 12e-6  # Of an all-to-all, for each rank with which nothing is exchanged.
@@ -33,6 +35,7 @@ TRANSFER_SHARE = 0.2  # Of the GPU, which a transfer takes from the attention be
 # CPU overhead on a fast machine: of a whole call, and of each operation.
 CPU_CALL = 350e-6
 CPU_OPERATION = {Pack: 25e-6, Unpack: 25e-6, Exchange: 45e-6, Wait: 8e-6, Merge: 20e-6, Attend: 30e-6}
+CPU_OPERATION[Quantize] = 100e-6  # A dozen small kernels. Not fitted either.
 CPU_KERNEL_CALL = 200e-6  # Forward and backward.
 CPU_SIDE_STREAM = 20e-6
 CPU_CHUNK = 750e-6  # All the operations of one chunk of heads.
@@ -81,6 +84,9 @@ def price(operations: Sequence[Operation], job: Job) -> Price:
             else:
                 now = max(now, side_streams) + seconds + share * _tail(op, calls)
         elif isinstance(op, Exchange):
+            if codec := _codec_bytes(op) / MEMORY:
+                side_streams += codec * (side_streams > now)
+                now += codec
             seconds, bytes_out, peers = _transfer(op, job)
             sent, cpu = sent + bytes_out, cpu + peers * CPU_PEER
             seconds += LATENCY + BACKGROUND_LATENCY * op.in_background
@@ -141,6 +147,14 @@ def _transfer(op: Exchange, job: Job) -> tuple[float, int, int]:
         else:
             idle += len(sends) - len(sends.by_rank | receives.by_rank) - (not sends[rank])
     return max(bytes_out, bytes_in) / speed + idle * EMPTY_PART, bytes_out, peers
+
+
+def _codec_bytes(op: Exchange) -> int:
+    """Of eight-bit transport, at both ends."""
+    coded = (own for own in op.transfers if own.dtype == CODE)
+    return CODEC_BYTES * sum(
+        (own.send_counts.total + own.receive_counts.total) * own.row_size for own in coded
+    )
 
 
 def _copied_bytes(op: Operation) -> float:
