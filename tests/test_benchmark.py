@@ -16,15 +16,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention.flex_attention import create_block_mask
 
 import ringattn
+from ringattn.tensors.eight_bit import dequantize
+from ringattn.testing import reference
 from scripts.benchmark import kernels, wire
 from scripts.benchmark.__main__ import main
+from scripts.benchmark.caches import decoding_step
 from scripts.benchmark.cell import ON_GPU, Cell, pack
-from scripts.benchmark.contenders import Contender, plain_ulysses
+from scripts.benchmark.contenders import Contender, ours, plain_ulysses
 from scripts.benchmark.link import EMPTY_PART, LATENCY, Link, emulate
-from scripts.benchmark.measure import Effort, measure
+from scripts.benchmark.measure import Effort, measure, one_call, without_backward
 from scripts.benchmark.report import tables
 from scripts.benchmark.suites import SUITES, Options
-from scripts.benchmark.ulysses import ulysses
+from scripts.benchmark.ulysses import padded_heads, ulysses
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="on a GPU the benchmark picks kernels that compile for long")
 
@@ -288,10 +291,12 @@ class ThreadGroup:
         self.barrier.wait()
 
 
-@pytest.mark.parametrize("kv_heads", [2, 8])
-def test_plain_ulysses_is_attention(kv_heads):
+@pytest.mark.parametrize(("batch", "value_size"), [(1, 4), (2, 6)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 2), (16, 8), (14, 2), (3, 3), (10, 5), (2, 1)])
+def test_plain_ulysses_is_attention(heads, kv_heads, batch, value_size):
     world, kernel = 4, kernels.sdpa(Cell(16, LINK))
-    *inputs, grad = (torch.randn(1, 16, heads, 4) for heads in (16, kv_heads, kv_heads, 16))
+    shapes = (heads, 4), (kv_heads, 4), (kv_heads, value_size), (heads, value_size)
+    *inputs, grad = (torch.randn(batch, 16, *shape) for shape in shapes)
     posted, barrier = [None] * world, Barrier(world, timeout=60)
 
     def results(attend, tokens):
@@ -305,6 +310,34 @@ def test_plain_ulysses_is_attention(kv_heads):
     with ThreadPoolExecutor(world) as pool:
         gathered = [torch.cat(shards, 1) for shards in zip(*pool.map(on_rank, range(world)), strict=True)]
     torch.testing.assert_close(gathered, list(results(kernel, slice(None))))
+
+
+def test_plain_ulysses_pads_as_few_heads_as_it_can():
+    found = [padded_heads(*heads, 8)[1:] for heads in ((32, 8), (32, 2), (28, 4), (12, 12), (40, 5))]
+    assert found == [(32, 8), (32, 8), (32, 8), (16, 16), (40, 40)]
+
+
+def test_padding_is_left_out_and_not_counted():
+    cell, q = Cell(4, LINK, batch=2, valid=(3, 1)), torch.arange(1.0, 9).view(2, 4, 1, 1)
+    assert cell.pairs == 6 + 1
+    out = kernels.on_valid_tokens(lambda q, k, v: q.cumsum(0), cell)(q, q, q)
+    assert out.flatten().tolist() == [1, 3, 6, 0, 11, 0, 0, 0]
+
+
+def test_the_hand_written_decoding_step_is_attention():
+    q, k, v = torch.randn(1, 6, 1, 4), torch.randn(1, 2, 10, 4), torch.randn(1, 2, 10, 4)
+    parts = []
+    for shard in zip(k.chunk(2, 2), v.chunk(2, 2), strict=True):  # The last rank sees all the parts.
+        out = decoding_step(q, *shard, lambda own: parts.append(own) or torch.stack(parts))
+    torch.testing.assert_close(out, reference(q, k, v).float())
+
+
+def test_link_counts_eight_bit_codes_and_delivers_small_values():
+    contenders = [ours("ring", eight_bit=eight_bit) for eight_bit in (False, True)]
+    effort = Effort(ranks=[1], repeats=0, ideal=False)
+    plain, codes = measure(Cell(64, LINK, head_dim=16), contenders, effort, without_backward(one_call))
+    assert codes["sent_bytes"] * 16 * 4 == plain["sent_bytes"] * 17
+    assert dequantize(wire.codes(17 * 1000, "cpu"), 16, torch.float32).abs().max() < 2
 
 
 def test_a_failing_contender_is_reported_and_the_rest_go_on(capsys):
@@ -331,7 +364,7 @@ def test_speed_is_over_the_fastest_variant_and_the_mean_of_packs():
     assert tables(rows).endswith("| speed over peer |\n| --- | --- |\n| ringattn: auto | 1.50 |")
 
 
-QUICK = "--shrink 128 --head-dim 8 --repeats 1 --burst 0 --ranks 1 --links 40 --packs 1 --steps 1"
+QUICK = "--shrink 128 --head-dim 8 --repeats 1 --burst 0 --ranks 1 --links 40 --packs 1 --steps 1 --draws 3"
 SMALLER = {"million": "--lengths 32K", "memory": "--worlds 4", "lengths": "--worlds 2 --lengths 8K"}
 
 

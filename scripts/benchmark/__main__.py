@@ -70,6 +70,7 @@ def parser() -> argparse.ArgumentParser:
     add("--ideal", action=switch, help="also time the kernel on the whole sequence")
     add("--packs", type=int, help="how many packs")
     add("--steps", type=int, help="how many new lengths")
+    add("--draws", type=int, help="how many random shapes")
     add("--shrink", type=int, help="divide every length by this, to try things out")
     add("--head-dim", type=int)
     add("--profile", action="store_true", help="print each contender's longest kernels and Python functions")

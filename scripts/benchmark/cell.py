@@ -23,7 +23,7 @@ FLEX_BLOCK = 128
 
 @dataclass(frozen=True)
 class Cell:
-    """One attention call at batch 1. The default heads are Llama-3-8B's."""
+    """One attention call. The default heads are Llama-3-8B's."""
 
     seq_len: int
     link: Link
@@ -37,6 +37,17 @@ class Cell:
     sparse: SparseMask | None = None  # instead of the three above
     kernel: str = "cudnn" if ON_GPU else "auto"  # as ringattn names it
     workload: str = "causal"
+    value_dim: int | None = None  # if it is not `head_dim`
+    batch: int = 1
+    valid: tuple[int, ...] | None = None  # each sample's tokens before its padding, under a causal mask
+    replicated: int = 0  # leading tokens that ringattn keeps on every rank. The peers shard them too.
+    softcap: float | None = None
+    dropout: float = 0.0
+    sinks: bool = False  # for ringattn only, which can only favour the peers
+
+    @property
+    def value_size(self) -> int:
+        return self.value_dim or self.head_dim
 
     @property
     def dense(self) -> bool:
@@ -52,8 +63,7 @@ class Cell:
         if self.sparse:
             return int(pairs_by_block(self.sparse, self.seq_len).sum())
         total = 0
-        for start, stop in pairwise(self.boundaries):
-            length = stop - start
+        for length in self.valid or [stop - start for start, stop in pairwise(self.boundaries)] * self.batch:
             reach = min(self.window or length, length)
             total += reach * length - reach * (reach - 1) // 2 if self.causal else length * length
         return total
@@ -61,7 +71,7 @@ class Cell:
     @property
     def forward_flops(self) -> int:
         """Over all ranks, counting visible pairs only. Backward does 2.5 times as many."""
-        return 4 * self.pairs * self.heads * self.head_dim
+        return 2 * self.pairs * self.heads * (self.head_dim + self.value_size)
 
 
 @lru_cache(maxsize=1)

@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import ringattn
 
 from . import kernels, ring_flash
-from .cell import DEVICE, ON_GPU, Cell
+from .cell import DEVICE, ON_GPU, Cell, random_tensor
 from .kernels import Attend
 from .ulysses import ulysses
 
@@ -45,7 +45,9 @@ class Contender:
     one_rank: bool = False  # no rank is slower than the first, so an emulation need not play the others
 
 
-def ours(strategy: str = "auto", *, two_dimensional: bool = False, layout: str = "bshd") -> Contender:
+def ours(
+    strategy: str = "auto", *, two_dimensional: bool = False, layout: str = "bshd", eight_bit: bool = False
+) -> Contender:
     """ringattn, on the sharder that suits the mask. On two dimensions, a node is the second."""
 
     def prepare(cell: Cell, mesh: DeviceMesh) -> Attention:
@@ -54,17 +56,29 @@ def ours(strategy: str = "auto", *, two_dimensional: bool = False, layout: str =
             speed = (speed, cell.link.node_speed or speed)
             mesh = init_device_mesh(DEVICE, (cell.world // cell.link.node_size, cell.link.node_size))
         sharder_type: Any = ringattn.ZigzagSharder if cell.dense else ringattn.BalancedSharder
-        if cell.window is not None:
+        if cell.window is not None or cell.replicated:
             sharder_type = ringattn.EquipartitionSharder
         documents = None if cell.cu_seqlens is None else list(cell.cu_seqlens)
         # A copy is built or read anew, as each batch's mask would be.
         mask = {"block_mask": copy.copy(cell.sparse.block_mask)} if cell.sparse else {}
-        sharder = sharder_type(mesh, cell.seq_len, cu_seqlens=documents, link_speed=speed, **mask)
+        sharder = sharder_type(
+            mesh,
+            cell.seq_len,
+            cu_seqlens=documents,
+            padding_mask=kernels.padding_mask(cell) if cell.valid else None,
+            replicated=(cell.replicated, 0),
+            link_speed=speed,
+            **mask,
+        )
         attend = partial(
             ringattn.attention,
             sharder=sharder,
             is_causal=cell.causal,
             window_size=None if cell.window is None else (cell.window - 1, 0),
+            softcap=cell.softcap,
+            dropout_p=cell.dropout,
+            sinks=random_tensor("sinks", cell.heads) if cell.sinks else None,
+            transport_dtype=torch.float8_e4m3fn if eight_bit else None,
             strategy=strategy,
             kernel=cell.kernel,
             layout=layout,
@@ -72,7 +86,7 @@ def ours(strategy: str = "auto", *, two_dimensional: bool = False, layout: str =
         )
         return Attention(attend, layout, len(sharder.indices))
 
-    return Contender(f"{OURS}: {strategy}" + (", 2-D" if two_dimensional else ""), prepare)
+    return Contender(f"{OURS}: {strategy}" + ", 2-D" * two_dimensional + ", float8" * eight_bit, prepare)
 
 
 def torch_cp(rotation: str) -> Contender:
@@ -139,11 +153,13 @@ def bare_kernel(kernel: str) -> Contender:
     return Contender(f"kernel: {kernel}", lambda cell, mesh: kernels.KERNELS[kernel](cell), one_rank=True)
 
 
+def plain_ulysses_on_each_kernel(cell: Cell) -> list[Contender]:
+    return [plain_ulysses(cell, kernel) for kernel in kernels.candidates(cell)]
+
+
 def peers(cell: Cell) -> Sequence[Contender]:
-    """Every peer that is installed and supports the cell."""
-    found = []
-    if cell.heads % cell.world == 0 and (cell.kv_heads % cell.world == 0 or cell.world % cell.kv_heads == 0):
-        found += [plain_ulysses(cell, kernel) for kernel in kernels.candidates(cell)]
+    """Every peer that is installed and supports the cell's mask."""
+    found = plain_ulysses_on_each_kernel(cell)
     if ON_GPU and cell.dense:
         found += [torch_cp("allgather"), torch_cp("alltoall")]
     if ON_GPU and cell.window is None and cell.sparse is None and ring_flash.installed():

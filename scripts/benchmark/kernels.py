@@ -1,7 +1,7 @@
 """Single-device kernels, for plain Ulysses and for the ideal time. None goes through ringattn.
 
 Each is prepared once for a cell's mask, and is then a differentiable function of the whole
-sequence's query, key and value, `[1, tokens, heads, head size]`.
+sequence's query, key and value, `[batch, tokens, heads, head size]`.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -26,7 +26,18 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def cudnn(cell: Cell) -> Attend:
     operator = torch.ops.aten._scaled_dot_product_cudnn_attention.default
-    return _heads_first(lambda q, k, v: operator(q, k, v, None, True, 0.0, cell.causal)[0])
+    return _heads_first(lambda q, k, v: operator(q, k, v, None, True, cell.dropout, cell.causal)[0])
+
+
+def efficient(cell: Cell) -> Attend:
+    operator = torch.ops.aten._scaled_dot_product_efficient_attention.default
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if k.size(1) < q.size(1):
+            k, v = (t.repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (k, v))
+        return operator(q, k, v, None, True, cell.dropout, cell.causal)[0]
+
+    return _heads_first(attend)
 
 
 def torch_flash(cell: Cell) -> Attend:
@@ -35,9 +46,10 @@ def torch_flash(cell: Cell) -> Attend:
     bounds, longest = _documents(cell)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return operator(q, k, v, bounds, bounds, longest, longest, 0.0, cell.causal, False, **window)[0]
+        lengths = bounds, bounds, longest, longest
+        return operator(q, k, v, *lengths, cell.dropout, cell.causal, False, **window)[0]
 
-    return attend if bounds is None else without_batch(attend)
+    return attend if bounds is None else on_valid_tokens(attend, cell)
 
 
 def flash_attn_4(cell: Cell) -> Attend:
@@ -46,29 +58,33 @@ def flash_attn_4(cell: Cell) -> Attend:
     mask: dict[str, Any] = {
         "causal": cell.causal,
         "window_size": (cell.window - 1, 0) if cell.window else (None, None),
+        "softcap": cell.softcap or 0.0,
     }
     bounds, longest = _documents(cell)
     if bounds is None:
         return lambda q, k, v: flash_attn_func(q, k, v, **mask)[0]
     mask |= {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
-    return without_batch(lambda q, k, v: flash_attn_varlen_func(q, k, v, **mask)[0])
+    return on_valid_tokens(lambda q, k, v: flash_attn_varlen_func(q, k, v, **mask)[0], cell)
 
 
 def flex(cell: Cell) -> Attend:
-    compiled, mask = _compiled_flex(), block_mask(cell)
-    return _heads_first(lambda q, k, v: compiled(q, k, v, block_mask=mask, enable_gqa=True))
+    compiled, mask = _compiled_flex(), block_mask(cell) if cell.causal or cell.sparse else None
+    capped = _capped(cell.softcap) if cell.softcap else None
+    return _heads_first(lambda q, k, v: compiled(q, k, v, capped, mask, enable_gqa=True))
 
 
 def sdpa(cell: Cell) -> Attend:
-    """With a dense mask, for trying the benchmark on the CPU."""
+    """With a dense mask and no softcap, for trying the benchmark on the CPU."""
     index = torch.arange(cell.seq_len, device=DEVICE)
     mask = (index >= _first_keys(cell)[:, None]) & (index <= index[:, None]) if cell.causal else None
     if cell.sparse:
         mask = cell.sparse.mask_mod(0, 0, index[:, None], index)
-    return _heads_first(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
+    return _heads_first(
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, cell.dropout, enable_gqa=True)
+    )
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (cudnn, torch_flash, flash_attn_4, flex, sdpa)}
+KERNELS = {kernel.__name__: kernel for kernel in (cudnn, efficient, torch_flash, flash_attn_4, flex, sdpa)}
 
 
 @cache
@@ -84,8 +100,15 @@ def candidates(cell: Cell) -> list[str]:
         return ["flex"]
     if cell.kernel == "cudnn" and cell.dense:
         return ["cudnn"]
-    in_torch = ["cudnn"] if cell.dense else ["torch_flash", "flex"]
-    return ["flash_attn_4", *in_torch] if has_flash_attn_4() else in_torch
+    if cell.head_dim > 256:
+        return ["flex"] if cell.softcap else ["efficient"] + ["flex"] * (not cell.dropout)
+    if cell.softcap:
+        in_torch = ["flex"]
+    elif cell.dense:  # cuDNN computes the padding too, which follows every key that a valid query sees.
+        in_torch = ["cudnn"] + ["torch_flash"] * (bool(cell.valid or cell.dropout) and not cell.value_dim)
+    else:
+        in_torch = ["torch_flash", "flex"]
+    return ["flash_attn_4"] * (has_flash_attn_4() and not cell.dropout) + in_torch
 
 
 def block_mask(cell: Cell) -> BlockMask:
@@ -111,6 +134,27 @@ def without_batch(attend: Attend) -> Attend:
     return lambda q, k, v: attend(q.squeeze(0), k.squeeze(0), v.squeeze(0)).unsqueeze(0)
 
 
+def on_valid_tokens(attend: Attend, cell: Cell) -> Attend:
+    """For a kernel that takes the documents end to end, `[tokens, heads, head size]`."""
+    if not cell.valid:
+        return without_batch(attend)
+    valid = padding_mask(cell).to(DEVICE).nonzero(as_tuple=True)
+
+    def unpadded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return q.new_zeros(*q.shape[:3], v.size(3)).index_put_(valid, attend(q[valid], k[valid], v[valid]))
+
+    return unpadded
+
+
+def padding_mask(cell: Cell) -> Tensor:
+    return torch.arange(cell.seq_len) < torch.tensor(cell.valid)[:, None]
+
+
+@cache  # A new function would compile anew.
+def _capped(cap: float) -> Callable[..., Tensor]:
+    return lambda score, *indices: cap * (score / cap).tanh()
+
+
 def _heads_first(attend: Attend) -> Attend:
     return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
@@ -122,11 +166,12 @@ def _compiled_flex() -> Callable[..., Tensor]:
 
 
 def _documents(cell: Cell) -> tuple[Tensor | None, int]:
-    """A pack's boundaries on the device, and the longest document's length."""
-    longest = max(stop - start for start, stop in pairwise(cell.boundaries))
-    if cell.cu_seqlens is None:
-        return None, longest
-    return torch.tensor(cell.cu_seqlens, dtype=torch.int32, device=DEVICE), longest
+    """The boundaries of a pack or of unpadded samples, on the device, and the longest one's length."""
+    bounds = (0, *accumulate(cell.valid)) if cell.valid else cell.cu_seqlens
+    if bounds is None:
+        return None, cell.seq_len
+    longest = max(stop - start for start, stop in pairwise(bounds))
+    return torch.tensor(bounds, dtype=torch.int32, device=DEVICE), longest
 
 
 def _first_keys(cell: Cell) -> Tensor:

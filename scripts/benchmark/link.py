@@ -11,9 +11,9 @@ plus bytes / bandwidth in its busiest direction. As on NCCL:
   than 100 GB/s. Where attention fills the GPU, each of its blocks starts when a multiprocessor comes
   free, and its time runs from then. Only at high priority does it pass attention's queued blocks.
 
-Floating-point receive buffers are filled with random data, and integer messages are echoed, as if
-every peer had sent what this rank did. A rank's own part is a local copy. On the CPU nothing waits,
-and the bytes are still counted. Transfers can be captured in a CUDA graph after a warm-up.
+Receive buffers for floating-point numbers or eight-bit codes are filled with random data. Other messages
+are echoed, as if every peer had sent what this rank did. A rank's own part is a local copy. On the CPU
+nothing waits, and the bytes are still counted. Transfers can be captured in a CUDA graph after a warm-up.
 
 The emulation leaves out:
 
@@ -40,7 +40,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _coalescing_manager
 
-from .wire import MAX_BLOCKS, NO_COPY, Event, Wire
+from ringattn.tensors.eight_bit import CODE
+
+from .wire import MAX_BLOCKS, NO_COPY, Event, Wire, codes
 
 BACKEND = "emulated"
 LATENCY = 10e-6
@@ -239,7 +241,7 @@ class EmulatedGroup(dist.ProcessGroup):
             raise ValueError("tensors must be contiguous")
         fills: Sequence[int] = ()
         copy = NO_COPY
-        if output.is_floating_point():
+        if _is_data(output):
             self._meter.sent_bytes += route.sent_bytes
             self._meter.seconds += route.seconds
             start, size = route.own_start, route.own_size
@@ -257,21 +259,23 @@ class EmulatedGroup(dist.ProcessGroup):
         if not output.is_cuda or not (route.seconds or route.own_size):
             return _Work()
         stream = self._stream if opts is None or opts.asyncOp else None
-        event = _wire().start(stream, route.resources, route.seconds, route.blocks, fills, copy)
+        event = _wire().start(
+            stream, route.resources, route.seconds, route.blocks, fills, copy, output.dtype == CODE
+        )
         return _Work() if stream is None else _Work(event, (output, input))
 
     def _point_to_point(self, messages: list[_Message]) -> dist.Work:
         """Run sends and receives as one transfer."""
         on_gpu = messages[0][0].is_cuda
-        shape, sent_bytes, control = [], 0, True
+        shape, sent_bytes, control, has_codes = [], 0, True, False
         fills: list[int] = []
         for tensor, peer, incoming in messages:
             if not tensor.is_contiguous():
                 raise ValueError("tensors must be contiguous")
             size = tensor.nbytes
             shape.append((peer, incoming, size))
-            if tensor.is_floating_point():
-                control = False
+            if _is_data(tensor):
+                control, has_codes = False, has_codes or tensor.dtype == CODE
                 if not incoming:
                     sent_bytes += size
                 elif on_gpu:
@@ -298,7 +302,9 @@ class EmulatedGroup(dist.ProcessGroup):
 
         if not on_gpu or not route.seconds:
             return _Work()
-        event = _wire().start(self._stream, route.resources, route.seconds, route.blocks, fills, NO_COPY)
+        event = _wire().start(
+            self._stream, route.resources, route.seconds, route.blocks, fills, NO_COPY, has_codes
+        )
         return _Work(event, messages)
 
     @cached_property
@@ -306,8 +312,13 @@ class EmulatedGroup(dist.ProcessGroup):
         return _wire().stream(self._number, self._priority)
 
 
+def _is_data(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.dtype == CODE
+
+
 def _fill(tensor: Tensor) -> None:
-    tensor.detach().copy_(torch.randn(tensor.shape))  # float8 has no `normal_`
+    values = codes(tensor.numel(), "cpu") if tensor.dtype == CODE else torch.randn(tensor.numel())
+    tensor.detach().copy_(values.view(tensor.shape))  # float8 has no `normal_`
 
 
 def _echo(received: Tensor, sent: Tensor) -> None:

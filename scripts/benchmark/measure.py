@@ -37,6 +37,7 @@ Workload = Callable[[Cell, Attention], Step]
 MIB = 2**20
 BACKWARD_FACTOR = 3.5  # forward plus backward, in forwards' FLOPs
 GRAPH_WARM_UP = 3  # calls before a capture
+UNSEEN_IN_A_GRAPH = ("sent_bytes", "peak_bytes")  # a replay bypasses the link's meter and the allocator
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,16 @@ def one_call(cell: Cell, attention: Attention) -> Step:
     """The usual workload: one attention call on random shards."""
     tokens = cell.seq_len // cell.world if attention.tokens is None else attention.tokens
 
-    def shard(role: str, heads: int) -> torch.Tensor:
+    def shard(role: str, heads: int, size: int) -> torch.Tensor:
         middle = (tokens, heads) if attention.layout == "bshd" else (heads, tokens)
-        return random_tensor(role, 1, *middle, cell.head_dim)
+        return random_tensor(role, cell.batch, *middle, size)
 
-    heads = {"query": cell.heads, "key": cell.kv_heads, "value": cell.kv_heads}
-    inputs = [shard(role, count).requires_grad_() for role, count in heads.items()]
-    grad_out = shard("gradient", cell.heads)
+    inputs = [
+        shard("query", cell.heads, cell.head_dim).requires_grad_(),
+        shard("key", cell.kv_heads, cell.head_dim).requires_grad_(),
+        shard("value", cell.kv_heads, cell.value_size).requires_grad_(),
+    ]
+    grad_out = shard("gradient", cell.heads, cell.value_size)
 
     def step(backward: bool) -> object:
         out = attention.attend(*inputs)
@@ -87,10 +91,19 @@ def one_call(cell: Cell, attention: Attention) -> Step:
     return step
 
 
-def one_call_in_a_graph(cell: Cell, attention: Attention) -> Step:
-    """`one_call`, always with backward, replayed from a CUDA graph. On the CPU it stays eager."""
-    eager = one_call(cell, attention)
-    return _Replay(eager) if ON_GPU else eager
+def in_a_graph(workload: Workload) -> Workload:
+    """The whole step, replayed from a CUDA graph. On the CPU it stays eager."""
+    return (lambda cell, attention: _Replay(workload(cell, attention))) if ON_GPU else workload
+
+
+def without_backward(workload: Workload) -> Workload:
+    """For inference: the whole step is a forward that keeps no graph."""
+
+    def make(cell: Cell, attention: Attention) -> Step:
+        step = torch.no_grad()(workload(cell, attention))
+        return lambda backward: step(False)
+
+    return make
 
 
 class _Replay:
@@ -104,11 +117,11 @@ class _Replay:
             for _ in range(GRAPH_WARM_UP):
                 eager(True)
             with torch.cuda.graph(self._graph, stream=stream):
-                self._gradients = eager(True)
+                self._results = eager(True)
 
     def __call__(self, backward: bool) -> object:
         self._graph.replay()
-        return self._gradients
+        return self._results
 
 
 def prepare(contender: Contender, cell: Cell, mesh: DeviceMesh) -> Attention:
@@ -126,6 +139,10 @@ def describe(cell: Cell, contender: str) -> Row:
         "link": link,
         "contender": contender,
     }
+
+
+def without(row: Row, *keys: str) -> Row:
+    return {key: value for key, value in row.items() if key not in keys}
 
 
 @contextmanager

@@ -5,10 +5,14 @@ Query, key and value travel in one message, so a step has four transfers and fou
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cache
+from math import ceil
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from .kernels import Attend
@@ -21,16 +25,42 @@ _WIDE = torch.int64
 
 
 def ulysses(kernel: Attend, group: dist.ProcessGroup) -> Attend:
-    """Attention on contiguous shards, `[1, tokens, heads, head size]`, from a whole-sequence kernel."""
-    world = group.size()
+    """Attention on contiguous shards, `[batch, tokens, heads, head size]`, from a whole-sequence kernel."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if k.size(2) < world:
-            k, v = (t.repeat_interleave(world // t.size(2), dim=2) for t in (k, v))
+    def divisible(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out = kernel(*_Exchange.apply(_split_heads, _split_tokens, group, q, k, v))
         return _Exchange.apply(_split_tokens, _split_heads, group, out)[0]
 
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        heads, given = q.size(2), k.size(2)
+        copies, padded, kv_heads = padded_heads(heads, given, group.size())
+        if copies > 1:
+            k, v = (t.repeat_interleave(copies, dim=2) for t in (k, v))
+        if padded == heads:
+            return divisible(q, k, v)
+        width = padded // kv_heads * copies  # Of the query heads that share one given key head.
+        q = _pad(_pad(q.unflatten(2, (given, -1)), width).flatten(2, 3), padded)
+        out = divisible(q, _pad(k, kv_heads), _pad(v, kv_heads))
+        return out[:, :, : given * width].unflatten(2, (given, -1))[:, :, :, : heads // given].flatten(2, 3)
+
     return attend
+
+
+@cache
+def padded_heads(heads: int, kv_heads: int, world: int) -> tuple[int, int, int]:
+    """How often to copy each key head, and the fewest query and key heads that then divide over the ranks."""
+
+    def counts(copies: int) -> tuple[int, int]:
+        padded = ceil(kv_heads * copies / world) * world
+        return padded * ceil(heads / kv_heads / copies), padded
+
+    copies = min(range(1, heads // kv_heads + 1), key=counts)
+    return copies, *counts(copies)
+
+
+def _pad(tensor: Tensor, heads: int) -> Tensor:
+    missing = heads - tensor.size(-2)
+    return F.pad(tensor, (0, 0, 0, missing)) if missing else tensor
 
 
 class _Exchange(torch.autograd.Function):
@@ -46,25 +76,31 @@ class _Exchange(torch.autograd.Function):
 
 def _split_heads(group: dist.ProcessGroup, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """From this rank's tokens of all heads to all tokens of this rank's heads."""
-    world, (_, tokens, _, size) = group.size(), tensors[0].shape
-    parts = [t.reshape(tokens, world, -1, size).view(_WIDE).transpose(0, 1) for t in tensors]
-    received = _all_to_all(group, _join(parts).view(tensors[0].dtype))
-    return received.view(1, world * tokens, -1, size).split_with_sizes([part.size(2) for part in parts], 2)
+    world, (batch, tokens, _, _) = group.size(), tensors[0].shape
+    parts: Sequence[Tensor] = [_wide(t).reshape(batch, tokens, world, -1).transpose(0, 2) for t in tensors]
+    received = _all_to_all(group, _join(parts).view(tensors[0].dtype)).flatten(0, 1).transpose(0, 1)
+    parts = received.split_with_sizes([t.size(2) * t.size(3) // world for t in tensors], 2)
+    return tuple(part.unflatten(2, (-1, t.size(3))) for part, t in zip(parts, tensors, strict=True))
 
 
 def _split_tokens(group: dist.ProcessGroup, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """The inverse of `_split_heads`."""
-    world, (_, tokens, _, size), dtype = group.size(), tensors[0].shape, tensors[0].dtype
-    sent = _join([t.view(_WIDE) for t in tensors]).view(dtype).view(world, tokens // world, -1, size)
-    parts = _all_to_all(group, sent).view(_WIDE).transpose(0, 1)
+    world, dtype = group.size(), tensors[0].dtype
+    parts: Sequence[Tensor] = [_wide(t).flatten(2).transpose(0, 1) for t in tensors]
+    received = _all_to_all(group, _join(parts).view(dtype).unflatten(0, (world, -1))).view(_WIDE)
+    parts = received.transpose(0, 2).split_with_sizes([part.size(2) for part in parts], 3)
     return tuple(
-        part.contiguous().view(dtype).view(1, tokens // world, -1, size)
-        for part in parts.split_with_sizes([t.size(2) for t in tensors], 2)
+        part.contiguous().view(dtype).flatten(2).unflatten(2, (-1, t.size(3)))
+        for part, t in zip(parts, tensors, strict=True)
     )
 
 
-def _join(parts: list[Tensor]) -> Tensor:
-    return (torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]).contiguous()
+def _wide(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).view(_WIDE)
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    return (torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]).contiguous()
 
 
 def _all_to_all(group: dist.ProcessGroup, sent: Tensor) -> Tensor:

@@ -116,6 +116,7 @@ class Wire:
         self._arguments = ctypes.c_void_p(ctypes.addressof(self._argument))
 
         self._noise = noise(MAX_BLOCKS * THREADS * 8, "cuda")
+        self._codes = codes(self._noise.nbytes, "cuda")
         self._streams: dict[tuple[int, str], int] = {}
         self._ready = runtime.eventCreateWithFlags(_NO_TIMING)
         # There are far more than are ever in flight, so none is recorded again before it is awaited.
@@ -138,6 +139,7 @@ class Wire:
         blocks: int,
         fills: Sequence[int],
         copy: tuple[int, int, int],
+        has_codes: bool = False,
     ) -> Event:
         """Queue a transfer behind the current stream's work, and return the event that marks its end.
 
@@ -148,6 +150,7 @@ class Wire:
             blocks: How many multiprocessors it holds.
             fills: The address and the size in bytes of each buffer that becomes noise, in one flat list.
             copy: The source, the target and the size of a local copy.
+            has_codes: Whether a buffer is for eight-bit transport.
         """
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         capture = _capture_id(stream) if torch._C._cuda_isCurrentStreamCapturing() else _EAGER
@@ -164,13 +167,15 @@ class Wire:
                 self._await(stream, last.handle)
             self._last[resource] = done
 
+        source = (self._codes if has_codes else self._noise).data_ptr()
         if len(fills) <= 2 * MAX_FILLS:
-            self._run(stream, seconds, blocks, fills, copy)
+            self._run(stream, seconds, blocks, source, fills, copy)
         else:  # Several launches share the time by the bytes that each fills.
             total = sum(fills[1::2]) or 1
             for first in range(0, len(fills), 2 * MAX_FILLS):
                 part = fills[first : first + 2 * MAX_FILLS]
-                self._run(stream, seconds * sum(part[1::2]) / total, blocks, part, NO_COPY if first else copy)
+                share = sum(part[1::2]) / total
+                self._run(stream, seconds * share, blocks, source, part, NO_COPY if first else copy)
         self._record(done.handle, stream)
         done.stream, done.capture = stream, capture
         return done
@@ -185,9 +190,15 @@ class Wire:
             self._await(torch._C._cuda_getCurrentRawStream(self._device), event.handle)
 
     def _run(
-        self, stream: int, seconds: float, blocks: int, fills: Sequence[int], copy: tuple[int, int, int]
+        self,
+        stream: int,
+        seconds: float,
+        blocks: int,
+        source: int,
+        fills: Sequence[int],
+        copy: tuple[int, int, int],
     ) -> None:
-        count, source = len(fills) // 2, self._noise.data_ptr()
+        count = len(fills) // 2
         _LAYOUTS[count].pack_into(self._argument, 0, int(seconds * 1e9), source, *copy, count, *fills)
         arguments = ctypes.addressof(self._arguments)
         self._launch(self._function, blocks, 1, 1, THREADS, 1, 1, self._shared_memory, stream, arguments, 0)
@@ -198,6 +209,11 @@ def noise(count: int, device: str) -> torch.Tensor:
     values = torch.randn(count, dtype=torch.bfloat16, device=device)
     values.view(torch.int16).bitwise_and_(~4)  # Every float8 infinity and NaN but fnuz's has this bit set.
     return values
+
+
+def codes(count: int, device: str) -> torch.Tensor:
+    """Bytes that are small both as float8 values and as their scales' exponents, so nothing overflows."""
+    return torch.randint(8, (count,), dtype=torch.int8, device=device)
 
 
 def _capture_id(stream: int) -> int:

@@ -1,0 +1,22 @@
+"""The suites. Each yields rows as it measures them, and its docstring heads its table."""
+
+from collections.abc import Callable, Iterator
+
+from scripts.benchmark.measure import Row
+
+from . import dense, inference, masks, models, transfers
+from .options import Options
+
+__all__ = ["SUITES", "Options"]
+
+SUITES: dict[str, Callable[[Options], Iterator[Row]]] = {
+    suite.__name__: suite
+    for suite in (
+        transfers.link,
+        *(dense.dense, dense.graph, dense.variants, dense.hybrid, dense.flash, dense.traffic),
+        *(dense.memory, dense.million, dense.lengths, dense.overhead, dense.step),
+        *(masks.packs, masks.window, masks.sparse),
+        *(models.shapes, models.sweep),
+        *(inference.decode, inference.prefill, inference.float8),
+    )
+}

@@ -1,0 +1,57 @@
+"""Suites of forward passes alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from scripts.benchmark import caches, kernels, llama
+from scripts.benchmark.contenders import bare_kernel, ours
+from scripts.benchmark.link import Link
+from scripts.benchmark.measure import (
+    UNSEEN_IN_A_GRAPH,
+    Row,
+    in_a_graph,
+    measure,
+    one_call,
+    without,
+    without_backward,
+)
+
+from .options import SPEEDS, K, Options
+
+
+def decode(options: Options) -> Iterator[Row]:
+    """One layer's step for one new token, eager and from a CUDA graph (on the CPU, both eager)."""
+    effort, step = options.effort(forward=False, ideal=False), without_backward(one_call)
+    for name, workload, unseen in (("eager", step, ()), ("graph", in_a_graph(step), UNSEEN_IN_A_GRAPH)):
+        for cell in options.cells(128 * K, workload=name):
+            for row in measure(cell, [caches.DECODING, caches.HAND_WRITTEN], effort, workload):
+                yield without(row, "forward_flops", *unseen)
+
+
+def prefill(options: Options) -> Iterator[Row]:
+    """Four layers of Llama-3-8B's shape fill their caches. Ideal is one GPU with no cache, over the ranks."""
+    effort = options.effort(ranks=(0, -1), forward=False, ideal=False)
+    for cell in options.cells(128 * K, links=SPEEDS[:1]):
+        layers = without_backward(llama.TrainingStep(cell))
+        whole = replace(cell, world=1, link=Link(math.inf))
+        kernel = bare_kernel(kernels.candidates(cell)[0])
+        (alone,) = measure(whole, [kernel], replace(effort, only="", skip=None), layers)
+        ideal = {"ideal_ms": alone["ms"] / cell.world} if "ms" in alone else {}
+        for row in (alone, *(row | ideal for row in measure(cell, [caches.PREFILL], effort, layers))):
+            yield without(row, "forward_flops") | {"tokens": cell.seq_len}
+
+
+def float8(options: Options) -> Iterator[Row]:
+    """A forward with eight-bit transport, beside one in 16 bits."""
+    effort = options.effort(forward=False, ideal=False)
+    for cell in options.cells(16 * K, 64 * K, links=(25.0, *SPEEDS[::-1])):
+        contenders = [
+            ours(strategy, layout=options.layout, eight_bit=eight_bit)
+            for strategy in options.strategies or ("ring", "ulysses", "auto")
+            for eight_bit in (False, True)
+        ]
+        for row in measure(cell, contenders, effort, without_backward(one_call)):
+            yield without(row, "forward_flops")
