@@ -1,0 +1,18 @@
+import gc
+import os
+from multiprocessing import forkserver
+
+import pytest
+
+from tests.cases import ON_GPU
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_ranks(request):
+    """Start the server that ranks fork from, with the libraries that the models' tests need."""
+    gc.freeze()
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages: page faults are slow in a virtual machine.
+    # On a GPU these imports may start CUDA, which does not survive a fork.
+    if not ON_GPU and any(item.path.parent.name == "models" for item in request.session.items):
+        forkserver.set_forkserver_preload(["tests.preload"])
+        forkserver.ensure_running()
