@@ -35,12 +35,11 @@ def _row(name: str, kernel: Kernel) -> dict[str, str]:
     options = ", ".join(s.options) or "none"
     if len(missing := [option for option in OPTIONS if option not in s.options]) < len(s.options):
         options = f"all but {', '.join(missing)}" if missing else "all"
-    sizes = "any" if s.head_sizes is None else describe_sizes(s.head_sizes)
     return {
         "Kernel": f"`{name}`" + " †" * (name in trust.NEVER_RUN),
         "Devices": ", ".join(cuda if device == "cuda" else device for device in s.devices),
         "Dtypes": ", ".join(_DTYPES[dtype] for dtype in s.dtypes),
-        "Head sizes": sizes + "; the value's may differ" * s.value_size,
+        "Head sizes": describe_sizes(kernel) + "; the value's may differ" * s.value_size,
         "One call takes": _CALLS[s.masks],
         "Options": options,
         "Backward": "yes" if s.backward else "no",

@@ -1,21 +1,14 @@
-"""The cuDNN adapter's buckets, with the CPU's kernel in place of the GPU's two."""
+"""The cuDNN adapter's buckets, with plain torch in place of the GPU's two."""
 
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 
 from ringattn.kernels.adapters import cudnn
-from ringattn.kernels.adapters.cpu_flash import CpuFlash
 from tests.cases import Case, Side, actual, assert_matches, expected
-
-
-class Remainder(CpuFlash):
-    def forward(self, *tensors, window, scale):
-        return super().forward(*tensors, is_causal=False, scale=scale)
-
-    def backward(self, *tensors, window, scale):
-        return super().backward(*tensors, is_causal=False, scale=scale)
+from tests.kernels.stand_ins import attend, differentiate, stand_in
 
 
 class OnCpu(cudnn.Cudnn):
@@ -32,19 +25,27 @@ def plans(monkeypatch):
 
     def forward(q, k, v, is_causal, scale):
         seen.add((q.shape, k.shape, q.stride(), k.stride(), v.stride()))
-        return CpuFlash().forward(q, k, v, is_causal=is_causal, scale=scale)
+        return attend(q, k, v, scale, high=0 if is_causal else None)
+
+    def backward(grad_out, q, k, v, out, lse, is_causal, scale):
+        dq, dk, dv = differentiate(grad_out, q, k, v, out, lse, scale, high=0 if is_causal else None)
+        has_fault = not is_causal and k.shape[2] % 128 == 64  # Taken to strike whatever the scores.
+        return dq * math.nan if has_fault else dq, dk, dv
+
+    remainder = stand_in("flash_attn_2")
+    remainder.load()
 
     monkeypatch.setattr(cudnn, "_forward", forward)
-    monkeypatch.setattr(
-        cudnn, "_backward", lambda *a: CpuFlash().backward(*a[:6], is_causal=a[6], scale=a[7])
-    )
-    monkeypatch.setattr(cudnn, "TorchFlash", Remainder)
+    monkeypatch.setattr(cudnn, "_backward", backward)
+    monkeypatch.setattr(cudnn, "TorchFlash", lambda: remainder)
     monkeypatch.setattr(cudnn, "_calls", cudnn.Counter())
     return seen
 
 
-def check(queries, keys, is_causal):
-    case = Case(Side(queries), Side(keys), batch=1, kernel=OnCpu(), options={"is_causal": is_causal})
+def check(queries, keys, is_causal, **fields):
+    case = Case(
+        Side(queries), Side(keys), batch=1, kernel=OnCpu(), options={"is_causal": is_causal}, **fields
+    )
     assert_matches(case, actual(None, case, "cpu"), expected(case, "cpu"))
 
 
@@ -60,6 +61,19 @@ def test_nearby_lengths_share_a_plan(plans, is_causal):
     for length in range(513, 544, 6):
         check(length, length, is_causal)
     assert len(plans) == 1
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("tokens", [5, 32, 47])
+def test_values_may_be_smaller_than_keys(plans, tokens, is_causal):
+    check(tokens, tokens, is_causal, sizes=(192, 128))
+
+
+@pytest.mark.parametrize("keys", [64, 70, 320, 704, 1088, 2112])
+def test_key_counts_that_would_give_nan_are_avoided(plans, monkeypatch, keys):
+    monkeypatch.setattr(cudnn, "_CALLS_BEFORE_PLANNING", 2)
+    for _ in range(2):
+        check(32, keys, False)
 
 
 def test_a_length_that_keeps_coming_gets_its_own_plan(plans, monkeypatch):

@@ -1,10 +1,15 @@
 """The GPU's kernels, on one device and over real NCCL."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ringattn
+from ringattn.kernels import registry
+from ringattn.kernels.conformance import first_fault
+from ringattn.kernels.contract import Problem
 from ringattn.tensors import TokenIndex
 from ringattn.tensors.message import Field, Message
 from ringattn.testing import reference, run_on_ranks
@@ -103,6 +108,16 @@ def test_cudnn_is_right_whatever_strides_came_before():
         assert max(error(result, right.double()) for result, right in zip(grads, truth, strict=True)) < 0.01
 
 
+@pytest.mark.parametrize("keys", [64, 320, 640, 704, 1088])
+def test_cudnn_gives_finite_gradients_for_very_low_scores(keys):
+    q, k, v, grad = (tensor / 8 for tensor in whole_inputs((1, 2, keys, 64)))
+    q[..., 0], k[..., 0] = 1, -120 * 8
+    results = with_gradients(partial(ringattn.attention, kernel="cudnn"), q, k, v, grad)
+    truth = with_gradients(reference, q, k, v, grad.double())
+    assert results["dq"].isfinite().all()
+    assert max(error(results[name], truth[name].double()) for name in ("out", "dk", "dv")) < 0.01
+
+
 def test_a_repeated_triton_launch_notices_another_alignment_or_dtype():
     tokens, message = TokenIndex([(40, 70), (3, 9)]), Message((Field(32, ((0, 4),)),) * 2)
     pack = message.copier(1, tokens, torch.float32, torch.device("cuda", 0), packs=True)
@@ -134,6 +149,19 @@ def test_error_is_within_twice_one_devices(ranks, kernel):
     ]
     cases += [case.but(queries=Side(1003), strategy="ring", options=CAUSAL)]
     assert_within_twice_one_device(ranks, [*cases, small, small.but(options=CAUSAL)])
+
+
+@pytest.mark.parametrize("kernel", ["cudnn", "torch_flash", "flash_attn_4"])
+@pytest.mark.parametrize("sizes", [(192, 128), (256, 256)], ids=str)
+def test_large_heads(kernel, sizes):
+    require(kernel)
+    problem = Problem(
+        device=torch.device("cuda"), dtype=torch.bfloat16, head_size=sizes[0], value_size=sizes[1]
+    )
+    assert first_fault(registry.choose(kernel, problem), problem) is None
+    case = BF16.but(kernel=kernel, sizes=sizes, options=CAUSAL)
+    ragged = case.but(queries=Side(1003), heads=(4, 4), strategy="ring")
+    assert_within_twice_one_device(4, [*(case.but(strategy=strategy) for strategy in STRATEGIES), ragged])
 
 
 @pytest.mark.parametrize("kernel", ["flash_attn_4", "flex"])

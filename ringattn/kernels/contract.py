@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -97,6 +97,10 @@ class Problem:
     tiles: int = 1  # About how many rectangles and triangles a rank's mask is made of.
     ragged: bool = False  # Documents, padding or a window: shapes that seldom repeat.
 
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.head_size, self.value_size
+
 
 class Kernel:
     """Attention on one device. Tensors are `[batch, heads, tokens, size]`, with any strides but the last.
@@ -134,6 +138,8 @@ class Kernel:
     supports: Support = Support()
     no_lse_reason: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
     _any_stream = False  # Whether two of its calls may run at once, each on the stream that was current.
+    # Pairs of key and value head sizes that it takes besides those in `supports`, with its `tflops` there.
+    _large_heads: ClassVar[dict[tuple[int, int], float]] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """`forward(q, k, v, *, is_causal, scale)`: attend to these keys, which may be only some of all.
@@ -205,11 +211,12 @@ class Kernel:
             return f"it does not run on compute capability {capability(p.device)}"
         if p.dtype not in s.dtypes:
             return f"it takes {', '.join(map(dtype_name, s.dtypes))}, not {dtype_name(p.dtype)}"
-        for size in (p.head_size, p.value_size):
-            if s.head_sizes is not None and size not in s.head_sizes:
-                return f"it takes head sizes {describe_sizes(s.head_sizes)}, not {size}"
-        if p.value_size != p.head_size and not s.value_size:
-            return "it needs one head size for keys and values"
+        if p.sizes not in self._large_heads:
+            for size in p.sizes:
+                if s.head_sizes is not None and size not in s.head_sizes:
+                    return f"it takes head sizes {describe_sizes(self)}, not {size}"
+            if p.value_size != p.head_size and not s.value_size:
+                return "it needs one head size for keys and values"
         if missing := [option for option in p.options if option not in s.options]:
             return f"it does not take {', '.join(missing)}"
         if p.backward and (not s.backward or getattr(self.backward, "__func__", None) is Kernel.backward):
@@ -225,7 +232,8 @@ class Kernel:
     def seconds(self, problem: Problem) -> float:
         """A rough time, good only for ranking kernels."""
         calls = problem.tiles if self.supports.masks == "causal" else 1
-        return problem.flops / (self.supports.tflops * 1e12) + calls * self.supports.call_seconds
+        tflops = self._large_heads.get(problem.sizes, self.supports.tflops)
+        return problem.flops / (tflops * 1e12) + calls * self.supports.call_seconds
 
 
 @cache
@@ -245,7 +253,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def describe_sizes(sizes: range | tuple[int, ...]) -> str:
+def describe_sizes(kernel: Kernel) -> str:
+    sizes = kernel.supports.head_sizes
+    if sizes is None:
+        return "any"
+    words = list(map(str, sizes))
     if isinstance(sizes, range):
-        return f"{sizes[0]} to {sizes[-1]}" + (f" in steps of {sizes.step}" if sizes.step > 1 else "")
-    return ", ".join(map(str, sizes))
+        words = [f"{sizes[0]} to {sizes[-1]}" + (f" in steps of {sizes.step}" if sizes.step > 1 else "")]
+    words += [
+        str(key) if key == value else f"{key} with values of {value}" for key, value in kernel._large_heads
+    ]
+    return ", ".join(words)

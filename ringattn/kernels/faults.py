@@ -24,7 +24,7 @@ def known_fault(name: str, problem: Problem) -> str | None:
             return "on ROCm it lays out its log-sum-exp differently"
         return "it does not run on ROCm" if name in _CUDA_ONLY else None
     if name == "cudnn":
-        return _cudnn_fault(gpu)
+        return _cudnn_fault(gpu, problem)
     if name == "flash_attn_4":
         return _flash_attn_4_fault(problem)
     if name in ("torch_flash", "flash_attn_2"):
@@ -36,9 +36,11 @@ def known_fault(name: str, problem: Problem) -> str | None:
     return None
 
 
-def _cudnn_fault(gpu: hardware.Gpu) -> str | None:
+def _cudnn_fault(gpu: hardware.Gpu, problem: Problem) -> str | None:
     if gpu.capability[0] == 12:
         return "torch does not use cuDNN's attention on compute capability 12"
+    if problem.head_size > 128 and not gpu.is_hopper:
+        return "it takes heads above 128 only on compute capability 9"
     if (found := release("cudnn")) is None:
         return "this torch has no cuDNN"
     if numbers(found) < (9, 15, 1):
@@ -55,6 +57,6 @@ def _flash_attn_4_fault(problem: Problem) -> str | None:
 
 
 def _flash_attn_2_fault(gpu: hardware.Gpu, problem: Problem) -> str | None:
-    if problem.backward and 192 < problem.head_size <= 224 and not gpu.has_large_shared_memory:
+    if problem.backward and 192 < max(problem.sizes) <= 224 and not gpu.has_large_shared_memory:
         return "it has no backward for head sizes 200 to 224 on this GPU"
     return None

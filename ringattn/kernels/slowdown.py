@@ -20,7 +20,7 @@ def warn_if_slow(
     why_not: Callable[[str], str | None],
 ) -> None:
     """`candidates` gives the kernels that `"auto"` considers, and `why_not` what kept one from this call."""
-    key = chosen.name, problem.dtype, problem.head_size, problem.value_size, problem.options
+    key = chosen.name, problem.dtype, problem.sizes, problem.options
     if problem.device.type != "cuda" or key in _compared:
         return
     if chosen.name != "math" and problem.flops < _NOTICEABLE:

@@ -20,7 +20,7 @@ _PACKAGES = {
 
 def is_trusted(kernel: Kernel, problem: Problem) -> bool:
     """Whether `"auto"` may take this loaded built-in kernel. It checks each configuration once."""
-    if not _needs_self_check(type(kernel).name, problem):  # The object may have been renamed.
+    if not _needs_self_check(kernel, problem):
         return True
     problem = _configuration(problem)
     passed = vars(kernel).setdefault("_passed", {})  # Kept with the kernel, so that nothing else holds it.
@@ -40,11 +40,15 @@ def has_failed(kernel: Kernel, problem: Problem) -> bool:
     return vars(kernel).get("_passed", {}).get(_configuration(problem)) is False
 
 
-def _needs_self_check(name: str, problem: Problem) -> bool:
+def _needs_self_check(kernel: Kernel, problem: Problem) -> bool:
+    name = type(kernel).name  # The object may have been renamed.
     if name in NEVER_RUN:
         return True
     if problem.device.type != "cuda" or name == "math":  # Plain torch is what the self-check compares with.
         return False
+    is_padded = name == "torch_flash" and problem.head_size != problem.value_size
+    if is_padded or problem.sizes in kernel._large_heads:  # The GPU tests of these sizes have not been run.
+        return True
     return not hardware.is_tested(problem.device, *_PACKAGES.get(name, ()))
 
 

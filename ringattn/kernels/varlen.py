@@ -1,10 +1,12 @@
 """What the flash attention family shares: tokens before heads, and sequences laid end to end."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ringattn.kernels.contract import Kernel
+from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.launches import Sequences
 
 
@@ -29,6 +31,14 @@ class Layout(NamedTuple):
 class VarlenKernel(Kernel):
     """A subclass writes `flash_forward` and `flash_backward`. No row it is given is without keys."""
 
+    pads_heads = (
+        True  # It takes one head size, so the smaller of the key's and the value's is filled with zeros.
+    )
+
+    def seconds(self, problem: Problem) -> float:
+        padded = 2 * max(problem.sizes) / sum(problem.sizes) if self.pads_heads else 1
+        return super().seconds(replace(problem, flops=problem.flops * padded))
+
     def flash_forward(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, softcap: float
     ) -> tuple[Tensor, Tensor]:
@@ -43,12 +53,12 @@ class VarlenKernel(Kernel):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, softcap: float = 0.0, **mask: Any
     ) -> tuple[Tensor, Tensor]:
-        layout, batch = _layout(q, k, **mask), len(q)
-        q, k, v = (_to_flash(tensor, layout) for tensor in (q, k, v))
-        out, lse = self.flash_forward(q, k, v, layout, scale, softcap)
+        layout = _layout(q, k, **mask)
+        tensors = self._padded(tuple(_to_flash(tensor, layout) for tensor in (q, k, v)))
+        out, lse = self.flash_forward(tensors[0], tensors[1], tensors[2], layout, scale, softcap)
         if layout.cu_queries is not None:
-            lse = lse.unflatten(1, (batch, -1)).transpose(0, 1)
-        return _from_flash(out, batch), lse
+            lse = lse.unflatten(1, (len(q), -1)).transpose(0, 1)
+        return _from_flash(out, v), lse
 
     def backward(
         self,
@@ -66,9 +76,16 @@ class VarlenKernel(Kernel):
         layout = _layout(q, k, **mask)
         if layout.cu_queries is not None:
             lse = lse.transpose(0, 1).flatten(1)
-        tensors = tuple(_to_flash(tensor, layout) for tensor in (grad_out, q, k, v, out))
+        tensors = self._padded(tuple(_to_flash(tensor, layout) for tensor in (grad_out, q, k, v, out)))
         dq, dk, dv = self.flash_backward(tensors, aligned_lse(lse), layout, scale, softcap)[:3]
-        return _from_flash(dq, len(q)), _from_flash(dk, len(q)), _from_flash(dv, len(q))
+        return _from_flash(dq, q), _from_flash(dk, k), _from_flash(dv, v)
+
+    def _padded(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        sizes = {tensor.shape[-1] for tensor in tensors}
+        if len(sizes) == 1 or not self.pads_heads:
+            return tensors
+        size = max(sizes)
+        return tuple(t if t.shape[-1] == size else pad(t, (0, size - t.shape[-1])) for t in tensors)
 
 
 def aligned_lse(lse: Tensor) -> Tensor:
@@ -90,5 +107,9 @@ def _to_flash(tensor: Tensor, layout: Layout) -> Tensor:
     return tensor if layout.cu_queries is None else tensor.flatten(0, 1)
 
 
-def _from_flash(tensor: Tensor, batch: int) -> Tensor:
+def _from_flash(tensor: Tensor, like: Tensor) -> Tensor:
+    """With the batch and head size of `like`."""
+    batch, _, _, size = like.shape
+    if tensor.shape[-1] != size:
+        tensor = tensor[..., :size].contiguous()
     return (tensor if tensor.dim() == 4 else tensor.unflatten(0, (batch, -1))).transpose(1, 2)

@@ -49,6 +49,7 @@ class Flash:
     """One call of flash attention. Its mask is bottom-right, and its window clamped as release 2's."""
 
     calls = 0
+    any_value_size = False
 
     def __init__(
         self, q, k, scale, causal, left, right, softcap, cu_q=None, cu_k=None, max_q=None, max_k=None
@@ -79,12 +80,14 @@ class Flash:
         return [(t if self.dense else t[None])[:, rows].transpose(1, 2) for t in tensors]
 
     def forward(self, q, k, v):
+        assert self.any_value_size or k.shape[-1] == v.shape[-1]
         parts = [attend(*self._rows(i, q), *self._rows(j, k, v), *self._mask(i, j)) for i, j in self.spans]
         out, lse = (torch.cat(tensors, 2) for tensors in zip(*parts, strict=True))
         out = out.transpose(1, 2).contiguous()
         return (out, lse) if self.dense else (out[0], lse[0])
 
     def backward(self, dout, q, k, v, out, lse, dq, dk, dv):
+        assert k.shape[-1] == v.shape[-1] or (self.any_value_size and q.shape[-2] == k.shape[-2])
         assert lse.is_contiguous()
         assert lse.shape == q.transpose(-3, -2).shape[:-1]
         for i, j in self.spans:
@@ -193,6 +196,26 @@ def flash_attn_3_operators():
     return {"flash_attn_interface": interface}
 
 
+def flash_attn_4():
+    def call(q, k, softmax_scale, causal, window_size_left, window_size_right, softcap, cu_seqlens_q=None,
+             cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None):
+        left, right = (-1 if side is None else side for side in (window_size_left, window_size_right))
+        flash = Flash(q, k, softmax_scale, causal, left, right, softcap, cu_seqlens_q, cu_seqlens_k,
+                      max_seqlen_q, max_seqlen_k)
+        flash.any_value_size = True
+        return flash
+
+    def forward(q, k, v, return_lse=False, **keywords):
+        return *call(q, k, **keywords).forward(q, k, v), None, None
+
+    def backward(q, k, v, out, dout, lse, **keywords):
+        grads = tuple(map(torch.empty_like, (q, k, v)))
+        call(q, k, **keywords).backward(dout, q, k, v, out, lse, *grads)
+        return grads
+
+    return {"flash_attn.cute.interface": SimpleNamespace(_flash_attn_fwd=forward, _flash_attn_bwd=backward)}
+
+
 def xformers():
     """As its CUTLASS operator: equal head counts, a padded log-sum-exp, and one layout of the output."""
 
@@ -260,6 +283,7 @@ RELEASES = {
     "flash_attn_2": ("flash_attn_2", flash_attn_2),
     "flash_attn_3 functions": ("flash_attn_3", flash_attn_3_functions),
     "flash_attn_3 operators": ("flash_attn_3", flash_attn_3_operators),
+    "flash_attn_4": ("flash_attn_4", flash_attn_4),
     "xformers": ("xformers", xformers),
     "sage 1": ("sage", sage_1),
     "sage 2": ("sage", sage_2),

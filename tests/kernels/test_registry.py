@@ -239,7 +239,7 @@ def test_sdpa_takes_what_torch_runs(dtype, value_size):
     problem = Problem(device=q.device, dtype=dtype, head_size=64, value_size=value_size)
     by_torch = next((word for word in ("cudnn", "flash", "efficient") if word in node), "math")
     if by_torch == "cudnn" and value_size != 64:
-        by_torch = "efficient"  # The adapter for cuDNN takes one head size.
+        by_torch = "flash"  # The adapter for cuDNN does not take this pair of sizes.
     assert registry.choose("sdpa", problem).name.endswith(by_torch)
 
 

@@ -41,6 +41,22 @@ def test_across_ranks(release):
     run_on_ranks(across_ranks, 2, release)
 
 
+@pytest.mark.parametrize(
+    ("release", "sizes"),
+    [
+        ("flash_attn_2", (24, 16)),
+        ("flash_attn_2", (8, 16)),
+        ("flash_attn_3 operators", (24, 16)),
+        ("flash_attn_4", (192, 128)),
+    ],
+)
+@pytest.mark.parametrize("heads", [(2, 2), (6, 2)])
+def test_values_may_have_another_size_than_keys(release, sizes, heads):
+    case = Case(Side(23), kernel=stand_in(release), heads=heads, sizes=sizes, options={"is_causal": True})
+    check_on_rank(None, case)
+    check_on_rank(None, case.but(queries=Side(23, cu_seqlens=[0, 5, 23]), lse=True))
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("smooth_k", [False, True])
 @pytest.mark.parametrize("tokens", [1, 64, 65, 130])

@@ -70,7 +70,7 @@ def auto(*args, **fields):
 @pytest.mark.parametrize("gpu", ["H100", "H200"])
 def test_where_it_has_been_run_nothing_is_checked(gpu):
     with machine(gpu) as checked, patch.object(triton_support, "self_check", checked.append):
-        assert [auto(), auto(ragged=True), auto(size=256), auto(options=("mask_mod",)), auto(size=512)] == [
+        assert [auto(), auto(ragged=True), auto(size=160), auto(options=("mask_mod",)), auto(size=512)] == [
             *("cudnn", "triton", "torch_flash", "flex", "efficient")
         ]
         assert triton_support.suits_triton(CUDA, torch.bfloat16)
@@ -128,7 +128,24 @@ def test_elsewhere_auto_goes_on_until_a_self_check_passes(gpu, releases, install
 )
 def test_another_release_has_only_its_own_kernel_checked(releases, fields, name):
     with machine("H100", releases, installed=[name]) as checked:
-        assert (auto(**fields), auto(size=256), checked) == (name, "torch_flash", [name])
+        assert (auto(**fields), auto(size=160), checked) == (name, "torch_flash", [name])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "fields", "installed", "name"),
+    [
+        ("H100", {"size": 256}, [], "cudnn"),
+        ("H100", {"size": 256}, ["flash_attn_4"], "cudnn"),
+        ("H100", {"size": 256, "ragged": True}, ["flash_attn_4"], "flash_attn_4"),
+        ("H100", {"size": 192, "value_size": 128}, [], "cudnn"),
+        ("H100", {"size": 192, "value_size": 128}, ["flash_attn_4"], "flash_attn_4"),
+        ("H100", {"size": 192, "value_size": 128, "ragged": True}, [], "torch_flash"),
+        ("A100", {"size": 192, "value_size": 128}, [], "torch_flash"),
+    ],
+)
+def test_large_heads_take_a_fast_kernel_after_its_self_check(gpu, fields, installed, name):
+    with machine(gpu, installed=installed) as checked:
+        assert (auto(**fields), checked) == (name, [name])
 
 
 SOFTCAP = problem(options=("softcap",))
@@ -148,6 +165,8 @@ SOFTCAP = problem(options=("softcap",))
         ("H100", {"cudnn": 8907}, "cudnn", problem(), r"cuDNN is 8\.9\.7"),
         ("H100", {"cudnn": None}, "cudnn", problem(), "has no cuDNN"),
         ("RTX 5090", {}, "cudnn", problem(), "compute capability 12"),
+        ("B200", {}, "cudnn", problem(size=256), "above 128 only on compute capability 9"),
+        ("RTX 3090", {}, "torch_flash", problem(value_size=200), "no backward for head sizes 200 to 224"),
         ("RTX 3090", {}, "torch_flash", problem(size=200), "no backward for head sizes 200 to 224"),
         ("RTX 4090", {}, "flash_attn_2", problem(size=224), "no backward for head sizes 200 to 224"),
         ("RTX 5090", {}, "torch_flash", problem(size=208), "no backward for head sizes 200 to 224"),
@@ -276,7 +295,7 @@ def warnings_for(asked, *args, **options):
     ("asked", "gpu", "options", "parts"),
     [
         (problem(size=512), "H100", {}, ["'efficient', several times slower", "not 512"]),
-        (problem(size=192, value_size=128), "H100", {}, ["cudnn: it takes head sizes"]),
+        (problem(size=576, value_size=512), "H100", {}, ["cudnn: it takes head sizes"]),
         (SOFTCAP, "H100", {}, ["'triton'", "does not take softcap", "install flash-attn-4."]),
         (SOFTCAP, "A100", {}, ["'triton'", "install flash-attn."]),
         (problem(options=("dropout",)), "H100", {"compiler": False}, ["No fused kernel", "install gcc"]),
@@ -295,6 +314,8 @@ def test_a_slow_kernel_warns_once_with_the_reason(asked, gpu, options, parts):
     [
         *((problem(torch.float16, ragged=ragged), gpu, []) for gpu in GPUS for ragged in (False, True)),
         (problem(size=256), "H100", []),
+        (problem(size=192, value_size=128), "H100", []),
+        (problem(size=192, value_size=128, ragged=True), "H100", []),
         (problem(size=512, flops=1e9), "H100", []),
         (problem(torch.float32), "H100", []),
         (problem(torch.float32, options=("softcap",)), "H100", []),

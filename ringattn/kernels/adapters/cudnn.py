@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ class Cudnn(Kernel):
 
     name = "cudnn"
     _any_stream = True
+    _large_heads: ClassVar = {(256, 256): 420, (192, 128): 480}
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),
@@ -52,7 +53,7 @@ class Cudnn(Kernel):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float
     ) -> tuple[Tensor, Tensor]:
-        return (_forward if _is_round(q.shape[2], k.shape[2]) else _forward_in_buckets)(
+        return (_forward if _is_round(q.shape[2], k.shape[2], is_causal) else _forward_in_buckets)(
             q, k, v, is_causal, scale
         )
 
@@ -68,7 +69,7 @@ class Cudnn(Kernel):
         is_causal: bool,
         scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return (_backward if _is_round(q.shape[2], k.shape[2]) else _backward_in_buckets)(
+        return (_backward if _is_round(q.shape[2], k.shape[2], is_causal) else _backward_in_buckets)(
             grad_out, q, k, v, out, lse, is_causal, scale
         )
 
@@ -90,7 +91,7 @@ def _forward_in_buckets(
     if k_bucket < keys and not is_causal:
         rest = k[:, :, k_bucket:], v[:, :, k_bucket:]
         parts.append((tokens, TorchFlash().forward(q, *rest, window=(-1, -1), scale=scale)))
-    out, lse = merge(q, parts)
+    out, lse = merge(q[..., : v.shape[3]], parts)
     return out, lse
 
 
@@ -131,8 +132,13 @@ def _backward_in_buckets(
 
 
 @lru_cache(maxsize=1024)
-def _is_round(queries: int, keys: int) -> bool:
-    return not (queries % _granule(queries) or keys % _granule(keys))
+def _is_round(queries: int, keys: int, is_causal: bool) -> bool:
+    return not (queries % _granule(queries) or keys % _granule(keys) or _has_open_tail(keys, is_causal))
+
+
+def _has_open_tail(keys: int, is_causal: bool) -> bool:
+    """Backward leaves half a tile of 128 keys unmasked, which makes dq NaN if the LSE is below -88."""
+    return not is_causal and keys % 128 == 64
 
 
 def _granule(tokens: int) -> int:
@@ -142,11 +148,17 @@ def _granule(tokens: int) -> int:
 def _buckets(queries: int, keys: int, is_causal: bool) -> tuple[int, int]:
     q_bucket = queries + -queries % _granule(queries)
     k_bucket = keys - keys % _granule(keys)
+    if _has_open_tail(k_bucket, is_causal):
+        k_bucket -= 64
     if is_causal and queries <= keys:
         k_bucket = q_bucket
     elif is_causal:
         return queries, keys  # Padded keys would show. ringattn itself asks only for causal squares.
-    if (q_bucket, k_bucket) != (queries, keys) and min(queries, keys) >= 16:
+    if (
+        (q_bucket, k_bucket) != (queries, keys)
+        and min(queries, keys) >= 16
+        and not _has_open_tail(keys, is_causal)
+    ):
         if len(_calls) > 1 << 16:
             _calls.clear()
         _calls[queries, keys] += 1
@@ -177,7 +189,7 @@ def _backward(
     grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     plan, strides = (
-        (q.shape, k.shape, q.stride(), k.stride(), v.stride(), is_causal),
+        (q.shape, v.shape, q.stride(), k.stride(), v.stride(), is_causal),
         (grad_out.stride(), out.stride()),
     )
     if (planned := _planned_strides.setdefault(plan, strides)) != strides:

@@ -17,7 +17,6 @@ class FlashAttn2(VarlenKernel):
         capabilities=(8, 12),
         dtypes=HALF,
         head_sizes=range(8, 257, 8),
-        value_size=False,
         grouped_heads=True,
         masks="varlen",
         options=("softcap",),  # Its causal ALiBi shifts each row's log-sum-exp, so parts would not merge.

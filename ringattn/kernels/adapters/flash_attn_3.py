@@ -21,7 +21,6 @@ class FlashAttn3(VarlenKernel):
         capabilities=(9, 9),
         dtypes=HALF,
         head_sizes=range(8, 257, 8),
-        value_size=False,
         grouped_heads=True,
         masks="varlen",
         options=("softcap",),

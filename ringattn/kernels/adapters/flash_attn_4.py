@@ -2,7 +2,7 @@
 
 from importlib import import_module
 from inspect import signature
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -18,6 +18,8 @@ class FlashAttn4(VarlenKernel):
 
     name = "flash_attn_4"
     _any_stream = True
+    _large_heads: ClassVar = {(256, 256): 415, (192, 128): 495}
+    pads_heads = False
     supports = Support(
         devices=("cuda",),
         capabilities=(9, 11),
@@ -57,9 +59,16 @@ class FlashAttn4(VarlenKernel):
         self, tensors: tuple[Tensor, ...], lse: Tensor, layout: Layout, scale: float, softcap: float
     ) -> tuple[Tensor, ...]:
         named = dict(zip(("dout", "q", "k", "v", "out"), tensors, strict=True))
-        return self._backward(
-            **named, lse=lse, softcap=softcap, **_keywords(layout, scale) | self._backward_settings
-        )
+        q, k, v = tensors[1:4]
+        # On Hopper its backward takes grouped heads only if keys and values have one size.
+        repeats = q.shape[-2] // k.shape[-2] if k.shape[-1] != v.shape[-1] else 1
+        if repeats > 1:
+            named |= {name: named[name].repeat_interleave(repeats, -2) for name in "kv"}
+        keywords = _keywords(layout, scale) | self._backward_settings
+        dq, dk, dv = self._backward(**named, lse=lse, softcap=softcap, **keywords)[:3]
+        if repeats > 1:
+            dk, dv = (grad.unflatten(-2, (-1, repeats)).sum(-2) for grad in (dk, dv))
+        return dq, dk, dv
 
 
 def _keywords(layout: Layout, scale: float) -> dict[str, Any]:

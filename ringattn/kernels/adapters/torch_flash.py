@@ -18,7 +18,6 @@ class TorchFlash(VarlenKernel):
         capabilities=(8, 12),
         dtypes=HALF,
         head_sizes=range(8, 257, 8),
-        value_size=False,
         grouped_heads=True,
         masks="varlen",
         deterministic=True,
