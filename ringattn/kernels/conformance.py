@@ -67,6 +67,8 @@ def _trials(kernel: Kernel, problem: Problem) -> Iterator[_Trial]:
     if supports.masks == "causal":
         wide_call = Launch(kernel, TokenIndex([(0, q)]), TokenIndex([(0, k)]), {"is_causal": True})
         yield causal._replace(name="causal alignment, which must be top-left", launches=[wide_call])
+        # An adapter may copy other lengths, and so hide how its kernel takes strides.
+        yield trial("strides at round lengths", [tight(0, 64, 0, 128)])._replace(strided=True)
     else:
         yield trial("causal alignment", [tight(0, q, 0, k, high=k - q)])
         yield trial(

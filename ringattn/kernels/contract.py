@@ -212,9 +212,8 @@ class Kernel:
         if p.dtype not in s.dtypes:
             return f"it takes {', '.join(map(dtype_name, s.dtypes))}, not {dtype_name(p.dtype)}"
         if p.sizes not in self._large_heads:
-            for size in p.sizes:
-                if s.head_sizes is not None and size not in s.head_sizes:
-                    return f"it takes head sizes {describe_sizes(self)}, not {size}"
+            if s.head_sizes is not None and any(size not in s.head_sizes for size in p.sizes):
+                return f"it takes head sizes {describe_sizes(self)}, not {_describe_pair(*p.sizes)}"
             if p.value_size != p.head_size and not s.value_size:
                 return "it needs one head size for keys and values"
         if missing := [option for option in p.options if option not in s.options]:
@@ -257,10 +256,11 @@ def describe_sizes(kernel: Kernel) -> str:
     sizes = kernel.supports.head_sizes
     if sizes is None:
         return "any"
-    words = list(map(str, sizes))
+    usual = ", ".join(map(str, sizes))
     if isinstance(sizes, range):
-        words = [f"{sizes[0]} to {sizes[-1]}" + (f" in steps of {sizes.step}" if sizes.step > 1 else "")]
-    words += [
-        str(key) if key == value else f"{key} with values of {value}" for key, value in kernel._large_heads
-    ]
-    return ", ".join(words)
+        usual = f"{sizes[0]} to {sizes[-1]}" + (f" in steps of {sizes.step}" if sizes.step > 1 else "")
+    return "; ".join([usual, *(_describe_pair(*pair) for pair in kernel._large_heads)])
+
+
+def _describe_pair(head_size: int, value_size: int) -> str:
+    return str(head_size) if head_size == value_size else f"{head_size} with values of {value_size}"
