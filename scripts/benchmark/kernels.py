@@ -61,10 +61,17 @@ def flash_attn_4(cell: Cell) -> Attend:
         "softcap": cell.softcap or 0.0,
     }
     bounds, longest = _documents(cell)
+
+    def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        """Its backward takes grouped heads only if keys and values have one size."""
+        if k.shape[-1] == v.shape[-1] or q.shape[-2] == k.shape[-2]:
+            return q, k, v
+        return q, *(tensor.repeat_interleave(q.shape[-2] // k.shape[-2], -2) for tensor in (k, v))
+
     if bounds is None:
-        return lambda q, k, v: flash_attn_func(q, k, v, **mask)[0]
+        return lambda q, k, v: flash_attn_func(*ungrouped(q, k, v), **mask)[0]
     mask |= {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
-    return on_valid_tokens(lambda q, k, v: flash_attn_varlen_func(q, k, v, **mask)[0], cell)
+    return on_valid_tokens(lambda q, k, v: flash_attn_varlen_func(*ungrouped(q, k, v), **mask)[0], cell)
 
 
 def flex(cell: Cell) -> Attend:
