@@ -65,7 +65,7 @@ def test_more_families_and_prompts_too_short_to_shard(mesh):
             assert_same(reference, cp, prompts(mesh, tokens))
 
 
-@on_ranks(2)
+@on_ranks(2, 3, 4)
 def test_smollm2(mesh):
     reference = zoo.transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
     tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(PRETRAINED)
