@@ -1,6 +1,6 @@
 """The GPUs and releases on which a built-in kernel is known to fail, or to be wrong.
 
-These come from the kernels' sources. A kernel is refused there even when it is asked for by name.
+Most come from the kernels' sources. A kernel is refused there even when it is asked for by name.
 """
 
 import torch
@@ -40,7 +40,7 @@ def _cudnn_fault(gpu: hardware.Gpu, problem: Problem) -> str | None:
     if gpu.capability[0] == 12:
         return "torch does not use cuDNN's attention on compute capability 12"
     if problem.head_size > 128 and not gpu.is_hopper:
-        return "it takes heads above 128 only on compute capability 9"
+        return "ringattn gives it heads above 128 only on compute capability 9"
     if (found := release("cudnn")) is None:
         return "this torch has no cuDNN"
     if numbers(found) < (9, 15, 1):

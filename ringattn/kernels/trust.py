@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ringattn.kernels.conformance import first_fault
 from ringattn.kernels.contract import Kernel, Problem
+from ringattn.kernels.varlen import VarlenKernel
 from ringattn.tensors import hardware
 
 # Adapters that were written from their packages' sources, and have met only stand-ins.
@@ -46,7 +47,7 @@ def _needs_self_check(kernel: Kernel, problem: Problem) -> bool:
         return True
     if problem.device.type != "cuda" or name == "math":  # Plain torch is what the self-check compares with.
         return False
-    is_padded = name == "torch_flash" and problem.head_size != problem.value_size
+    is_padded = isinstance(kernel, VarlenKernel) and problem.head_size != problem.value_size
     if is_padded or problem.sizes in kernel._large_heads:  # The GPU tests of these sizes have not been run.
         return True
     return not hardware.is_tested(problem.device, *_PACKAGES.get(name, ()))

@@ -29,15 +29,14 @@ class Layout(NamedTuple):
 
 
 class VarlenKernel(Kernel):
-    """A subclass writes `flash_forward` and `flash_backward`. No row it is given is without keys."""
+    """A subclass writes `flash_forward` and `flash_backward`. No row it is given is without keys.
 
-    pads_heads = (
-        True  # It takes one head size, so the smaller of the key's and the value's is filled with zeros.
-    )
+    If it declares `value_size`, the smaller of the key's and the value's head size is zero-padded for it.
+    """
 
     def seconds(self, problem: Problem) -> float:
-        padded = 2 * max(problem.sizes) / sum(problem.sizes) if self.pads_heads else 1
-        return super().seconds(replace(problem, flops=problem.flops * padded))
+        growth = 2 * max(problem.sizes) / sum(problem.sizes) if self.supports.value_size else 1
+        return super().seconds(replace(problem, flops=problem.flops * growth))
 
     def flash_forward(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, softcap: float
@@ -53,9 +52,9 @@ class VarlenKernel(Kernel):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, softcap: float = 0.0, **mask: Any
     ) -> tuple[Tensor, Tensor]:
-        layout = _layout(q, k, **mask)
-        tensors = self._padded(tuple(_to_flash(tensor, layout) for tensor in (q, k, v)))
-        out, lse = self.flash_forward(tensors[0], tensors[1], tensors[2], layout, scale, softcap)
+        layout, size = _layout(q, k, **mask), self._padded_size(k, v)
+        queries, keys, values = (_to_flash(tensor, layout, size) for tensor in (q, k, v))
+        out, lse = self.flash_forward(queries, keys, values, layout, scale, softcap)
         if layout.cu_queries is not None:
             lse = lse.unflatten(1, (len(q), -1)).transpose(0, 1)
         return _from_flash(out, v), lse
@@ -73,19 +72,16 @@ class VarlenKernel(Kernel):
         softcap: float = 0.0,
         **mask: Any,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        layout = _layout(q, k, **mask)
+        layout, size = _layout(q, k, **mask), self._padded_size(k, v)
         if layout.cu_queries is not None:
             lse = lse.transpose(0, 1).flatten(1)
-        tensors = self._padded(tuple(_to_flash(tensor, layout) for tensor in (grad_out, q, k, v, out)))
+        tensors = tuple(_to_flash(tensor, layout, size) for tensor in (grad_out, q, k, v, out))
         dq, dk, dv = self.flash_backward(tensors, aligned_lse(lse), layout, scale, softcap)[:3]
         return _from_flash(dq, q), _from_flash(dk, k), _from_flash(dv, v)
 
-    def _padded(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        sizes = {tensor.shape[-1] for tensor in tensors}
-        if len(sizes) == 1 or not self.pads_heads:
-            return tensors
-        size = max(sizes)
-        return tuple(t if t.shape[-1] == size else pad(t, (0, size - t.shape[-1])) for t in tensors)
+    def _padded_size(self, k: Tensor, v: Tensor) -> int | None:
+        differ = k.shape[3] != v.shape[3]
+        return max(k.shape[3], v.shape[3]) if differ and self.supports.value_size else None
 
 
 def aligned_lse(lse: Tensor) -> Tensor:
@@ -102,8 +98,10 @@ def _layout(q: Tensor, k: Tensor, window: tuple[int, int], sequences: Sequences 
     return Layout(*sequences.boundaries(len(q), q.device), *longest, *window)
 
 
-def _to_flash(tensor: Tensor, layout: Layout) -> Tensor:
+def _to_flash(tensor: Tensor, layout: Layout, padded_size: int | None) -> Tensor:
     tensor = tensor.transpose(1, 2)
+    if padded_size and tensor.shape[3] < padded_size:
+        tensor = pad(tensor, (0, padded_size - tensor.shape[3]))
     return tensor if layout.cu_queries is None else tensor.flatten(0, 1)
 
 

@@ -31,13 +31,9 @@ def cudnn(cell: Cell) -> Attend:
 
 def efficient(cell: Cell) -> Attend:
     operator = torch.ops.aten._scaled_dot_product_efficient_attention.default
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if k.size(1) < q.size(1):
-            k, v = (t.repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (k, v))
-        return operator(q, k, v, None, True, cell.dropout, cell.causal)[0]
-
-    return _heads_first(attend)
+    return _repeating_kv(
+        _heads_first(lambda q, k, v: operator(q, k, v, None, True, cell.dropout, cell.causal)[0])
+    )
 
 
 def torch_flash(cell: Cell) -> Attend:
@@ -61,17 +57,22 @@ def flash_attn_4(cell: Cell) -> Attend:
         "softcap": cell.softcap or 0.0,
     }
     bounds, longest = _documents(cell)
+    function = flash_attn_func
+    if bounds is not None:
+        function = flash_attn_varlen_func
+        mask |= {
+            "cu_seqlens_q": bounds,
+            "cu_seqlens_k": bounds,
+            "max_seqlen_q": longest,
+            "max_seqlen_k": longest,
+        }
 
-    def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        """Its backward takes grouped heads only if keys and values have one size."""
-        if k.shape[-1] == v.shape[-1] or q.shape[-2] == k.shape[-2]:
-            return q, k, v
-        return q, *(tensor.repeat_interleave(q.shape[-2] // k.shape[-2], -2) for tensor in (k, v))
+    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return function(q, k, v, **mask)[0]
 
-    if bounds is None:
-        return lambda q, k, v: flash_attn_func(*ungrouped(q, k, v), **mask)[0]
-    mask |= {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
-    return on_valid_tokens(lambda q, k, v: flash_attn_varlen_func(*ungrouped(q, k, v), **mask)[0], cell)
+    # Its backward takes GQA only if keys and values have the same head size.
+    attend = kernel if cell.value_size == cell.head_dim else _repeating_kv(kernel)
+    return attend if bounds is None else on_valid_tokens(attend, cell)
 
 
 def flex(cell: Cell) -> Attend:
@@ -160,6 +161,17 @@ def padding_mask(cell: Cell) -> Tensor:
 @cache  # A new function would compile anew.
 def _capped(cap: float) -> Callable[..., Tensor]:
     return lambda score, *indices: cap * (score / cap).tanh()
+
+
+def _repeating_kv(kernel: Attend) -> Attend:
+    """For a kernel that does not take GQA."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if (repeats := q.size(-2) // k.size(-2)) > 1:
+            k, v = (t.repeat_interleave(repeats, dim=-2) for t in (k, v))
+        return kernel(q, k, v)
+
+    return attend
 
 
 def _heads_first(attend: Attend) -> Attend:

@@ -133,10 +133,10 @@ def _backward_in_buckets(
 
 @lru_cache(maxsize=1024)
 def _is_round(queries: int, keys: int, is_causal: bool) -> bool:
-    return not (queries % _granule(queries) or keys % _granule(keys) or _has_open_tail(keys, is_causal))
+    return not (queries % _granule(queries) or keys % _granule(keys) or _has_unmasked_tail(keys, is_causal))
 
 
-def _has_open_tail(keys: int, is_causal: bool) -> bool:
+def _has_unmasked_tail(keys: int, is_causal: bool) -> bool:
     """Backward leaves half a tile of 128 keys unmasked, which makes dq NaN if the LSE is below -88."""
     return not is_causal and keys % 128 == 64
 
@@ -148,17 +148,14 @@ def _granule(tokens: int) -> int:
 def _buckets(queries: int, keys: int, is_causal: bool) -> tuple[int, int]:
     q_bucket = queries + -queries % _granule(queries)
     k_bucket = keys - keys % _granule(keys)
-    if _has_open_tail(k_bucket, is_causal):
+    if _has_unmasked_tail(k_bucket, is_causal):
         k_bucket -= 64
     if is_causal and queries <= keys:
         k_bucket = q_bucket
     elif is_causal:
         return queries, keys  # Padded keys would show. ringattn itself asks only for causal squares.
-    if (
-        (q_bucket, k_bucket) != (queries, keys)
-        and min(queries, keys) >= 16
-        and not _has_open_tail(keys, is_causal)
-    ):
+    can_run_as_is = min(queries, keys) >= 16 and not _has_unmasked_tail(keys, is_causal)
+    if can_run_as_is and (q_bucket, k_bucket) != (queries, keys):
         if len(_calls) > 1 << 16:
             _calls.clear()
         _calls[queries, keys] += 1

@@ -19,7 +19,6 @@ class FlashAttn4(VarlenKernel):
     name = "flash_attn_4"
     _any_stream = True
     _large_heads: ClassVar = {(256, 256): 415, (192, 128): 495}
-    pads_heads = False
     supports = Support(
         devices=("cuda",),
         capabilities=(9, 11),
@@ -60,7 +59,7 @@ class FlashAttn4(VarlenKernel):
     ) -> tuple[Tensor, ...]:
         named = dict(zip(("dout", "q", "k", "v", "out"), tensors, strict=True))
         q, k, v = tensors[1:4]
-        # On Hopper its backward takes grouped heads only if keys and values have one size.
+        # On Hopper its backward takes GQA only if keys and values have the same head size.
         repeats = q.shape[-2] // k.shape[-2] if k.shape[-1] != v.shape[-1] else 1
         if repeats > 1:
             named |= {name: named[name].repeat_interleave(repeats, -2) for name in "kv"}

@@ -7,14 +7,8 @@ from dataclasses import replace
 
 from scripts import sparse_masks
 from scripts.benchmark.cell import DEVICE, pack
-from scripts.benchmark.contenders import (
-    ours,
-    peers,
-)
-from scripts.benchmark.measure import (
-    Row,
-    measure,
-)
+from scripts.benchmark.contenders import ours, peers
+from scripts.benchmark.measure import Row, measure
 
 from .options import LAYERS, K, Options
 

@@ -7,14 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scripts.benchmark.cell import Cell
-from scripts.benchmark.contenders import (
-    Contender,
-    ours,
-)
+from scripts.benchmark.contenders import Contender, ours
 from scripts.benchmark.link import Link
-from scripts.benchmark.measure import (
-    Effort,
-)
+from scripts.benchmark.measure import Effort
 from scripts.benchmark.ranks import REAL_WORLD
 
 K = 1024

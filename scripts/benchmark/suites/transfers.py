@@ -10,10 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from scripts.benchmark.cell import random_tensor
-from scripts.benchmark.measure import (
-    Row,
-    describe,
-)
+from scripts.benchmark.measure import Row, describe
 from scripts.benchmark.ranks import clock, play, worst
 
 from .options import K, Options
