@@ -2,39 +2,23 @@
 
 from functools import lru_cache, partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ringattn.kernels.adapters.triton.tilings import Tiling, Tilings, tilings, width
 from ringattn.kernels.adapters.triton.work import work_tables
 from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
+from ringattn.plan.tokens import INDEX, SAMPLE
 from ringattn.tensors import empty_output, hardware, is_aligned, upload
 from ringattn.tensors.triton_launcher import Site
 
-
-class Tiling(NamedTuple):
-    block_m: int  # Rows that a program owns: queries, or keys for dk and dv.
-    block_n: int  # Rows of the other side that it takes at a time.
-    warps: int
-    stages: int
-    tma: bool = False  # On Hopper. Its descriptors cost CPU time, so it must gain more than that.
-
-
-class Tilings(NamedTuple):
-    forward: Tiling
-    dq: Tiling
-    dkv: Tiling
-
-
-_OPTIONS = 9  # How many tensors the programs take for modifiers.
-_HOPPER = Tilings(Tiling(64, 64, 4, 3, True), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2, True))
-_MODEST = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))
-_SMALL = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
-_TINY = Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))
+_RUN = 8  # Entries of attn_mask that one load reads, where they lie side by side.
 
 
 class Triton(Kernel):
@@ -105,26 +89,28 @@ class Triton(Kernel):
     ) -> None:
         """`streamed` are those of the tensors that a program reads tile after tile."""
         options = _options(tensors[0], tensors[1], blocks, m)
-        key = name, tensors[0].shape, tensors[2].shape, len(options), m.scale, m.softcap, m.dropout_p
+        given = [option for option in options if option is not None]
+        used = tuple(option is not None for option in options)
+        key = name, tensors[0].shape, tensors[2].shape, used, m.scale, m.softcap, m.dropout_p
         if key not in blocks.derived:
-            tiling = getattr(self._tilings or _tilings(tensors[0], tensors[2], bool(options)), name)
-            blocks.derived[key] = Site(), tiling
+            chosen = self._tilings or tilings(tensors[0], tensors[2], m, bool(given or m.softcap))
+            blocks.derived[key] = Site(), getattr(chosen, name)
         site, tiling = blocks.derived[key]
         descriptors = [self._programs.Descriptor(t, tiling.block_n) for t in streamed] if tiling.tma else []
-        context = name, tiling, tensors, len(options), streamed, blocks, m
-        site.launch(tensors + options, descriptors, self._describe_launch, *context)
+        context = name, tiling, tensors, used, streamed, blocks, m
+        site.launch(tensors + given, descriptors, self._describe_launch, *context)
 
     def _describe_launch(
         self,
         name: str,
         tiling: Tiling,
         tensors: list[Tensor],
-        options: int,
+        used: tuple[bool, ...],
         streamed: list[Tensor],
         blocks: Blocks,
         m: Modifiers,
     ) -> tuple[Any, ...]:
-        (q, k, v), by_key, given = tensors[:3], name == "dkv", len(tensors) + options
+        (q, k, v), by_key, place = tensors[:3], name == "dkv", count()
         batch, heads, rows, _ = (k if by_key else q).shape
 
         def upload_tables() -> tuple[Tensor, int]:
@@ -132,61 +118,73 @@ class Triton(Kernel):
             return upload(np.concatenate([work, spans]), q.device), len(work)
 
         tables, tiles = blocks.derive((by_key, tiling.block_m), upload_tables)
-        pointers: list[Any] = [*range(given), *[None] * (_OPTIONS - options), tables, tables[tiles:]]
         by_tma = tiling.tma and is_aligned(streamed[0]) and is_aligned(streamed[1])
-        pointers += [given + i if by_tma else None for i in range(len(streamed))]
+        pointers: list[Any] = [next(place) if given else None for given in (*[True] * len(tensors), *used)]
+        pointers += tables, tables[tiles:], *(next(place) if by_tma else None for _ in streamed)
         numbers: list[Any] = [stride for t in tensors if t.dim() > 2 for stride in t.stride()[:3]]
         numbers += batch, q.shape[1], k.shape[1], q.shape[2], m.scale, m.softcap or 0.0, m.dropout_gain
-        numbers += (
-            q.shape[3],
-            v.shape[3],
-            _width(q.shape[3]),
-            _width(v.shape[3]),
-            tiling.block_m,
-            tiling.block_n,
-        )
+        numbers += q.shape[3], v.shape[3], width(q.shape[3]), width(v.shape[3])
+        numbers += tiling.block_m, tiling.block_n, tiling.slices, _tanh(q, m), _run(blocks, m.mask)
         launcher = partial(getattr(self._programs, name), num_warps=tiling.warps, num_stages=tiling.stages)
-        return launcher, tiles * batch * heads, pointers, numbers
+        return launcher, tiles * batch * heads * tiling.slices, pointers, numbers
 
 
-def _width(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+def _tanh(q: Tensor, m: Modifiers) -> str | None:
+    """NVIDIA's instruction is right to 11 bits, which is enough for the 8 of bfloat16."""
+    if not m.softcap:
+        return None
+    return "fast" if q.dtype == torch.bfloat16 and not hardware.gpu(q.device).is_rocm else "exact"
 
 
-def _tilings(q: Tensor, v: Tensor, modified: bool) -> Tilings:
-    """The tests compile each choice for each kind of GPU, to see that it fits the shared memory."""
-    gpu, vector_bytes = hardware.gpu(q.device), q.element_size() * max(q.shape[3], v.shape[3])
-    if vector_bytes > 512 and not gpu.has_large_shared_memory:
-        return _TINY
-    if vector_bytes > 256 or q.dtype == torch.float32:
-        return _SMALL
-    if modified and gpu.is_rocm:  # Triton 3.6 fails to compile the modifiers in more than one stage there.
-        return _SMALL
-    return _HOPPER if not modified and gpu.is_hopper else _MODEST
+def _run(blocks: Blocks, mask: Tensor | None) -> int:
+    """In aligned runs of how many the keys lie side by side in the mask."""
+    if mask is None:
+        return 1
+    *strides, by_key = _broadcast_strides(mask, 4)
+    index = blocks.token_tables()[1][INDEX]
+    edges = [edge for block in blocks.blocks for edge in (block.k_start, block.k_stop)]
+    if by_key != 1 or any(number % _RUN for number in (*strides, *edges, len(index))):
+        return 1
+    runs = index.reshape(-1, _RUN)
+    return _RUN if (runs == runs[:, :1] // _RUN * _RUN + np.arange(_RUN)).all() else 1
 
 
-def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> list[Tensor]:
-    """The programs' tensors for modifiers. Most are switched at run time, to keep variants few."""
-    if not m.softcap and m.mask is m.alibi is m.valid_queries is m.valid_keys is m.seed is None:
-        return []
-    tensors = m.alibi, m.valid_queries, m.valid_keys, m.seed
+def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> list[Tensor | None]:
+    """The programs' tensors for modifiers."""
+    if m.mask is m.alibi is m.valid_queries is m.valid_keys is m.seed is None:
+        return [None] * 9
     numbers = (
-        *(tensor is not None for tensor in tensors),
         q.shape[2],
         k.shape[2],
         m.first_head,
         m.dropout_threshold,
         *_broadcast_strides(m.alibi, 2),
-        _broadcast_strides(m.valid_queries, 2)[0],
-        _broadcast_strides(m.valid_keys, 2)[0],
         *_broadcast_strides(m.mask, 4),
         *_broadcast_strides(m.mask_grad, 4),
     )
-    kinds = torch.float32, torch.bool, torch.bool, torch.int64
-    present = (_absent(kind, q.device) if t is None else t for t, kind in zip(tensors, kinds, strict=True))
-    settings = _settings(numbers, q.device)
-    masks = [mask for mask in (m.mask, m.mask_grad) if mask is not None]
-    return [settings, *blocks.tokens(q.device), *present, *masks]
+    valid = [_by_row(own, blocks, side, len(q)) for side, own in enumerate((m.valid_queries, m.valid_keys))]
+    return [
+        _settings(numbers, q.device),
+        *blocks.tokens(q.device),
+        m.alibi,
+        *valid,
+        m.seed,
+        m.mask,
+        m.mask_grad,
+    ]
+
+
+def _by_row(valid: Tensor | None, blocks: Blocks, side: int, batch: int) -> Tensor | None:
+    """`[batch, rows]`, so that a program need not look up each row's token first."""
+    if valid is None:
+        return None
+
+    def upload_places() -> Tensor:
+        table = blocks.token_tables()[side]
+        samples = (np.arange(batch)[:, None] + table[SAMPLE]) % len(valid)
+        return upload(samples * valid.shape[1] + table[INDEX], valid.device)
+
+    return valid.take(blocks.derive(("valid", side, batch, valid.shape), upload_places))
 
 
 def _broadcast_strides(tensor: Tensor | None, dims: int) -> list[int]:
@@ -198,8 +196,3 @@ def _broadcast_strides(tensor: Tensor | None, dims: int) -> list[int]:
 @lru_cache(maxsize=1024)
 def _settings(numbers: tuple[int, ...], device: torch.device) -> Tensor:
     return upload(np.array(numbers, dtype=np.int64), device)
-
-
-@lru_cache
-def _absent(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return upload(torch.zeros(2, dtype=dtype, device="cpu").numpy(), device)

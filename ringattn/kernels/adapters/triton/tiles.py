@@ -6,61 +6,54 @@ from triton.language.target_info import is_hip
 
 
 @triton.jit
-def _pointers(base, stride, start, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    return (
-        base
-        + start.to(tl.int64) * stride
-        + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, WIDTH)[None, :])
-    )
+def _pointers(
+    tensor, batch, head, start, stop, first, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+):  # fmt: skip
+    base, by_batch, by_head, by_token = tensor
+    rows, columns = tl.arange(0, ROWS)[:, None], first + tl.arange(0, WIDTH)[None, :]
+    base += batch * by_batch + head * by_head + start.to(tl.int64) * by_token
+    return base + (rows * by_token + columns), (start + rows < stop) & (columns < SIZE)
 
 
 @triton.jit
 def load_tile(
-    base, stride, start, stop, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr
-):
-    at = _pointers(base, stride, start, ROWS, WIDTH)
-    if EDGE or SIZE != WIDTH:
-        inside = (start + tl.arange(0, ROWS)[:, None] < stop) & (tl.arange(0, WIDTH)[None, :] < SIZE)
-        tile = tl.load(at, inside, other=0.0)
-    else:
-        tile = tl.load(at)
-    return tile
+    tensor, batch, head, start, stop, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    EDGE: tl.constexpr = True, first=0,
+):  # fmt: skip
+    """`tensor` is a pointer and its three strides. A tile has `WIDTH` of a head's `SIZE` columns."""
+    at, inside = _pointers(tensor, batch, head, start, stop, first, ROWS, SIZE, WIDTH)
+    return tl.load(at, inside, other=0.0) if EDGE or SIZE != WIDTH else tl.load(at)
 
 
 @triton.jit
 def stream(
-    descriptor,
-    base,
-    by_batch,
-    by_head,
-    by_token,
-    batch,
-    head,
-    start,
-    stop,
-    ROWS: tl.constexpr,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    EDGE: tl.constexpr,
-):
+    descriptor, tensor, batch, head, start, stop, ROWS: tl.constexpr, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, EDGE: tl.constexpr,
+):  # fmt: skip
     """A tile of the other side. TMA, if there is a descriptor for it, needs no registers."""
     if descriptor is None:
-        tile = load_tile(
-            base + batch * by_batch + head * by_head, by_token, start, stop, ROWS, SIZE, WIDTH, EDGE
-        )
+        tile = load_tile(tensor, batch, head, start, stop, ROWS, SIZE, WIDTH, EDGE)
     else:
         tile = descriptor.load([batch.to(tl.int32), head.to(tl.int32), start, 0]).reshape(ROWS, WIDTH)
     return tile
 
 
 @triton.jit
-def store_tile(base, stride, start, stop, tile, SIZE: tl.constexpr):
-    inside = (start + tl.arange(0, tile.shape[0])[:, None] < stop) & (
-        tl.arange(0, tile.shape[1])[None, :] < SIZE
-    )
-    tl.store(
-        _pointers(base, stride, start, tile.shape[0], tile.shape[1]), tile.to(base.dtype.element_ty), inside
-    )
+def own_slice(tile, tensor, batch, head, start, stop, SIZE: tl.constexpr, SLICES: tl.constexpr):
+    """This program's columns of a tile that `stream` gave."""
+    if SLICES > 1:
+        WIDTH: tl.constexpr = tile.shape[1] // SLICES
+        first = slice_number(SLICES) * WIDTH
+        return load_tile(tensor, batch, head, start, stop, tile.shape[0], SIZE, WIDTH, True, first)
+    else:
+        return tile
+
+
+@triton.jit
+def store_slice(tensor, batch, head, start, stop, tile, SIZE: tl.constexpr, SLICES: tl.constexpr):
+    first = slice_number(SLICES) * tile.shape[1]
+    at, inside = _pointers(tensor, batch, head, start, stop, first, tile.shape[0], SIZE, tile.shape[1])
+    tl.store(at, tile.to(at.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -94,22 +87,26 @@ def table_row(table, index):
 
 
 @triton.jit
-def place(batches, heads):
+def place(batches, heads, SLICES: tl.constexpr):
     """This program's row of `work`, sample and head. Heads that share keys run side by side."""
-    line = tl.program_id(0) % (batches * heads)
-    return tl.program_id(0) // (batches * heads), (line // heads).to(tl.int64), (line % heads).to(tl.int64)
+    program = tl.program_id(0) // SLICES
+    line = program % (batches * heads)
+    return program // (batches * heads), (line // heads).to(tl.int64), (line % heads).to(tl.int64)
 
 
 @triton.jit
-def plan_walk(start, stop, span, BLOCK_N: tl.constexpr, EDGE: tl.constexpr, MODIFIED: tl.constexpr):
+def slice_number(SLICES: tl.constexpr):
+    return tl.program_id(0) % SLICES
+
+
+@triton.jit
+def plan_walk(start, stop, span, BLOCK_N: tl.constexpr, EDGE: tl.constexpr):
     """A span's tiles inside the band, or on its edges: (origin, count, gap start, gap size)."""
     other_start, other_stop, low, high = span
-    origin = tl.maximum(other_start, start + low) // 4 * 4  # TMA starts on 16 bytes.
+    origin = tl.maximum(other_start, start + low) // 8 * 8  # TMA and wide loads start on 16 bytes.
     count = tl.cdiv(tl.minimum(other_stop, stop + high) - origin, BLOCK_N)
     first = tl.minimum(tl.cdiv(tl.maximum(stop - 1 + low, other_start) - origin, BLOCK_N), count)
     inner = tl.maximum((tl.minimum(other_stop, start + high + 1) - origin) // BLOCK_N - first, 0)
-    if MODIFIED:
-        inner = inner * 0
     if EDGE:
         count -= inner
     else:
