@@ -194,6 +194,9 @@ class Call:
         dq = dq if self._sign == 1 else dq * self._sign
         return [dq, dk, dv, _like(mask_grad, inputs.attn_mask), _like(modifiers.sinks_grad, inputs.sinks)]
 
+    def prepare_backward(self) -> None:
+        _ = self._backward
+
     @cached_property
     def backward_schedule(self) -> Schedule:
         return next(self._schedules)

@@ -102,7 +102,14 @@ def _run(
         forward = _Forward(call, group, callbacks, group.history.last_forward, _always_checks(queries, keys))
         if not must_compare(queries, keys):
             return *call.forward(inputs, callbacks, group), forward
-        results = _together(forward, call.forward_schedule, partial(call.forward, inputs, callbacks, group))
+
+        def first_forward() -> tuple[Tensor, Tensor, list[Tensor]]:
+            results = call.forward(inputs, callbacks, group)
+            if config.gradients:
+                call.prepare_backward()  # While the GPU is busy, since the next comparison waits for it.
+            return results
+
+        results = _together(forward, call.forward_schedule, first_forward)
         mark_agreed(queries, keys, config)
         return *results, forward
 

@@ -36,6 +36,10 @@ class TokenIndex:
     @cached_property
     def sources(self) -> np.ndarray:
         """`[repeats, stop - start]`: where each position of the span comes in this index, or -1."""
+        if are_disjoint([self]):  # The usual case needs no sort.
+            table = np.full((1, self.stop - self.start), -1, dtype=np.int32)
+            table[0, self.positions - self.start] = np.arange(self.count)
+            return table
         order = np.argsort(self.positions, kind="stable")
         columns = self.positions[order] - self.start
         counts = np.bincount(columns)

@@ -50,8 +50,8 @@ def protect_tables(device: torch.device) -> None:
     stream = torch.accelerator.current_stream(device.index)
     if (done := _protected_up_to.get(stream, 0)) < _newest:
         with _lock, unseen_by_modes():
-            for number, reference in _live.copy().items():
-                if number > done and (table := reference()) is not None and table.device == stream.device:
+            for reference in filter(None, map(_live.get, range(done + 1, _newest + 1))):
+                if (table := reference()) is not None and table.device == stream.device:
                     table.record_stream(stream)
             _protected_up_to[stream] = _newest
     if torch.cuda.is_current_stream_capturing():  # A graph reads its tables' addresses at every replay.

@@ -22,12 +22,14 @@ _NO_DROPOUT = -0.0
 _planned_strides: dict[Any, tuple[tuple[int, ...], ...]] = {}
 
 # Planning a shape takes 0.1 s, about what running it in a bucket loses over this many calls.
-_CALLS_BEFORE_PLANNING = 1024
+_CALLS_BEFORE_PLANNING = 256
+# Most programs have only a few lengths, so this many are planned at once.
+_PLANNED_AT_ONCE = 16
 _calls: Counter[tuple[int, int]] = Counter()
 
 
 class Cudnn(Kernel):
-    """Lengths that are not round run in buckets, so that a new length seldom needs a new plan.
+    """Once many lengths have come, new ones that are not round run in buckets, which seldom need a new plan.
 
     Queries are padded, and so are keys under a causal mask, which hides the padding. Otherwise the
     last few keys go to torch's flash kernel.
@@ -158,7 +160,7 @@ def _buckets(queries: int, keys: int, is_causal: bool) -> tuple[int, int]:
     if can_run_as_is and (q_bucket, k_bucket) != (queries, keys):
         if len(_calls) > 1 << 16:
             _calls.clear()
-        _calls[queries, keys] += 1
+        _calls[queries, keys] += 1 + _CALLS_BEFORE_PLANNING * (len(_calls) < _PLANNED_AT_ONCE)
         if _calls[queries, keys] > _CALLS_BEFORE_PLANNING:
             return queries, keys
     return q_bucket, k_bucket
