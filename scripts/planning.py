@@ -8,6 +8,7 @@ Triton kernel's tables.
 """
 
 import gc
+import itertools
 import math
 import random
 import statistics
@@ -167,10 +168,10 @@ def measure(kind: str, strategy: str, size: Size) -> tuple[str, float, float]:
 
 def report_growth(name: str, size: Size) -> None:
     tenfold = size._replace(**{name: 10 * getattr(size, name)})
-    for kind in SHARDERS:
-        ran, times, peaks = zip(*(measure(kind, "auto", own) for own in (size, tenfold)), strict=True)
+    for kind, asked in itertools.product(SHARDERS, ("auto", "ring", "allgather")):
+        ran, times, peaks = zip(*(measure(kind, asked, own) for own in (size, tenfold)), strict=True)
         cells = [f"{a:.1f} | {b:.1f} | {b / a:.1f}x" for a, b in (times, peaks)]
-        strategy = ", ".join(dict.fromkeys(ran))
+        strategy = ", ".join(dict.fromkeys((asked, *ran)))
         print(f"| {getattr(size, name)} {name} | {kind} | {strategy} | {' | '.join(cells)} |", flush=True)
 
 

@@ -101,14 +101,24 @@ def _lines(mesh_shape, axis):
     return np.moveaxis(ranks, axis, -1).reshape(-1, mesh_shape[axis]).tolist()
 
 
-def _calls(op, line, rank):
+def _hop(transfer, axis):
+    """The counts that leave and arrive. A relayed transfer goes along the row, and then the column."""
+    if not transfer.relayed:
+        return transfer.send_counts, transfer.receive_counts
+    relayed = np.array(transfer.relayed)
+    if axis:
+        return np.reshape([*transfer.send_counts], relayed.T.shape).sum(0), relayed.sum(1)
+    return relayed.sum(0), np.reshape([*transfer.receive_counts], relayed.T.shape).sum(1)
+
+
+def _calls(op, axis, line, rank):
     """What an operation asks of the ranks in `line`: by peer, what it sends and what it expects."""
     if isinstance(op, AllReduce):
         kind = "all-reduce", op.tokens.count * op.buffer.head_count, op.lse is None
         return [(peer, kind, kind) for peer in line if peer != rank]
     calls = []
     for transfer in op.transfers:
-        for peer, *counts in zip(line, transfer.send_counts, transfer.receive_counts, strict=True):
+        for peer, *counts in zip(line, *_hop(transfer, axis), strict=True):
             sizes = [count * transfer.row_size for count in counts]
             described = [(op.point_to_point, size, transfer.dtype) for size in sizes]
             if op.point_to_point:
@@ -118,6 +128,8 @@ def _calls(op, line, rank):
 
 
 def _axes(op):
+    if isinstance(op, Exchange) and op.transfers[0].relayed:
+        return [1, 0]
     return [op.axis] if isinstance(op, Exchange) else range(op.axes) if isinstance(op, AllReduce) else []
 
 
@@ -127,7 +139,7 @@ def _check_matching(schedules, mesh_shape):
             sent, expected = ({pair: [] for pair in product(line, line)} for _ in range(2))
             for rank in line:
                 for op in schedules[rank].operations:
-                    for peer, out, back in _calls(op, line, rank) if axis in _axes(op) else ():
+                    for peer, out, back in _calls(op, axis, line, rank) if axis in _axes(op) else ():
                         sent[rank, peer] += [out] * (out is not None)
                         expected[peer, rank] += [back] * (back is not None)
             for source, target in sent:
@@ -155,7 +167,7 @@ def _check_progress(schedules, mesh_shape):
     def start(rank, op):
         for axis in _axes(op):
             messages = set()
-            for peer, out, back in _calls(op, lines[axis, rank], rank):
+            for peer, out, back in _calls(op, axis, lines[axis, rank], rank):
                 for role, pair, call in (("send", (rank, peer), out), ("receive", (peer, rank), back)):
                     if call is not None and peer != rank:
                         numbers[role, axis, pair] += 1

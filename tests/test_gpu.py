@@ -26,6 +26,7 @@ from tests.cases import (
     grid,
     ripple,
 )
+from tests.masks.samples import KINDS
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
@@ -252,3 +253,43 @@ def test_large_hybrid(is_causal, tmp_path):
         ratios = error_ratios(results, alone, truth)
         print(f"largest error over one device's: {max(ratios.values()):.2f}")
         assert all(ratio <= 2 for ratio in ratios.values()), (kernel, ratios)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_block_masks_are_within_twice_one_devices_error(kind):
+    case = BF16.but(queries=Side(700, "balanced"), batch=1, block_mask=kind, seed=3)
+    assert_within_twice_one_device(4, [case.but(strategy=strategy) for strategy in STRATEGIES])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"sizes": sizes} for sizes in ((64, 64), (192, 128), (256, 256), (512, 512))),
+        {"options": CAUSAL | {"softcap": 2.0}},
+        {"options": CAUSAL | {"dropout_p": 0.2}},
+        {"mask": ("bias", (False, True, True, True))},
+        {"alibi": 1},
+        {"queries": Side(512, padding=[[i % 7 > 0 for i in range(512)]] * 2)},
+    ],
+    ids=["64", "192", "256", "512", "softcap", "dropout", "bias", "alibi", "holes"],
+)
+def test_tritons_tuned_paths(changes):
+    case = BF16.but(kernel="triton", options=CAUSAL).but(**changes)
+    check_on_rank(None, case)
+    assert_within_twice_one_device(4, [case.but(strategy=strategy) for strategy in STRATEGIES])
+
+
+@pytest.mark.parametrize("kernel", ["flash_attn_2", "xformers"])
+def test_installed_kernels_under_every_strategy(kernel):
+    require(kernel)
+    problem = Problem(device=torch.device("cuda"), dtype=torch.bfloat16, head_size=128, value_size=128)
+    assert first_fault(registry.choose(kernel, problem), problem) is None
+    dense = BF16.but(kernel=kernel, options=CAUSAL)
+    packed = dense.but(queries=Side(1003, "balanced", [0, 5, 130, 760, 1003]))
+    window = dense.but(queries=Side(700, "equipartition"), options={"window_size": (150, 0)})
+    cases = [dense, dense.but(options={}), packed, window]
+    if "softcap" in registry.built_in(kernel).supports.options:
+        cases.append(dense.but(options=CAUSAL | {"softcap": 2.0}))
+    assert_within_twice_one_device(
+        4, [case.but(strategy=strategy) for case in cases for strategy in STRATEGIES]
+    )

@@ -23,12 +23,12 @@ from tests.test_plan import draw_side, draws
 SIZES = {"samples": Size(4, 8, 8, 2048), "documents": Size(4, 1, 10, 8192), "ranks": Size(13, 1, 2, 8192)}
 
 
-def _growth(name, kind):
+def _growth(name, kind, strategy):
     """The function calls and the peak bytes, at a size and at ten times that."""
     costs = []
     for size in (SIZES[name], SIZES[name]._replace(**{name: 10 * getattr(SIZES[name], name)})):
         with fake_mesh(size.ranks) as mesh:
-            run, profile = partial(first_call, mesh, kind, "auto", size), cProfile.Profile()
+            run, profile = partial(first_call, mesh, kind, strategy, size), cProfile.Profile()
             profile.runcall(run)
             tracemalloc.start()
             run()
@@ -37,10 +37,11 @@ def _growth(name, kind):
     return np.array(costs)
 
 
+@pytest.mark.parametrize("strategy", ["auto", "ring", "allgather"])
 @pytest.mark.parametrize("kind", SHARDERS)
 @pytest.mark.parametrize("name", SIZES)
-def test_ten_times_the_input_costs_at_most_twenty_times_as_much(name, kind):
-    small, large = _growth(name, kind)
+def test_ten_times_the_input_costs_at_most_twenty_times_as_much(name, kind, strategy):
+    small, large = _growth(name, kind, strategy)
     assert (large <= 20 * small).all(), large / small
 
 
@@ -53,13 +54,17 @@ def test_zigzag_per_document_of_many_samples_has_one_block_a_document(strategy, 
     assert {len(op.step.blocks) for op in forward.operations if isinstance(op, Attend)} == {128 * 16}
 
 
-@pytest.mark.parametrize(("strategy", "ring_ranks"), [("ring", None), ("hybrid", 2), ("hybrid", 4)])
+@pytest.mark.parametrize(
+    ("strategy", "ring_ranks"), [("ring", None), ("allgather", None), ("hybrid", 2), ("hybrid", 4)]
+)
 @on_ranks(4)
 def test_a_fragmented_placement_is_exact(mesh, strategy, ring_ranks):
     side = Side(191, "per_document", [[0, 9 + 7 * i, 100 + 7 * i, 191] for i in range(12)])
     case = Case(side, None, "auto", ring_ranks, batch=12, heads=(6, 2), options={"is_causal": True})
     joint = case.but(queries=replace(side, replicated=(2, 3)), heads=(3, 1), sinks=True, lse=True)
     check_on_rank(mesh, joint, case.but(mask=("learned", (True,) * 4), tuning={"head_chunks": 2}))
+    cross = case.but(keys=Side(40, "scattered", [0, 5, 30, 40]))
+    check_on_rank(mesh, *(own.but(strategy=strategy) for own in (case, joint, cross)))
     sharder = make_sharder(mesh_for(mesh, strategy, ring_ranks), side)
     x = torch.zeros(12, 4, sharder.local_len, 8, device=mesh.device_type)
     assert "too many ranges" in ringattn.explain(x, x, x, sharder)

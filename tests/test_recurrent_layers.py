@@ -13,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import ringattn
 from ringattn import layers
-from ringattn.layers import exchange
+from ringattn.layers import delta_rule, exchange, staged
 from ringattn.layers.mamba import selective_scan
 from ringattn.testing import run_on_ranks
+from tests import plain_stages
 
 BATCH = 2
 
@@ -292,3 +293,51 @@ def _mistakes(mesh):
 
 def test_one_rank_s_mistake_raises_on_every_rank():
     run_on_ranks(_mistakes, 2)
+
+
+def _staged_on_rank(mesh, size, dtype, tolerance):
+    documents, mask = [[0, 70, 71, 300], [0, 200, 300]], _padding(300)
+    for sharder in (
+        ringattn.EquipartitionSharder(mesh, 256),
+        ringattn.ZigzagSharder(mesh, 300, cu_seqlens=documents, padding_mask=mask),
+    ):
+        torch.manual_seed(0)
+        shapes = (2, size), (2, size), (4, size), ("decay", 4), ("rate", 4), (4, size)
+        *inputs, grad = (
+            sharder.shard(_random(shape, BATCH, sharder.seq_len, device=mesh.device_type, dtype=dtype), 1)
+            for shape in shapes
+        )
+        results = []
+        for scan, own in (("attn_gym", dtype), (None, torch.float64)):
+            leaves = [each.detach().to(own).requires_grad_() for each in inputs]
+            function = partial(layers.chunk_gated_delta_rule, scan=scan)
+            out = checkpoint(_sharded_delta, function, sharder, *leaves, use_reentrant=False)
+            results.append([out, *torch.autograd.grad(out, leaves, grad.to(own))])
+        errors = [((a - b).norm() / b.norm()).item() for a, b in zip(*results, strict=True)]
+        assert max(errors) < tolerance, errors
+
+
+def _with_plain_stages(mesh):
+    with (
+        mock.patch.object(staged, "import_module", return_value=plain_stages),
+        mock.patch.object(delta_rule, "check_staged"),
+    ):
+        _staged_on_rank(mesh, 4, torch.float64, 1e-12)
+
+
+def test_attention_gyms_stages_in_plain_torch():
+    run_on_ranks(_with_plain_stages, 3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_attention_gyms_fused_scan():
+    pytest.importorskip("cutlass", reason="needs the package nvidia-cutlass-dsl")
+    run_on_ranks(_staged_on_rank, 2, 128, torch.bfloat16, 2e-2, timeout=400)
+
+
+def test_attention_gyms_scan_is_refused_where_it_cannot_run():
+    inputs, sharder = _inputs("gated delta rule", 8, "cpu")[0], ringattn.ZigzagSharder(None, 8)
+    with pytest.raises(ValueError, match="on a GPU, with keys and values of size 128"):
+        layers.chunk_gated_delta_rule(*inputs, sharder, scan="attn_gym")
+    with pytest.raises(TypeError, match="scan must be a function"):
+        layers.chunk_kda(*_inputs("kda", 8, "cpu")[0], sharder, scan="attn_gym")

@@ -1,5 +1,7 @@
 """The strategies alone, to 64 ranks: all ranks' schedules fit together, and the checker sees when not."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from ringattn.plan.sequence import Mask, Sequence
 from ringattn.plan.steps import Plan
 from ringattn.runtime.schedule import Attend, Buffer, Exchange, Free, Wait
 from ringattn.sharders import placements
+from ringattn.strategies import reshard
 from ringattn.strategies.job import Heads, Job, Links, Tuning
 from ringattn.strategies.passes import schedules
 from tests.cases import STRATEGIES
@@ -54,7 +57,9 @@ def draw_jobs(random, strategy):
 def test_all_ranks_schedules_fit_together(random):
     strategy = random.choice(STRATEGIES)
     jobs = list(draw_jobs(random, strategy))
-    forwards, backwards = zip(*(schedules(strategy, job) for job in jobs), strict=True)
+    # Half of the placements count as fragmented, so that their tokens travel to zigzag shards first.
+    with patch.object(reshard, "is_fragmented", return_value=jobs[0].plan.size > 1 and random.random() < 0.5):
+        forwards, backwards = zip(*(schedules(strategy, job) for job in jobs), strict=True)
     check(forwards, jobs[0].links.shape)
     check(backwards, jobs[0].links.shape)
     for forward, backward in zip(forwards, backwards, strict=True):

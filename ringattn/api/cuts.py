@@ -12,11 +12,13 @@ from ringattn.plan.ranges import Range, coalesce
 from ringattn.plan.steps import Plan
 from ringattn.strategies.choice import Choice
 from ringattn.strategies.job import Job
+from ringattn.strategies.reshard import on_zigzag_shards, reshards
 
 
 def check_cuts(kernel: Kernel, problem: Problem, job: Job, choice: Choice) -> None:
     ulysses_ranks = job.links.shape[-1] if choice.strategy in ("ulysses", "hybrid") else 1
-    plan = job.plan.pooled(ulysses_ranks) if ulysses_ranks > 1 else job.plan
+    plan = on_zigzag_shards(job.plan, job.links) if reshards(choice.strategy, job) else job.plan
+    plan = plan.pooled(ulysses_ranks) if ulysses_ranks > 1 else plan
     in_chunks = choice.tuning.head_chunks > 1 and job.heads.key_heads > 1 and bool(plan.distances)
     cut = ["heads"] * (job.heads.heads > 1 and (ulysses_ranks > 1 or in_chunks))
     is_tiled = plan.mask.pattern is not None or any(

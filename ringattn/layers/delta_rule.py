@@ -8,6 +8,7 @@ zero: they end as the transition, and their outputs map an initial state to what
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from torch import Tensor
 from ringattn.layers import plain
 from ringattn.layers.call import begin, require_multiple, uncompiled
 from ringattn.layers.scan import Recurrence, Started, sharded_scan
+from ringattn.layers.staged import StagedDeltaRule, check_staged
 from ringattn.sharders import Sharder
 from ringattn.tensors import accum_dtype
 
@@ -32,7 +34,7 @@ def chunk_gated_delta_rule(
     *,
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
-    scan: Scan | None = None,
+    scan: Scan | Literal["attn_gym"] | None = None,
 ) -> tuple[Tensor, None]:
     """The gated delta rule of Gated DeltaNet over a whole sequence, from this rank's shards.
 
@@ -54,7 +56,8 @@ def chunk_gated_delta_rule(
         use_qk_l2norm_in_kernel: Normalize `q` and `k` first.
         scan: The local scan, such as flash-linear-attention's function of this name. It is called as
             `scan(q, k, v, g=, beta=, initial_state=, output_final_state=, use_qk_l2norm_in_kernel=)`, and
-            its final state must be differentiable. By default, one in plain torch.
+            its final state must be differentiable. By default, one in plain torch. "attn_gym" is the
+            fastest: attention-gym's fused kernels, for 16 bits and sizes of 128 on a GPU.
 
     Returns:
         `(o, None)`, where `o` is like `v`. The None stands for flash-linear-attention's final state.
@@ -117,12 +120,16 @@ def _delta_rule(
     sharder: Sharder,
     scale: float | None,
     normalize: bool,
-    scan: Scan | None,
+    scan: Scan | str | None,
 ) -> tuple[Tensor, None]:
     def check(sizes: dict[str, int]) -> None:
         require_multiple(sizes, "heads", "key_heads")
         if scale is not None and not isinstance(scale, Real):
             raise TypeError(f"scale must be a number; got {type(scale).__name__}.")
+        if scan == "attn_gym" and not gate_dim:
+            check_staged(q, v)
+        elif not (scan is None or callable(scan)):
+            raise TypeError(f"scan must be a function{'' if gate_dim else ' or attn_gym'}; got {scan!r}.")
 
     q, k, v, g, beta = inputs
     tensors: dict[str, tuple[Tensor | None, str]] = {
@@ -133,9 +140,13 @@ def _delta_rule(
         "beta": (beta, "batch tokens heads"),
     }
     call = begin(name, sharder, tensors, {"scale": scale, "use_qk_l2norm_in_kernel": normalize}, check)
-    out = sharded_scan(
-        call, _DeltaRule(partial(scan or plain.delta_rule, use_qk_l2norm_in_kernel=normalize)), *inputs
-    )
+    if isinstance(scan, str):
+        if normalize:  # Padding may hold anything, which the norm's backward would spread.
+            q, k = (plain.l2_normalized(call.fragments.zero_padding(each)).to(each.dtype) for each in (q, k))
+        out = sharded_scan(call, StagedDeltaRule(), q, k, v, g, beta)
+    else:
+        local = partial(scan or plain.delta_rule, use_qk_l2norm_in_kernel=normalize)
+        out = sharded_scan(call, _DeltaRule(local), *inputs)
     # Some scans take a scale and ignore it, so they are all left at the default.
     return (out if scale is None else out * (scale * q.shape[-1] ** 0.5)), None
 

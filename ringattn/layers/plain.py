@@ -23,8 +23,13 @@ def delta_rule(
     """The gated delta rule if `g` has one gate a head, and KDA if it has one a key channel."""
     q, k = (each.to(accum_dtype(each.dtype)) for each in (q, k))
     if use_qk_l2norm_in_kernel:
-        q, k = (each / (each.square().sum(-1, keepdim=True) + 1e-6).sqrt() for each in (q, k))
+        q, k = l2_normalized(q), l2_normalized(k)
     return _chunked(q * q.shape[-1] ** -0.5, k, v, g if g.dim() == 4 else g[..., None], beta, initial_state)
+
+
+def l2_normalized(x: Tensor) -> Tensor:
+    x = x.to(accum_dtype(x.dtype))
+    return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()
 
 
 def mamba2(

@@ -36,6 +36,11 @@ class Buffer(NamedTuple):
         return Buffer(self.name, self.batch, heads, *self[3:])
 
     @property
+    def kind(self) -> str:
+        """Its name without the number, such as "q" or "dk"."""
+        return self.name.rstrip("0123456789")
+
+    @property
     def first_head(self) -> int:
         """Where `heads` begin in the tensor."""
         return self.heads[0] - self.all_heads[0] if self.heads[0] < self.heads[1] else 0

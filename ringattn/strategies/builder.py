@@ -65,7 +65,7 @@ class Builder:
     def like(self, buffer: Buffer, heads: Range | None = None, **changes: Any) -> Buffer:
         """A new buffer, for the heads that `buffer` uses unless others are given."""
         heads = heads or buffer.heads
-        new = Buffer(self.name(buffer.name.rstrip("0123456789")), buffer.batch, heads, heads, *buffer[4:])
+        new = Buffer(self.name(buffer.kind), buffer.batch, heads, heads, *buffer[4:])
         return new._replace(**changes) if changes else new
 
     def exchange(

@@ -9,6 +9,7 @@ from ringattn.plan.steps import Plan
 from ringattn.strategies import cost
 from ringattn.strategies.job import Heads, Job, Links, Tuning
 from ringattn.strategies.passes import BY_NAME, write_passes
+from ringattn.strategies.reshard import is_fragmented, on_zigzag_shards
 
 STRATEGIES = ("auto", *BY_NAME)
 
@@ -17,9 +18,6 @@ ALLGATHER_LIMIT = 2 << 30  # Bytes of fetched keys beyond which "auto" keeps to 
 # fetch this much even if it is more than a shard.
 SMALL = 32 << 20
 ALLGATHER_CHUNKS = 4  # More were never faster.
-# Pairs of ranges, beyond which "auto" leaves a fragmented placement to Ulysses. That sorts the tokens,
-# and so needs one block a document however they are placed.
-AFFORDABLE = 1 << 12
 
 
 class Estimate(NamedTuple):
@@ -47,9 +45,11 @@ def choose(name: str, plan: Plan, heads: Heads, links: Links, has_lse: bool = Tr
     queries, keys = plan.mask.queries, plan.mask.keys
     if plan.size == 1:
         return Choice("ring", Tuning(), "there is one rank, so nothing moves")
-    if name == "auto" and _is_fragmented(plan, links):
-        reason = "the placement cuts the documents into too many ranges for the other strategies"
-        return Choice("ulysses", _tuning("ulysses", plan, heads, links), reason)
+    if is_fragmented(plan, links):
+        if name == "auto":  # Ulysses sorts the tokens, and so needs one block a document however they lie.
+            reason = "the placement cuts the documents into too many ranges for the other strategies"
+            return Choice("ulysses", _tuning("ulysses", plan, heads, links), reason)
+        plan = on_zigzag_shards(plan, links)
     if (queries.all_replicated or keys.all_replicated) and (has_lse or not any(queries.replicated)):
         return Choice("ring", Tuning(), "queries or keys are replicated, so no key moves under any strategy")
     if len(links.shape) == 2:
@@ -83,7 +83,7 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
 
 def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
     """Every strategy that fits the mesh and the placement."""
-    if _is_fragmented(plan, links):
+    if is_fragmented(plan, links):
         return [estimate("ulysses", plan, heads, links)]
     names = ("hybrid",) if len(links.shape) == 2 else ("ring", "allgather", "ulysses")
     return [estimate(name, plan, heads, links) for name in names]
@@ -94,11 +94,6 @@ def estimate(strategy: str, plan: Plan, heads: Heads, links: Links) -> Estimate:
     job = Job(plan, heads, links, _busiest_rank(strategy, plan, heads, links), tuning)
     operations = [op for builder in write_passes(strategy, job) for op in builder.operations]
     return Estimate(strategy, tuning, cost.price(operations, job), _fetched(strategy, tuning, plan, heads))
-
-
-def _is_fragmented(plan: Plan, links: Links) -> bool:
-    plan = plan.pooled(links.shape[1]) if len(links.shape) == 2 else plan  # As hybrid's ring sees it.
-    return plan.is_fragmented(AFFORDABLE)
 
 
 def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:

@@ -120,7 +120,7 @@ class HeadExchange:
                 build.defer(Merge(shard, (Part(self._totals[shard.name], TokenIndex.all(shard.tokens)),)))
 
     def _route(self, shard: Buffer) -> _Route:
-        return self._routes[shard.name.removeprefix("d")]  # A gradient travels as its tensor does.
+        return self._routes[shard.kind.removeprefix("d")]  # A gradient travels as its tensor does.
 
     def _new(self, build: Builder, shard: Buffer, heads: Range) -> Buffer:
         route = self._route(shard)
@@ -143,7 +143,7 @@ class HeadExchange:
             if length(heads):
                 # An LSE travels apart even in float32, or the heads beside it would lose their alignment.
                 kind = id(order), by_head.dtype, shard.size is None
-                scale_group = self._scale_group * (shard.name in _ACTIVATIONS)
+                scale_group = self._scale_group * (shard.kind in _ACTIVATIONS)
                 groups[kind, scale_group].append((order, shard, by_head, heads))
         for (_, scale_group), group in groups.items():
             (order, *_), shards, by_heads, heads = zip(*group, strict=True)

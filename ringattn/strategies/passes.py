@@ -7,6 +7,7 @@ from ringattn.strategies.allgather import AllGather
 from ringattn.strategies.builder import Builder
 from ringattn.strategies.hybrid import hybrid
 from ringattn.strategies.job import Job, Strategy, replicated
+from ringattn.strategies.reshard import Resharded, reshards
 from ringattn.strategies.ring import Ring
 from ringattn.strategies.ulysses import Ulysses
 from ringattn.tensors import accum_dtype
@@ -21,7 +22,8 @@ BY_NAME: dict[str, Callable[[Job], Strategy]] = {
 
 def write_passes(name: str, job: Job) -> Iterator[Builder]:
     """One rank's operations, forward and then backward. The second can wait until the GPU is busy."""
-    strategy, x, grad = BY_NAME[name](job), _operands(job, ""), _operands(job, "d")
+    strategy = Resharded(job, BY_NAME[name]) if reshards(name, job) else BY_NAME[name](job)
+    x, grad = _operands(job, ""), _operands(job, "d")
     forward = Builder(job.tuning.overlap and name != "hybrid")
     saved = strategy.forward(forward, x)
     forward.complete(x.out, x.lse if job.returns_lse else None, *saved)

@@ -29,6 +29,13 @@ class TokenIndex:
     def all(tokens: int) -> "TokenIndex":
         return TokenIndex([(0, tokens)])
 
+    @staticmethod
+    def of(positions: np.ndarray) -> "TokenIndex":
+        """For an order whose ranges would be too many. It serves only to pack and unpack."""
+        index = TokenIndex(())
+        index.positions, index.count, index.is_slice = positions, len(positions), not len(positions)
+        return index
+
     @cached_property
     def positions(self) -> np.ndarray:
         return expand(self.ranges)[:: -1 if self.reverse else 1].copy()

@@ -43,6 +43,7 @@ class Cell:
     replicated: int = 0  # leading tokens that ringattn keeps on every rank. The peers shard them too.
     softcap: float | None = None
     dropout: float = 0.0
+    modifier: str | None = None  # "bias", "alibi" or "holes", on one rank
     sinks: bool = False  # for ringattn only, which can only favour the peers
 
     @property

@@ -61,11 +61,12 @@ def ours(
         documents = None if cell.cu_seqlens is None else list(cell.cu_seqlens)
         # A copy is built or read anew, as each batch's mask would be.
         mask = {"block_mask": copy.copy(cell.sparse.block_mask)} if cell.sparse else {}
+        modifier = {cell.modifier: kernels.modifier(cell)} if cell.modifier else {}
         sharder = sharder_type(
             mesh,
             cell.seq_len,
             cu_seqlens=documents,
-            padding_mask=kernels.padding_mask(cell) if cell.valid else None,
+            padding_mask=kernels.padding_mask(cell) if cell.valid else modifier.get("holes"),
             replicated=(cell.replicated, 0),
             link_speed=speed,
             **mask,
@@ -76,6 +77,8 @@ def ours(
             is_causal=cell.causal,
             window_size=None if cell.window is None else (cell.window - 1, 0),
             softcap=cell.softcap,
+            attn_mask=modifier.get("bias"),
+            alibi_slopes=modifier.get("alibi"),
             dropout_p=cell.dropout,
             sinks=random_tensor("sinks", cell.heads) if cell.sinks else None,
             transport_dtype=torch.float8_e4m3fn if eight_bit else None,

@@ -19,7 +19,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from scripts.sparse_masks import from_blocks
 
-from .cell import DEVICE, FLEX_BLOCK, ON_GPU, Cell, pairs_by_block
+from .cell import DEVICE, FLEX_BLOCK, ON_GPU, Cell, pairs_by_block, random_tensor
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -77,8 +77,24 @@ def flash_attn_4(cell: Cell) -> Attend:
 
 def flex(cell: Cell) -> Attend:
     compiled, mask = _compiled_flex(), block_mask(cell) if cell.causal or cell.sparse else None
-    capped = _capped(cell.softcap) if cell.softcap else None
-    return _heads_first(lambda q, k, v: compiled(q, k, v, capped, mask, enable_gqa=True))
+    score_mod = _capped(cell.softcap) if cell.softcap else None
+    if cell.modifier:
+        tensor = modifier(cell)
+        score_mod = {
+            "bias": lambda score, b, h, i, j: score + tensor[i, j],
+            "alibi": lambda score, b, h, i, j: score - tensor[h] * (i - j).abs(),
+            "holes": lambda score, b, h, i, j: torch.where(tensor[b, j], score, -torch.inf),
+        }[cell.modifier]
+    return _heads_first(lambda q, k, v: compiled(q, k, v, score_mod, mask, enable_gqa=True))
+
+
+def modifier(cell: Cell) -> Tensor:
+    """A bias that all heads share, ALiBi's slopes, or a padding mask in which every tenth token is a hole."""
+    if cell.modifier == "bias":
+        return random_tensor("bias", cell.seq_len, cell.seq_len)
+    if cell.modifier == "alibi":
+        return torch.logspace(-8 / cell.heads, -8, cell.heads, base=2, device=DEVICE)
+    return (torch.arange(cell.seq_len, device=DEVICE) % 10 != 5).expand(cell.batch, -1)
 
 
 def sdpa(cell: Cell) -> Attend:

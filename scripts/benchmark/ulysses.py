@@ -5,7 +5,7 @@ Query, key and value travel in one message, so a step has four transfers and fou
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from math import ceil
 from typing import Any
@@ -27,23 +27,25 @@ _WIDE = torch.int64
 def ulysses(kernel: Attend, group: dist.ProcessGroup) -> Attend:
     """Attention on contiguous shards, `[batch, tokens, heads, head size]`, from a whole-sequence kernel."""
 
-    def divisible(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = kernel(*_Exchange.apply(_split_heads, _split_tokens, group, q, k, v))
-        return _Exchange.apply(_split_tokens, _split_heads, group, out)[0]
-
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         heads, given = q.size(2), k.size(2)
         copies, padded, kv_heads = padded_heads(heads, given, group.size())
         if copies > 1:
             k, v = (t.repeat_interleave(copies, dim=2) for t in (k, v))
         if padded == heads:
-            return divisible(q, k, v)
+            return by_head(kernel, group, q, k, v)
         width = padded // kv_heads * copies  # Of the query heads that share one given key head.
         q = _pad(_pad(q.unflatten(2, (given, -1)), width).flatten(2, 3), padded)
-        out = divisible(q, _pad(k, kv_heads), _pad(v, kv_heads))
+        out = by_head(kernel, group, q, _pad(k, kv_heads), _pad(v, kv_heads))
         return out[:, :, : given * width].unflatten(2, (given, -1))[:, :, :, : heads // given].flatten(2, 3)
 
     return attend
+
+
+def by_head(kernel: Callable[..., Tensor], group: dist.ProcessGroup, *shards: Tensor) -> Tensor:
+    """Run the kernel on this rank's heads of all tokens. The heads must divide over the ranks."""
+    out = kernel(*_Exchange.apply(_split_heads, _split_tokens, group, *shards))
+    return _Exchange.apply(_split_tokens, _split_heads, group, out)[0]
 
 
 @cache

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from scripts.benchmark.measure import Row
 
-from . import dense, inference, masks, models, transfers
+from . import dense, inference, masks, models, recurrent, transfers
 from .options import Options
 
 __all__ = ["SUITES", "Options"]
@@ -16,7 +16,7 @@ SUITES: dict[str, Callable[[Options], Iterator[Row]]] = {
         *(dense.dense, dense.graph, dense.variants, dense.hybrid, dense.flash, dense.traffic),
         *(dense.memory, dense.million, dense.lengths, dense.overhead, dense.step),
         *(masks.packs, masks.window, masks.sparse),
-        *(models.shapes, models.sweep),
+        *(models.shapes, models.sweep, models.kernels, recurrent.delta),
         *(inference.decode, inference.prefill, inference.float8),
     )
 }

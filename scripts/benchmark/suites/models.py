@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from scripts.benchmark.cell import FLEX_BLOCK
-from scripts.benchmark.contenders import plain_ulysses_on_each_kernel
+import ringattn
+from scripts.benchmark.cell import DTYPE, FLEX_BLOCK, ON_GPU, Cell
+from scripts.benchmark.contenders import OURS, Contender, bare_kernel, ours, plain_ulysses_on_each_kernel
 from scripts.benchmark.measure import Row, measure
 
 from .options import SPEEDS, K, Options
@@ -29,6 +30,14 @@ MODELS: dict[str, Shape] = {
     "encoder": (32 * K, {"heads": 16, "kv_heads": 16, "head_dim": 64, "causal": False, "dropout": 0.1}),
 }
 
+KERNEL_WORK: dict[str, dict[str, Any]] = {
+    **{str(size): {"head_dim": size} for size in (64, 96, 128, 256, 512)},
+    "192/128": {"head_dim": 192, "value_dim": 128},
+    "softcap": {"softcap": 50.0},
+    "dropout": {"dropout": 0.1},
+    **{name: {"modifier": name} for name in ("bias", "alibi", "holes")},
+}
+
 
 def shapes(options: Options) -> Iterator[Row]:
     """The attention of released models, with strategy and kernel on auto."""
@@ -42,6 +51,40 @@ def sweep(options: Options) -> Iterator[Row]:
         length, fields = random_shape(Random(seed))
         name = " ".join(f"{name}={value}" for name, value in fields.items())
         yield from _measure(options, name, (length, fields), SPEEDS[:1])
+
+
+def kernels(options: Options) -> Iterator[Row]:
+    """One GPU, 16 query and 4 key heads: ringattn on each of its fast kernels, beside bare FlexAttention."""
+    for name, fields in KERNEL_WORK.items():
+        torch.compiler.reset()
+        for cell in options.cells(16 * K, links=SPEEDS[:1], heads=16, kv_heads=4, workload=name, **fields):
+            cell = replace(cell, world=1)
+            contenders = [
+                *map(_on_kernel, _fitting(cell)),
+                *[bare_kernel("flex")] * (ON_GPU and not cell.dropout),
+            ]
+            yield from measure(cell, contenders, options.effort(forward=False, ideal=False))
+
+
+def _on_kernel(name: str) -> Contender:
+    return Contender(f"{OURS}: {name}", lambda cell, mesh: ours().prepare(replace(cell, kernel=name), mesh))
+
+
+def _fitting(cell: Cell) -> list[str]:
+    if not ON_GPU:
+        return ["math"]
+    options = {
+        "softcap": cell.softcap,
+        "dropout": cell.dropout,
+        "holes": cell.modifier,
+    }  # The last are all Triton's.
+    fits = ringattn.list_kernels(
+        dtype=DTYPE,
+        head_size=cell.head_dim,
+        value_size=cell.value_size,
+        options=[option for option, given in options.items() if given],
+    )
+    return [fit.name for fit in fits if fit.fits and fit.name not in ("flex", "math", "sdpa", "sage")]
 
 
 def random_shape(random: Random) -> Shape:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringattn.kernels.adapters.triton.tilings import Tiling, Tilings, tilings, width
+from ringattn.kernels.adapters.triton.tilings import Tiling, Tilings, is_tuned, tilings, width
 from ringattn.kernels.adapters.triton.work import work_tables
 from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
 from ringattn.kernels.launches import Blocks
@@ -30,7 +30,7 @@ class Triton(Kernel):
         devices=("cuda",),
         capabilities=(8, 99),
         dtypes=(*HALF, torch.float32),
-        head_sizes=range(1, 257),
+        head_sizes=range(1, 513),
         grouped_heads=True,
         masks="blocks",
         options=tuple(option for option in OPTIONS if "_mod" not in option),
@@ -48,10 +48,13 @@ class Triton(Kernel):
     def unsupported_reason(self, problem: Problem) -> str | None:
         if problem.deterministic and "attn_mask gradient" in problem.options:
             return "its gradient of attn_mask is not deterministic"
+        size = max(problem.sizes)
+        if size > 256 and problem.device.type == "cuda" and not is_tuned(problem.device, problem.dtype):
+            return f"it takes head sizes above 256 only in 16 bits on compute capability 9, not {size}"
         return super().unsupported_reason(problem)
 
     def seconds(self, problem: Problem) -> float:
-        tuned = hardware.gpu(problem.device).is_hopper and problem.dtype in HALF and problem.head_size <= 128
+        tuned = is_tuned(problem.device, problem.dtype) and problem.head_size <= 128
         return super().seconds(problem) * (1 if tuned else 3.5)
 
     def forward(

@@ -35,6 +35,10 @@ def width(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
+def is_tuned(device: torch.device, dtype: torch.dtype) -> bool:
+    return hardware.gpu(device).is_hopper and dtype.itemsize == 2
+
+
 def tilings(q: Tensor, v: Tensor, m: Modifiers, modified: bool) -> Tilings:
     gpu, vector_bytes = hardware.gpu(q.device), q.element_size() * max(q.shape[3], v.shape[3])
     if vector_bytes > 512 and not gpu.has_large_shared_memory:

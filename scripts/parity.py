@@ -1,29 +1,40 @@
-"""Train one random Llama on real text twice, in one process and context-parallel, and compare.
+"""Train one random model on real text twice, in one process and context-parallel, and compare.
 
-python -m scripts.llama_parity                                       # on a GPU, which the ranks may share
-python -m scripts.llama_parity --seq-len 256 --width 128 --steps 5   # small enough for a CPU
+python -m scripts.parity                                       # on a GPU, which the ranks may share
+python -m scripts.parity --seq-len 256 --width 128 --steps 5   # small enough for a CPU
+python -m scripts.parity --hybrid --seq-len 4096               # Qwen3.5's gated delta layers, for Llama
 
 It prints both loss curves and each rank's peak memory, and fails if the curves part.
 """
 
 import argparse
+import gc
 import sys
+from collections.abc import Callable
+from functools import partial
 from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3_5TextConfig
 
 import ringattn
 from ringattn.testing import run_on_ranks
 
 TEXT = "\n".join(topics.values()).encode()  # Python's language reference, one token a byte.
+Train = Callable[..., tuple[list[float], float]]
 
 
 def train(args: argparse.Namespace, device: str, mesh=None) -> tuple[list[float], float]:
     """The loss at each step, and the peak GPU memory in MiB."""
     torch.manual_seed(0)
-    config = LlamaConfig(
+    hybrid = {
+        "layer_types": [("linear_attention", "full_attention")[i % 2] for i in range(args.layers)],
+        "head_dim": args.width // 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    }
+    config = (partial(Qwen3_5TextConfig, **hybrid) if args.hybrid else LlamaConfig)(
         vocab_size=256,
         hidden_size=args.width,
         intermediate_size=4 * args.width,
@@ -33,7 +44,7 @@ def train(args: argparse.Namespace, device: str, mesh=None) -> tuple[list[float]
         max_position_embeddings=args.seq_len,
         use_cache=False,
     )
-    model = LlamaForCausalLM(config).to(device).train()
+    model = AutoModelForCausalLM.from_config(config).to(device).train()
     model.gradient_checkpointing_enable()
     cp = None if mesh is None else ringattn.parallelize(model, mesh)
     wrapped = model if cp is None else torch.nn.parallel.DistributedDataParallel(model)
@@ -54,26 +65,27 @@ def train(args: argparse.Namespace, device: str, mesh=None) -> tuple[list[float]
     return losses, torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else float("nan")
 
 
-def on_rank(mesh, args: argparse.Namespace) -> tuple[list[float], float, str]:
+def parser(about: str, **defaults: int) -> argparse.ArgumentParser:
+    cli = argparse.ArgumentParser(description=about, formatter_class=argparse.RawTextHelpFormatter)
+    for name, default in ({"ranks": 4} | defaults).items():
+        cli.add_argument("--" + name.replace("_", "-"), type=int, default=default)
+    cli.add_argument("--tolerance", type=float, default=0.01, help="the largest relative gap at any step")
+    return cli
+
+
+def on_rank(mesh, train: Train, args: argparse.Namespace) -> tuple[list[float], float, str]:
     return *train(args, mesh.device_type, mesh), dist.get_backend()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--seq-len", type=int, default=16384)
-    parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--tolerance", type=float, default=0.01, help="the largest relative gap at any step")
-    args = parser.parse_args()
-
+def compare(train: Train, args: argparse.Namespace) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     expected, whole_peak = train(args, device)
-    results = run_on_ranks(on_rank, args.ranks, args, timeout=300)
+    gc.collect()
+    torch.cuda.empty_cache()  # The ranks may share the GPU.
+    results = run_on_ranks(on_rank, args.ranks, train, args, timeout=300)
     losses, _, backend = results[0]
     hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{hardware}, {backend}, bf16, checkpointing, {vars(args)}")
+    print(f"{hardware}, {backend}, {vars(args)}")
     print(f"step  one process  CP = {args.ranks}")
     for step, (one, many) in enumerate(zip(expected, losses, strict=True), 1):
         print(f"{step:4}  {one:11.4f}  {many:.4f}")
@@ -89,4 +101,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    cli = parser(__doc__, seq_len=16384, width=512, layers=2, steps=20)
+    cli.add_argument("--hybrid", action="store_true")
+    compare(train, cli.parse_args())
