@@ -11,7 +11,7 @@ from ringattn.kernels import registry
 from ringattn.kernels.conformance import first_fault
 from ringattn.kernels.contract import Problem
 from ringattn.kernels.faults import known_fault
-from ringattn.tensors import TokenIndex
+from ringattn.tensors import TokenIndex, eight_bit
 from ringattn.tensors.message import Field, Message
 from ringattn.testing import reference, run_on_ranks
 from tests.cases import (
@@ -293,3 +293,16 @@ def test_installed_kernels_under_every_strategy(kernel):
     assert_within_twice_one_device(
         4, [case.but(strategy=strategy) for case in cases for strategy in STRATEGIES]
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("group", [24, 128])
+def test_the_fused_codec_equals_the_plain_one(dtype, group):
+    values = torch.randn(1000, group, device="cuda") * torch.logspace(-6, 4, 1000, device="cuda")[:, None]
+    values[0], values[1, 3], values[2, 5], values[3] = 0, torch.inf, torch.finfo(dtype).max, torch.nan
+    message = values.to(dtype).flatten()
+    expected = eight_bit.dequantize(eight_bit.quantize(message, group), group, dtype)
+    quantize, restore = eight_bit.codec(group), eight_bit.codec(group, dtype)
+    for codes in (quantize(message), quantize(message), eight_bit.quantize(message, group)):
+        for result in (restore(codes), eight_bit.dequantize(codes, group, dtype)):
+            torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)

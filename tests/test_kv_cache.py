@@ -14,6 +14,7 @@ from ringattn.testing import reference
 from tests.cases import (
     DEVICE,
     ON_GPU,
+    TOLERANCE,
     Side,
     assert_equal,
     make_sharder,
@@ -24,7 +25,7 @@ from tests.cases import (
 )
 
 
-def conversation(mesh, random):
+def conversation(mesh, random, dtype=torch.float64):
     """Turns of any kind and length in any order, held to the reference on each sample's valid tokens."""
     batch, key_heads, turns = random.randint(1, 3), random.randint(1, 2), []
     for _ in range(random.randint(1, 5)):
@@ -40,14 +41,14 @@ def conversation(mesh, random):
     heads = key_heads * random.randint(1, 3), key_heads
     q, k, v = (
         t.masked_fill(~valid[:, None, :, None], torch.nan)
-        for t in random_qkv(valid.shape[1], batch=batch, heads=heads)
+        for t in random_qkv(valid.shape[1], batch=batch, heads=heads, dtype=dtype)
     )
     v = v[..., : random.choice([8, 5])]
     choices = {"scale": 0.2, "window_size": (random.randint(0, 9), 0), "softcap": 1.5}
     choices["sinks"] = torch.linspace(-1, 2, heads[0], device=DEVICE)
     options = {name: value for name, value in choices.items() if random.random() < 0.4}
 
-    truth = torch.zeros(*q.shape[:3], v.shape[3], dtype=q.dtype, device=DEVICE)
+    truth = torch.zeros(*q.shape[:3], v.shape[3], dtype=torch.float64, device=DEVICE)
     for b, own in enumerate(valid):
         if own.any():
             truth[b, :, own] = reference(*(t[b, None, :, own] for t in (q, k, v)), is_causal=True, **options)[
@@ -64,7 +65,8 @@ def conversation(mesh, random):
             cache.append(*tensors[1:3], sharder)
         else:
             cache.append(*tensors[1:3], padding_mask=None if own.all() else own)
-        assert_equal(cache.attend(tensors[0], **options), tensors[3])
+        out = cache.attend(tensors[0], **options)
+        assert_equal(out.double(), tensors[3], *[TOLERANCE[dtype]] * (dtype != torch.float64))
     assert torch.equal(cache.lengths, valid.sum(1))
 
 
@@ -72,6 +74,13 @@ def conversation(mesh, random):
 def test_conversations(mesh):
     for seed in range(24):
         conversation(mesh_for(mesh, "hybrid" if seed % 3 == 0 else "ring"), Random(seed))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+@on_ranks(3)
+def test_conversations_in_the_fused_step(mesh):
+    for seed in range(5):
+        conversation(mesh, Random(seed), torch.bfloat16)
 
 
 def test_conversations_on_one_device():

@@ -67,6 +67,7 @@ class KVCache:
         self._longest = 0  # The CPU's bound on `lengths`, which spares waiting for them.
         self._newest: Tensor | _Turn | None = None  # For whole tokens, their positions.
         self._agreed: set[str] = set()
+        self._checked: dict[str, tuple[Any, str]] = {}  # By kind, the last sound call and its signature.
 
     @uncompiled
     def append(
@@ -99,15 +100,24 @@ class KVCache:
         key, value = _cast(key), _cast(value)
         if sharder is not None:
             self._agreed.clear()  # The ranks compare every sharder, and the first calls after it.
-        self._begin("KVCache.append", key, partial(self._check_append, key, value, sharder, padding_mask))
+        is_step = sharder is None and padding_mask is None and _is_plain(key, value)
+        is_step = is_step and key.dim() == 4 and self._longest + key.shape[2] <= self._max_length
+        checks = partial(self._check_append, key, value, sharder, padding_mask)
+        self._begin("KVCache.append", key, checks, is_step and (_kind(key), _kind(value)))
         if self._pages is None:
             self._pages = Pages(self._group, self._max_length, self._page_size, key, value)
             self.lengths = torch.zeros(len(key), dtype=torch.int64, device=key.device)
         if sharder is None:
-            valid = _valid(key, padding_mask)
-            self._newest = torch.where(valid, self.lengths[:, None] + valid.cumsum(1) - 1, -1)
+            if padding_mask is None and key.shape[2] == 1:  # The usual step, in two kernels.
+                self._newest = self.lengths.unsqueeze(1).clone()
+                self.lengths += 1
+            else:
+                valid = _valid(key, padding_mask)
+                self._newest = torch.where(
+                    valid, self.lengths[:, None] + valid.cumsum(1) - 1, -1
+                ).contiguous()
+                self.lengths += valid.sum(1)
             self._pages.write_whole(key, value, self._newest)
-            self.lengths += valid.sum(1)
             self._longest += key.shape[2]
         else:
             self._newest = turn = self._turn(sharder._sharding, len(key))
@@ -147,13 +157,21 @@ class KVCache:
         """
         query = _cast(query)
         options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
-        self._begin("KVCache.attend", query, partial(self._check_attend, query, window_size, **options))
+        is_step = isinstance(self._newest, Tensor) and _is_plain(query, *[sinks] * (sinks is not None))
+        known = is_step and (
+            _kind(query),
+            _kind(self._newest),
+            _kind(sinks),
+            repr((window_size, scale, softcap)),
+        )
+        self._begin(
+            "KVCache.attend", query, partial(self._check_attend, query, window_size, **options), known
+        )
         assert self._pages is not None
         assert self._newest is not None
         if isinstance(self._newest, _Turn):
             return self._attend_shards(query, self._pages, self._newest, window_size=window_size, **options)
-        out = self._pages.attend(query, self._newest, check.window(window_size)[0], **options)
-        return out.masked_fill((self.lengths > self._max_length)[:, None, None, None], torch.nan)
+        return self._pages.attend(query, self._newest, check.window(window_size)[0], **options)
 
     def _attend_shards(self, query: Tensor, pages: Pages, turn: _Turn, **options: Any) -> Tensor:
         """Cross-attention in which each sample is three documents: padding, its valid tokens, and padding."""
@@ -187,8 +205,14 @@ class KVCache:
         )
         return _Turn(sharding, valid, valid.sum(1) + (self.lengths.numpy(force=True) if self._pages else 0))
 
-    def _begin(self, name: str, tensor: Any, checks: Callable[[], Fields]) -> None:
-        """The first call of its kind raises on every rank. Later ones join the group's history."""
+    def _begin(self, name: str, tensor: Any, checks: Callable[[], Fields], step: Any) -> None:
+        """The first call of its kind raises on every rank. Later ones join the group's history.
+
+        For a decoding step, `step` is all that the checks read. One that repeats is not checked again.
+        """
+        if step and name in self._agreed and step == (last := self._checked[name])[0]:
+            self._record(last[1], tensor)
+            return
         error, fields = (
             None,
             {"the call": name, "the cache": f"{self._max_length} in pages of {self._page_size}"},
@@ -202,8 +226,13 @@ class KVCache:
             self._agreed.add(name)
         elif error:
             raise error
-        elif self._group.size > 1:
-            self._group.history.record(signature(fields), is_capturing(tensor.device))
+        else:
+            self._record(signature(fields), tensor)
+        self._checked[name] = step, signature(fields)
+
+    def _record(self, signature: str, tensor: Tensor) -> None:
+        if self._group.size > 1:
+            self._group.history.record(signature, is_capturing(tensor.device))
 
     def _check_append(self, key: Any, value: Any, sharder: Any, padding_mask: Any) -> Fields:
         check.check_inputs(key, key, value, "bhsd")
@@ -290,6 +319,16 @@ class KVCache:
 def _cast(given: Any) -> Any:
     """For autocast, as `attention` does. What is no tensor is left for the checks."""
     return autocast(given) if isinstance(given, Tensor) else given
+
+
+def _is_plain(*tensors: Any) -> bool:
+    """Tensors that need no gradient."""
+    trains = torch.is_grad_enabled()
+    return all(type(t) in (Tensor, torch.nn.Parameter) and not (trains and t.requires_grad) for t in tensors)
+
+
+def _kind(tensor: Any) -> Any:
+    return tensor is not None and (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
 
 
 def _valid(key: Tensor, padding_mask: Tensor | None) -> Tensor:

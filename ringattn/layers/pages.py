@@ -20,14 +20,18 @@ from torch import Tensor
 
 from ringattn.api.attention import attention
 from ringattn.comm import Group
+from ringattn.kernels.registry import requested
 from ringattn.plan.ranges import Range
 from ringattn.sharders.sharding import Sharding
 from ringattn.tensors import merge_stacked
+from ringattn.tensors.triton_support import is_tested_in_triton
+
+_DECODED = 64  # More new tokens than this go to the attention kernels, whose tiles are larger.
 
 
 class Pages:
     def __init__(self, group: Group, max_length: int, size: int, key: Tensor, value: Tensor) -> None:
-        self._group, self._size = group, size
+        self._group, self._size, self._max_length = group, size, max_length
         self._count = -(-max_length // (size * group.size))
         self._shape = self._count, *key.shape[:2], size
         # A row is one head of one token. The last is a spare, for what a rank writes and does not keep.
@@ -39,9 +43,16 @@ class Pages:
             self._count, -1, size
         )
         self._positions = every_rank[:, group.rank].clone()
+        self._decoders: dict[int, Any] = {}
+        self._is_fused = max(key.shape[3], value.shape[3]) <= 256 and is_tested_in_triton(
+            key.device, key.dtype
+        )
 
     def write_whole(self, key: Tensor, value: Tensor, positions: Tensor) -> None:
         """A rank keeps its own of all the tokens. `positions` is `[batch, tokens]`; -1 is padding."""
+        if decoder := self._decoder(key):
+            decoder.write(key, value, positions)
+            return
         samples = torch.arange(len(key), device=key.device)[:, None].expand_as(positions)
         entries = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (key, value)]
         self._write(entries, samples.flatten(), positions.flatten())
@@ -62,7 +73,12 @@ class Pages:
     def attend(
         self, query: Tensor, positions: Tensor, left: int, sinks: Tensor | None, **options: Any
     ) -> Tensor:
-        """For queries that every rank has. Each sees its own position and `left` earlier ones; -1 is all."""
+        """For queries that every rank has. Each sees its own position and `left` earlier ones; -1 is all.
+
+        One that is past the cache's end gets NaN.
+        """
+        if (decoder := self._decoder(query)) and requested("auto") == "auto":
+            return decoder.attend(query, positions, self._max_length, left, sinks=sinks, **options)
         heads, pages = self.keys.shape[2], self._count
         distance = positions[None, :, :, None] - self._positions[:, None, None, :]
         visible = distance >= 0 if left < 0 else (distance >= 0) & (distance <= left)
@@ -82,7 +98,7 @@ class Pages:
         out, lse = merge_stacked(parts[..., :-1], parts[..., -1])
         if sinks is not None:  # A sink takes a share of the softmax, and has no value.
             out = out * (lse - sinks[:, None]).sigmoid().nan_to_num()[..., None]
-        return out.to(query.dtype)
+        return out.to(query.dtype).masked_fill((positions >= self._max_length)[:, None, :, None], torch.nan)
 
     def as_shards(self, length: int) -> tuple[Tensor, Tensor, list[list[Range]]]:
         """The keys and values up to at least this position, and each rank's ranges of positions."""
@@ -93,6 +109,21 @@ class Pages:
         )
         starts = np.arange(pages * ranks).reshape(pages, ranks).T * size
         return keys, values, [[(start, start + size) for start in own] for own in starts.tolist()]
+
+    def _decoder(self, new: Tensor) -> Any:
+        """The fused step for so many new tokens, if there is one. Triton launches on the current device."""
+        tokens = new.shape[2]
+        if (
+            not self._is_fused
+            or tokens > _DECODED
+            or (new.is_cuda and new.get_device() != torch.cuda.current_device())
+        ):
+            return None
+        if tokens not in self._decoders:
+            from ringattn.layers.pages_triton import Decoder
+
+            self._decoders[tokens] = Decoder(self._group, self.keys, self.values, tokens)
+        return self._decoders[tokens]
 
     def _write(self, entries: list[Tensor], samples: Tensor, positions: Tensor) -> None:
         """Of keys and values, `[tokens, heads, size]`. Picking out its own would wait for the GPU."""

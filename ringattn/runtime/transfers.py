@@ -41,11 +41,10 @@ def pack(op: Pack, device: torch.device) -> Action:
 
 
 def quantize(op: Quantize) -> Action:
+    convert = eight_bit.codec(op.group, op.back_to)
+
     def action(state: State) -> None:
-        source, dtype = state.buffers[op.source], op.back_to
-        state.buffers[op.target] = (
-            eight_bit.dequantize(source, op.group, dtype) if dtype else eight_bit.quantize(source, op.group)
-        )
+        state.buffers[op.target] = convert(state.buffers[op.source])
 
     return action
 

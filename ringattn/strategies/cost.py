@@ -26,7 +26,7 @@ CACHED_QUERIES, UNCACHED_SLOWDOWN = 64 * 1024, 0.06
 CHUNK = 100e-6  # What the GPU loses to one more chunk of heads.
 MEMORY = 2.2e12  # Bytes a second that copies and merges read or write.
 COPY_CALL = 4e-6
-CODEC_BYTES = 30  # Read and written to quantize or restore one element. Counted from the code, not fitted.
+CODEC_BYTES = 3  # Read and written to quantize or restore one element. Counted from the code, not fitted.
 LATENCY = 10e-6  # Of one transfer.
 BACKGROUND_LATENCY = 20e-6  # Until a transfer that starts beside a kernel gets its multiprocessors.
 EMPTY_PART = 12e-6  # Of an all-to-all, for each rank with which nothing is exchanged.
@@ -35,7 +35,7 @@ TRANSFER_SHARE = 0.2  # Of the GPU, which a transfer takes from the attention be
 # CPU overhead on a fast machine: of a whole call, and of each operation.
 CPU_CALL = 350e-6
 CPU_OPERATION = {Pack: 25e-6, Unpack: 25e-6, Exchange: 45e-6, Wait: 8e-6, Merge: 20e-6, Attend: 30e-6}
-CPU_OPERATION[Quantize] = 100e-6  # A dozen small kernels. Not fitted either.
+CPU_OPERATION[Quantize] = CPU_OPERATION[Pack]
 CPU_KERNEL_CALL = 200e-6  # Forward and backward.
 CPU_SIDE_STREAM = 20e-6
 CPU_CHUNK = 750e-6  # All the operations of one chunk of heads.

@@ -33,6 +33,11 @@ def suits_triton(device: torch.device, dtype: torch.dtype) -> bool:
     return _usable[device]
 
 
+def is_tested_in_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    """For the kernels that have no self-check: they serve 16 bits, and only where they have been run."""
+    return dtype.itemsize == 2 and suits_triton(device, dtype) and hardware.is_tested(device, "triton")
+
+
 @cache
 def unavailable_reason(device: torch.device) -> str | None:
     """Why no Triton kernel can run on this GPU, with what to install."""

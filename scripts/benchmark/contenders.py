@@ -124,7 +124,7 @@ def plain_ulysses(cell: Cell, kernel: str) -> Contender:
         return ulysses(kernels.KERNELS[kernel](cell), mesh.get_group())
 
     # Its ranks are all alike. A pack has eight to play, and the slowest of those would add only noise.
-    return Contender(f"plain Ulysses: {kernel}", prepare, one_rank=cell.cu_seqlens is not None)
+    return Contender(f"plain Ulysses: {kernel}", prepare, one_rank=bool(cell.cu_seqlens or cell.sparse))
 
 
 def ring_flash_attn(cell: Cell) -> Contender:

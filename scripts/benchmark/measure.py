@@ -44,7 +44,9 @@ UNSEEN_IN_A_GRAPH = ("sent_bytes", "peak_bytes")  # a replay bypasses the link's
 class Effort:
     """How much to measure."""
 
-    ranks: Sequence[int] | None = None  # by default all for a pack, else first, middle and last
+    ranks: Sequence[int] | None = (
+        None  # by default all for a pack or a block mask, else first, middle and last
+    )
     repeats: int = 3  # samples, at most. With 0 the first call is reported, warm-up included.
     burst: float = 0.04  # seconds that a sample lasts, at least
     budget: float = 0.2  # seconds after which a contender gets no further sample on a rank
@@ -64,7 +66,7 @@ class Effort:
             return [REAL_RANK]
         if self.ranks is not None:
             return list(dict.fromkeys(rank % cell.world for rank in self.ranks))
-        if cell.cu_seqlens is not None:
+        if cell.cu_seqlens is not None or cell.sparse:
             return list(range(cell.world))
         return sorted({0, (cell.world - 1) // 2, cell.world - 1})
 

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from ringattn.kernels.adapters import cudnn
+
 from .cell import DEVICE, ON_GPU, Cell
 from .link import Meter, emulate
 
@@ -49,6 +51,7 @@ def play(cell: Cell, rank: int) -> Iterator[tuple[DeviceMesh, Meter | None]]:
             _real_meshes[shape] = init_device_mesh(DEVICE, shape, mesh_dim_names=("copies", "cp"))["cp"]
         yield _real_meshes[shape], None
     else:
+        cudnn._calls.clear()  # Each rank stands for a process of its own, which has met no other lengths.
         with emulate(rank, cell.world, cell.link) as meter:
             yield init_device_mesh(DEVICE, (cell.world,)), meter
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from multiprocessing import get_context
+from random import Random
 from unittest.mock import patch
 
 import numpy as np
@@ -17,10 +18,12 @@ import torch
 
 from ringattn.kernels import configure, conformance
 from ringattn.kernels.contract import Problem
+from ringattn.layers import pages
 from ringattn.tensors import merge, message, triton_support
 from ringattn.testing import ranks, run_on_ranks
 from tests.cases import Case, Side, check_on_rank
 from tests.kernels.gpus import pretend
+from tests.test_kv_cache import conversation
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs the package triton")
 
@@ -112,6 +115,22 @@ def test_merges_and_messages_between_ranks(in_interpreter, strategy):
     side = Side(21, "scattered", cu_seqlens=[0, 5, 21], replicated=(2, 0))
     case = SMALL.but(queries=side, strategy=strategy, kernel="torch_flash", options=CAUSAL, lse=True)
     in_interpreter(run_on_ranks, attend_in_triton, 2, "H100", case)
+
+
+def converse_in_triton(mesh, seeds):
+    from ringattn.layers import pages_triton
+
+    with (
+        triton_on_the_cpu(),
+        patch.object(pages, "is_tested_in_triton", return_value=True),
+        patch.object(pages_triton, "_MOST_SPLITS", 2),
+    ):
+        for seed in seeds:
+            conversation(mesh, Random(seed), torch.float16)
+
+
+def test_decoding_steps(in_interpreter):
+    in_interpreter(run_on_ranks, converse_in_triton, 2, range(4))
 
 
 def last_trial_of_the_self_check():

@@ -10,7 +10,7 @@ import ringattn
 from ringattn.layers import KVCache
 from scripts.census.batches import make_batches, make_images
 from scripts.census.tiny import tiny_model
-from tests.cases import on_ranks, summed
+from tests.cases import ON_GPU, on_ranks, summed
 from tests.models import zoo
 from tests.models.test_examples import PRETRAINED
 
@@ -161,3 +161,18 @@ def test_what_is_refused(mesh):
         pair(mesh, "bert")[2].generate(**prompts(mesh))
     with pytest.raises(ValueError, match="Chunked attention"):
         pair(mesh, "Llama4ForCausalLM")[2].generate(**prompts(mesh))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+@on_ranks(2)
+def test_bfloat16_logits_match_to_rounding(mesh):
+    """Against float32 on the same tokens, the error is within twice that of one process in bfloat16."""
+    for name in ("mistral", "gemma2"):
+        reference, model, cp = pair(mesh, name)
+        exact = copy.deepcopy(reference.bfloat16()).float()
+        model.bfloat16()
+        result = cp.generate(prompts(mesh, 300)["input_ids"], **WITH_LOGITS)
+        with torch.no_grad():
+            truth, alone = (own(result.sequences).logits[:, 299:-1].float() for own in (exact, reference))
+        error = (torch.stack(result.logits, 1) - truth).norm()
+        assert error <= 2 * (alone - truth).norm(), (name, error, (alone - truth).norm())

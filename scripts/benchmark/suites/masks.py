@@ -51,7 +51,7 @@ def window(options: Options) -> Iterator[Row]:
 
 def sparse(options: Options) -> Iterator[Row]:
     """Block-sparse masks, planned once in 32 layers. The random trees are a mean."""
-    effort = options.effort(repeats=2, forward=False, plan_every=LAYERS)
+    effort = options.effort(repeats=2, burst=0.016, budget=0.06, forward=False, plan_every=LAYERS)
     frame = 4 * K // options.shrink
     # Each maker's settings. The first is a spare, which takes the compiling that a process does once.
     workloads: dict[str, tuple[Callable[..., sparse_masks.SparseMask], Sequence[int]]] = {

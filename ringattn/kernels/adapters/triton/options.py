@@ -91,7 +91,7 @@ def _along(term, AXIS: tl.constexpr):
 
 
 @triton.jit
-def _tanh(x, FAST: tl.constexpr):
+def tanh(x, FAST: tl.constexpr):
     if FAST:
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
@@ -114,7 +114,7 @@ def modify(
     if TANH is None:
         score, slope = score * (scale * LOG2E), 1.0
     else:
-        squashed = _tanh(score * (scale / softcap), TANH == "fast")
+        squashed = tanh(score * (scale / softcap), TANH == "fast")
         score, slope = squashed * (softcap * LOG2E), 1 - squashed * squashed
     if valid_k is not None:
         score += _along(k_hole, 1 - Q)

@@ -1,0 +1,201 @@
+"""A decoding step as four Triton launches: write, attend, and merge over the splits and then the ranks.
+
+A partial result is a row of float32: one query head's output for one token, and then its LSE.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ringattn.comm import Group
+from ringattn.kernels.adapters.triton.options import INF, LOG2E, tanh
+from ringattn.kernels.adapters.triton.tilings import width
+from ringattn.tensors.triton_launcher import Launcher, Site
+
+_PROGRAMS = 512  # About how many fill a GPU.
+_MOST_SPLITS = 64
+
+
+class Decoder:
+    """For a number of new tokens. `keys` and `values` are `[pages, batch, heads, page size, head size]`."""
+
+    def __init__(self, group: Group, keys: Tensor, values: Tensor, tokens: int) -> None:
+        self._group, self._keys, self._values, self._tokens = group, keys, values, tokens
+        pages, self._batch, self._heads, page_size, size = keys.shape
+        self._layout = group.rank, group.size, pages, self._batch, self._heads, tokens, page_size
+        self._sizes = size, values.shape[4], width(size), width(values.shape[4])
+        self._write_site = Site()
+        self._sites: dict[tuple[Any, ...], tuple[Site, Site, Site]] = {}
+
+    def write(self, key: Tensor, value: Tensor, positions: Tensor) -> None:
+        tensors = key, value, self._keys, self._values, positions
+        self._write_site.launch(tensors, [], self._describe_write, key, value)
+
+    def attend(
+        self,
+        query: Tensor,
+        positions: Tensor,
+        limit: int,
+        left: int,
+        scale: float | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        batch, heads, tokens, size = query.shape
+        key = heads, limit, left, scale, softcap, sinks is None
+        sites = self._sites.get(key) or self._sites.setdefault(key, (Site(), Site(), Site()))
+        rows, value_size = batch * heads * tokens, self._sizes[1]
+        tiles = batch * self._heads * -(-heads // self._heads * tokens // 16)
+        splits = min(-(-_PROGRAMS // tiles), _MOST_SPLITS)
+        parts = torch.empty(splits, rows, value_size + 1, dtype=torch.float32, device=query.device)
+        tensors = query, self._keys, self._values, positions, parts
+        numbers = splits, limit, left, size**-0.5 if scale is None else float(scale), float(softcap or 0)
+        sites[0].launch(tensors, [], self._describe_attend, query, tiles * splits, numbers, bool(softcap))
+
+        local = parts.new_empty(rows, value_size + 1)
+        sites[1].launch((parts, local), [], self._describe_merge, splits, rows, heads, False, False)
+        out = query.new_empty(batch, heads, tokens, value_size)
+        merged = [self._group.all_gather(local), out, *([] if sinks is None else [sinks.contiguous()])]
+        sites[2].launch(
+            merged, [], self._describe_merge, self._group.size, rows, heads, True, sinks is not None
+        )
+        return out
+
+    def _describe_write(self, key: Tensor, value: Tensor) -> tuple[Any, ...]:
+        numbers = *key.stride(), *value.stride(), *self._layout, *self._sizes
+        return _write, self._batch * self._heads * self._tokens, range(5), numbers
+
+    def _describe_attend(
+        self, query: Tensor, programs: int, numbers: tuple[Any, ...], capped: bool
+    ) -> tuple[Any, ...]:
+        group = query.shape[1] // self._heads
+        return (
+            _attend,
+            programs,
+            range(5),
+            (*query.stride(), group, *numbers, *self._layout, *self._sizes, capped),
+        )
+
+    def _describe_merge(self, parts: int, rows: int, heads: int, last: bool, sinks: bool) -> tuple[Any, ...]:
+        numbers = parts, rows, heads, self._tokens, self._sizes[1], self._sizes[3], last
+        return _merge, rows, (0, 1, 2 if sinks else None), numbers
+
+
+@triton.jit
+def _row(slot, sample, head, batch, heads, PAGE: tl.constexpr):
+    """Where one head lies in the pages, for a sample's `slot`-th token on this rank."""
+    return ((slot // PAGE * batch + sample).to(tl.int64) * heads + head) * PAGE + slot % PAGE
+
+
+@triton.jit
+def _slots_before(position, rank, ranks, PAGE: tl.constexpr):
+    """How many of a sample's earlier tokens this rank holds."""
+    within = position % (PAGE * ranks) - rank * PAGE
+    return position // (PAGE * ranks) * PAGE + tl.minimum(tl.maximum(within, 0), PAGE)
+
+
+_COUNTS = ["rank", "ranks", "pages", "batch", "heads", "tokens"]
+
+
+@Launcher
+@triton.jit(do_not_specialize=_COUNTS)
+def _write(
+    key, value, keys, values, positions, k_sb, k_sh, k_st, k_sd, v_sb, v_sh, v_st, v_sd,
+    rank, ranks, pages, batch, heads, tokens,
+    PAGE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0).to(tl.int64)
+    sample, token, head = program // heads // tokens, program // heads % tokens, program % heads
+    position = tl.load(positions + sample * tokens + token)
+    if (position >= 0) & (position // PAGE % ranks == rank) & (position < pages * ranks * PAGE):
+        row = _row(_slots_before(position, rank, ranks, PAGE), sample, head, batch, heads, PAGE)
+        d, dv = tl.arange(0, W), tl.arange(0, WV)
+        key += sample * k_sb + head * k_sh + token * k_st
+        value += sample * v_sb + head * v_sh + token * v_st
+        tl.store(keys + row * D + d, tl.load(key + d * k_sd, d < D), d < D)
+        tl.store(values + row * DV + dv, tl.load(value + dv * v_sd, dv < DV), dv < DV)
+
+
+@Launcher
+@triton.jit(do_not_specialize=[*_COUNTS, "group", "splits", "limit", "left"])
+def _attend(
+    query, keys, values, positions, parts, q_sb, q_sh, q_st, q_sd, group, splits, limit, left, scale, softcap,
+    rank, ranks, pages, batch, heads, tokens,
+    PAGE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
+    CAPPED: tl.constexpr,
+):  # fmt: skip
+    """The query heads that share a key head are more rows of one tile, so that a key is read once."""
+    BLOCK_N: tl.constexpr = 64 if W + WV <= 256 else 32
+    split, program, tiles = tl.program_id(0) % splits, tl.program_id(0) // splits, tl.cdiv(group * tokens, 16)
+    sample, key_head = program // tiles // heads, program // tiles % heads
+    rows = program % tiles * 16 + tl.arange(0, 16)
+    inside, head, token = rows < group * tokens, key_head * group + rows // tokens, rows % tokens
+    d, dv = tl.arange(0, W)[None, :], tl.arange(0, WV)[None, :]
+    query += sample.to(tl.int64) * q_sb + head.to(tl.int64) * q_sh + token.to(tl.int64) * q_st
+    q_tile = tl.load(query[:, None] + d * q_sd, inside[:, None] & (d < D), other=0.0)
+    last = tl.load(positions + sample * tokens + token, inside, other=-1).to(tl.int32)
+    first = tl.where(left < 0, 0, tl.maximum(last - left, 0))
+
+    # The splits share only the slots that these rows see, however large the cache is.
+    stop = tl.minimum(_slots_before(tl.max(last) + 1, rank, ranks, PAGE), pages * PAGE)
+    start = _slots_before(tl.min(tl.where(last < 0, limit, first)), rank, ranks, PAGE)
+    share = tl.cdiv(tl.cdiv(tl.maximum(stop - start, 0), splits), BLOCK_N) * BLOCK_N
+    start += split * share
+    stop = tl.minimum(stop, start + share)
+    row_max = tl.full([16], -INF, tl.float32)
+    row_sum = tl.zeros([16], tl.float32)
+    total = tl.zeros([16, WV], tl.float32)
+    for slot in range(start, stop, BLOCK_N):
+        slots = slot + tl.arange(0, BLOCK_N)
+        at, held = _row(slots, sample, key_head, batch, heads, PAGE)[:, None], (slots < stop)[:, None]
+        score = tl.dot(q_tile, tl.trans(tl.load(keys + at * D + d, held & (d < D), other=0.0))) * scale
+        if CAPPED:
+            score = softcap * tanh(score / softcap, False)
+        position = ((slots // PAGE * ranks + rank) * PAGE + slots % PAGE)[None, :]
+        visible = (slots < stop)[None, :] & (first[:, None] <= position) & (position <= last[:, None])
+        score = tl.where(visible, score * LOG2E, -INF)
+        new_max = tl.maximum(row_max, tl.max(score, 1))
+        shift = tl.where(new_max == -INF, 0.0, new_max)
+        p, decay = tl.exp2(score - shift[:, None]), tl.exp2(row_max - shift)
+        v_tile = tl.load(values + at * DV + dv, held & (dv < DV), other=0.0)
+        total = tl.dot(p.to(v_tile.dtype), v_tile, total * decay[:, None])
+        row_sum, row_max = row_sum * decay + tl.sum(p, 1), new_max
+    total *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
+    lse = tl.where(last < limit, (row_max + tl.log2(row_sum)) / LOG2E, float("nan"))  # The cache was full.
+    parts += (((split * batch + sample).to(tl.int64) * heads * group + head) * tokens + token) * (DV + 1)
+    tl.store(parts[:, None] + dv, total, inside[:, None] & (dv < DV))
+    tl.store(parts + DV, lse, inside)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["count", "rows", "heads", "tokens"])
+def _merge(
+    parts, out, sinks, count, rows, heads, tokens, DV: tl.constexpr, WV: tl.constexpr, LAST: tl.constexpr
+):
+    """The last merge adds the sinks, and keeps no LSE."""
+    row, dv = tl.program_id(0).to(tl.int64), tl.arange(0, WV)
+    row_max, row_sum, total = (
+        tl.full([], -INF, tl.float32),
+        tl.full([], 0.0, tl.float32),
+        tl.zeros([WV], tl.float32),
+    )
+    if sinks is not None:  # A sink takes a share of the softmax, and has no value.
+        row_max = tl.load(sinks + row // tokens % heads).to(tl.float32)
+        row_sum += 1
+    for first in range(0, count, 32):
+        part = first + tl.arange(0, 32)
+        at = parts + (part.to(tl.int64) * rows + row) * (DV + 1)
+        lse = tl.load(at + DV, part < count, other=-INF)
+        value = tl.load(at[:, None] + dv[None, :], (part < count)[:, None] & (dv < DV)[None, :], other=0.0)
+        new_max = tl.maximum(row_max, tl.max(lse))
+        shift = tl.where(new_max == -INF, 0.0, new_max)
+        weight, decay = tl.exp(lse - shift), tl.exp(row_max - shift)
+        total = total * decay + tl.sum(value * weight[:, None], 0)
+        row_sum, row_max = row_sum * decay + tl.sum(weight), new_max
+    out += row * (DV if LAST else DV + 1)
+    tl.store(out + dv, (total * tl.where(row_sum == 0, 0.0, 1 / row_sum)).to(out.dtype.element_ty), dv < DV)
+    if not LAST:
+        tl.store(out + DV, row_max + tl.log(row_sum))
