@@ -62,7 +62,7 @@ def test_small_steps_take_the_kernel_that_is_cheap_to_call(mesh):
         assert "kernel: light" in ringattn.explain(*shards, sharder, strategy="ring")
 
 
-@pytest.mark.parametrize(("speed", "pays"), [(300e9, False), (5e9, True)])
+@pytest.mark.parametrize(("speed", "pays"), [(3000e9, False), (25e9, True)])
 def test_eight_bit_transport_is_priced_with_its_rounding(speed, pays):
     own = plan(placements.zigzag, [0, 16384])
     plain, coded = (

@@ -65,8 +65,8 @@ def conversation(mesh, random, dtype=torch.float64):
             cache.append(*tensors[1:3], sharder)
         else:
             cache.append(*tensors[1:3], padding_mask=None if own.all() else own)
-        out = cache.attend(tensors[0], **options)
-        assert_equal(out.double(), tensors[3], *[TOLERANCE[dtype]] * (dtype != torch.float64))
+        for _ in range(1 + is_sharded):  # Only the first attention to a prompt has its shards.
+            assert_equal(cache.attend(tensors[0], **options).double(), tensors[3], TOLERANCE[dtype])
     assert torch.equal(cache.lengths, valid.sum(1))
 
 

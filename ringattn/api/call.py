@@ -98,7 +98,12 @@ class Call:
             if kernel is not requested:  # It lives as long as both this call and the kernel that made it.
                 vars(requested).setdefault("_specialized", weakref.WeakKeyDictionary())[self] = kernel
             self.kernel = weakref.proxy(kernel)
-        self._compute = Compute(self.kernel, q.device, self.partial_kernel)
+        dense_kernel = None
+        if isinstance(requested, str) and mask.pattern and any(op.step.dense_blocks for op in attentions):
+            dense_kernel = registry.choose(requested, replace(self.problem, ragged=False, tiles=1))
+        self._compute = Compute(
+            self.kernel, q.device, self.partial_kernel, None if dense_kernel is kernel else dense_kernel
+        )
         if not kernel.supports.lse:
             attentions = self._choose_strategy(has_lse=False)
         if kernel.supports.masks == "causal" and not registry.is_built_in(kernel):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -16,11 +16,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ringattn._torch.private import unseen_by_modes
 from ringattn.comm.history import History
 from ringattn.comm.transport import Axis, all_to_all
+from ringattn.plan.ranges import chunks
 
 Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
 
 
 _by_mesh = WeakIdKeyDictionary()
+_WORTH_TWO_EXCHANGES = 1 << 20  # Bytes. Each rank then sums only its share.
 _histories = WeakIdKeyDictionary()  # By the first axis's process group, and then by the names of all.
 _BACKENDS_WITH_STORE = {"gloo", "nccl", "xccl"}  # Others have none, or only pretend to have other ranks.
 
@@ -136,20 +138,29 @@ class Group:
             counts = counts[axis.rank * block : (axis.rank + 1) * block]
         return rows
 
-    def redistribute(self, rows: Tensor, sources: np.ndarray, targets: np.ndarray) -> Tensor:
-        """Row i of a table moves from rank `sources[i]` to `targets[i]`. Each holds its rows in order."""
+    def redistribution(
+        self, sources: np.ndarray, targets: np.ndarray, upload: Callable[[np.ndarray], Tensor]
+    ) -> Callable[[Tensor], Tensor]:
+        """A function that moves row i of a table from rank `sources[i]` to `targets[i]`.
+
+        Each rank holds its rows in order.
+        """
+        hops = []
         for dim, axis in enumerate(self.axes):
             size, stride = self.shape[dim], math.prod(self.shape[dim + 1 :])
             here, there = sources // stride % size, targets // stride % size
             holders = sources + (there - here) * stride  # After the exchange along this dimension.
-            peers = there[sources == self.rank], here[holders == self.rank]
-            leaving, arriving = (
-                torch.from_numpy(own.argsort(kind="stable")).to(rows.device) for own in peers
-            )
-            sends, receives = (np.bincount(own, minlength=size).tolist() for own in peers)
-            received = _exchange(axis, rows[leaving], sends, receives)
-            rows, sources = torch.empty_like(received).index_copy_(0, arriving, received), holders
-        return rows
+            peers, sources = (there[sources == self.rank], here[holders == self.rank]), holders
+            orders = [upload(own.argsort(kind="stable")) for own in peers]
+            hops.append((axis, orders, [np.bincount(own, minlength=size).tolist() for own in peers]))
+
+        def move(rows: Tensor) -> Tensor:
+            for axis, (leaving, arriving), counts in hops:
+                received = _exchange(axis, rows[leaving], *counts)
+                rows = torch.empty_like(received).index_copy_(0, arriving, received)
+            return rows
+
+        return move
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked."""
@@ -166,8 +177,11 @@ class Group:
             dist.all_reduce(tensor, group=axis.group)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum of a small tensor over ranks, bit for bit the same on each."""
-        return self.all_gather(tensor).sum(0)
+        """The sum over ranks, bit for bit the same on each."""
+        if tensor.nbytes < _WORTH_TWO_EXCHANGES:
+            return self.all_gather(tensor).sum(0)
+        counts = [stop - start for start, stop in chunks(0, tensor.numel(), self.size)]
+        return self.concatenate(self.sum_scatter(tensor.flatten(), counts), counts).view(tensor.shape)
 
 
 def _exchange(axis: Axis, sent: Tensor, send_counts: list[int], receive_counts: list[int]) -> Tensor:

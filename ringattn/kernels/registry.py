@@ -37,6 +37,7 @@ BUILT_IN = {
     "math": "Math",
     "sdpa": "Sdpa",
     "sage": "Sage",
+    "fp8": "Fp8",
 }
 
 _registered: dict[str, Kernel] = {}

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from ringattn.kernels.conformance import first_fault
 from ringattn.kernels.contract import Kernel, Problem
-from ringattn.kernels.varlen import VarlenKernel
 from ringattn.tensors import hardware
 
-# Adapters that were written from their packages' sources, and have met only stand-ins.
-NEVER_RUN = ("flash_attn_3", "flash_attn_2", "xformers")
+NEVER_RUN = (
+    "flash_attn_3",
+)  # Its adapter was written from the package's source, and has met only a stand-in.
+_ALWAYS_CHECKED = (*NEVER_RUN, "flash_attn_2", "xformers")  # A release's number says little about its build.
 # What else, besides the GPU and torch, decides which code a kernel runs.
 _PACKAGES = {
     "flash_attn_4": ("flash-attn-4",),
@@ -43,13 +44,10 @@ def has_failed(kernel: Kernel, problem: Problem) -> bool:
 
 def _needs_self_check(kernel: Kernel, problem: Problem) -> bool:
     name = type(kernel).name  # The object may have been renamed.
-    if name in NEVER_RUN:
+    if name in _ALWAYS_CHECKED:
         return True
     if problem.device.type != "cuda" or name == "math":  # Plain torch is what the self-check compares with.
         return False
-    is_padded = isinstance(kernel, VarlenKernel) and problem.head_size != problem.value_size
-    if is_padded or problem.sizes in kernel._large_heads:  # The GPU tests of these sizes have not been run.
-        return True
     return not hardware.is_tested(problem.device, *_PACKAGES.get(name, ()))
 
 

@@ -38,7 +38,7 @@ def across_ranks(call: Call, rows: Tensor, function: Callable[[Tensor], Tensor])
     for transfer in reversed(transfers):
         rows = _AllToAll.apply(rows, transfer.back())
         rows = rows.unflatten(0, (len(transfer.send_counts), -1)).transpose(0, 1).flatten(1, 2)
-    return rows[:, :heads]
+    return rows[:, :heads] if heads % group.size else rows
 
 
 class _Transfer(NamedTuple):

@@ -13,7 +13,7 @@ from ringattn.api.attention import attention, autocast
 from ringattn.comm import Group, Mesh, agree
 from ringattn.comm.history import signature
 from ringattn.layers.call import uncompiled
-from ringattn.layers.pages import Pages
+from ringattn.layers.pages import Pages, valid_tokens
 from ringattn.plan.limits import integer
 from ringattn.sharders import Sharder
 from ringattn.sharders.sharding import Sharding
@@ -66,6 +66,8 @@ class KVCache:
         self._pages: Pages | None = None
         self._longest = 0  # The CPU's bound on `lengths`, which spares waiting for them.
         self._newest: Tensor | _Turn | None = None  # For whole tokens, their positions.
+        # Until it is attended to, a first turn's shards: they suit the kernels better than pages do.
+        self._prompt: tuple[Tensor, Tensor, Sharder] | None = None
         self._agreed: set[str] = set()
         self._checked: dict[str, tuple[Any, str]] = {}  # By kind, the last sound call and its signature.
 
@@ -104,27 +106,22 @@ class KVCache:
         is_step = is_step and key.dim() == 4 and self._longest + key.shape[2] <= self._max_length
         checks = partial(self._check_append, key, value, sharder, padding_mask)
         self._begin("KVCache.append", key, checks, is_step and (_kind(key), _kind(value)))
+        before = None if sharder is None else self._lengths_on_cpu(len(key))
         if self._pages is None:
             self._pages = Pages(self._group, self._max_length, self._page_size, key, value)
             self.lengths = torch.zeros(len(key), dtype=torch.int64, device=key.device)
-        if sharder is None:
-            if padding_mask is None and key.shape[2] == 1:  # The usual step, in two kernels.
-                self._newest = self.lengths.unsqueeze(1).clone()
-                self.lengths += 1
-            else:
-                valid = _valid(key, padding_mask)
-                self._newest = torch.where(
-                    valid, self.lengths[:, None] + valid.cumsum(1) - 1, -1
-                ).contiguous()
-                self.lengths += valid.sum(1)
-            self._pages.write_whole(key, value, self._newest)
+        self._prompt = None
+        if sharder is None or before is None:
+            valid = None if padding_mask is None else _valid(key, padding_mask)
+            self._newest = self._pages.write_whole(key, value, valid, self.lengths)
             self._longest += key.shape[2]
-        else:
-            self._newest = turn = self._turn(sharder._sharding, len(key))
-            positions = (turn.lengths - turn.valid.sum(1))[:, None] + turn.valid.cumsum(1) - 1
-            self._pages.write_shards(key, value, turn.sharding, np.where(turn.valid, positions, -1))
-            self.lengths.copy_(torch.from_numpy(turn.lengths))
-            self._longest = int(turn.lengths.max())
+            return
+        self._newest = turn = _turn(sharder._sharding, before)
+        self.lengths.copy_(torch.from_numpy(turn.lengths))
+        self._pages.write_shards(key, value, turn.sharding, before)
+        self._longest = int(turn.lengths.max())
+        if not before.any():
+            self._prompt = key.clone(), value.clone(), sharder
 
     @uncompiled
     def attend(
@@ -169,6 +166,9 @@ class KVCache:
         )
         assert self._pages is not None
         assert self._newest is not None
+        if prompt := self._prompt:
+            self._prompt = None
+            return attention(query, *prompt, is_causal=True, window_size=window_size, **options)
         if isinstance(self._newest, _Turn):
             return self._attend_shards(query, self._pages, self._newest, window_size=window_size, **options)
         return self._pages.attend(query, self._newest, check.window(window_size)[0], **options)
@@ -199,11 +199,8 @@ class KVCache:
             **options,
         )
 
-    def _turn(self, sharding: Sharding, batch: int) -> _Turn:
-        valid = np.broadcast_to(
-            True if sharding.valid is None else sharding.valid, (batch, sharding.sequence.length)
-        )
-        return _Turn(sharding, valid, valid.sum(1) + (self.lengths.numpy(force=True) if self._pages else 0))
+    def _lengths_on_cpu(self, batch: int) -> np.ndarray:
+        return self.lengths.numpy(force=True).copy() if self._pages else np.zeros(batch, dtype=np.int64)
 
     def _begin(self, name: str, tensor: Any, checks: Callable[[], Fields], step: Any) -> None:
         """The first call of its kind raises on every rank. Later ones join the group's history.
@@ -279,7 +276,7 @@ class KVCache:
             )
         if sharding.has_holes or any(len(edges) > 2 for edges in sharding.boundaries):
             raise ValueError("A cache takes one document a sample, with padding only at its ends.")
-        self._check_length(self._turn(sharding, len(key)).lengths.max())
+        self._check_length(_turn(sharding, self._lengths_on_cpu(len(key))).lengths.max())
 
     def _check_length(self, length: int) -> None:
         if length > self._max_length:
@@ -314,6 +311,11 @@ class KVCache:
                 raise ValueError(f"{name} requires grad, but a cache has no backward. Use torch.no_grad().")
             if tensor is not None and (reason := self._group.unreachable_reason(name, tensor.device)):
                 raise ValueError(reason)
+
+
+def _turn(sharding: Sharding, before: np.ndarray) -> _Turn:
+    valid = valid_tokens(sharding, len(before))
+    return _Turn(sharding, valid, before + valid.sum(1))
 
 
 def _cast(given: Any) -> Any:

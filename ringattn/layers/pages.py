@@ -11,7 +11,10 @@ merged by their LSEs, first over the pages and then over the ranks.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -23,10 +26,22 @@ from ringattn.comm import Group
 from ringattn.kernels.registry import requested
 from ringattn.plan.ranges import Range
 from ringattn.sharders.sharding import Sharding
-from ringattn.tensors import merge_stacked
+from ringattn.tensors import merge_stacked, protect_tables, upload
 from ringattn.tensors.triton_support import is_tested_in_triton
 
 _DECODED = 64  # More new tokens than this go to the attention kernels, whose tiles are larger.
+
+
+class _Route(NamedTuple):
+    """How a sharder's tokens reach their pages. All the layers' caches share it."""
+
+    purpose: tuple[int, bytes, torch.device]  # The page size, the samples' lengths so far, and the device.
+    leaving: Tensor  # The sample, and the place in this rank's shard, of each valid token.
+    move: Callable[[Tensor], Tensor]
+    arriving: Tensor  # The sample and the position of each token that arrives.
+
+
+_routes: WeakKeyDictionary[Sharding, _Route] = WeakKeyDictionary()
 
 
 class Pages:
@@ -48,27 +63,29 @@ class Pages:
             key.device, key.dtype
         )
 
-    def write_whole(self, key: Tensor, value: Tensor, positions: Tensor) -> None:
-        """A rank keeps its own of all the tokens. `positions` is `[batch, tokens]`; -1 is padding."""
+    def write_whole(self, key: Tensor, value: Tensor, valid: Tensor | None, lengths: Tensor) -> Tensor:
+        """A rank keeps its own of all the tokens. It advances `lengths`, and returns their positions.
+
+        `valid` and the positions are `[batch, tokens]`. Padding's position is -1.
+        """
         if decoder := self._decoder(key):
-            decoder.write(key, value, positions)
-            return
+            return decoder.write(key, value, valid, lengths)
+        valid = key.new_ones(len(key), key.shape[2], dtype=torch.bool) if valid is None else valid
+        positions = torch.where(valid, lengths[:, None] + valid.cumsum(1) - 1, -1).contiguous()
+        lengths += valid.sum(1)
         samples = torch.arange(len(key), device=key.device)[:, None].expand_as(positions)
         entries = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (key, value)]
         self._write(entries, samples.flatten(), positions.flatten())
+        return positions
 
-    def write_shards(self, key: Tensor, value: Tensor, sharding: Sharding, positions: np.ndarray) -> None:
-        """Each token travels to the rank of its page. `positions` is of the whole sequence."""
-        group, device = self._group, key.device
-        holders, local = sharding.locations()
-        samples, tokens = (positions >= 0).nonzero()
-        sources, targets = holders[tokens], positions[samples, tokens] // self._size % group.size
-        sample, token = torch.from_numpy(np.stack([samples, local[tokens]])[:, sources == group.rank]).to(
-            device
-        )
-        entries = [group.redistribute(tensor[sample, :, token], sources, targets) for tensor in (key, value)]
-        arrived = np.stack([samples, positions[samples, tokens]])[:, targets == group.rank]
-        self._write(entries, *torch.from_numpy(arrived).to(device))
+    def write_shards(self, key: Tensor, value: Tensor, sharding: Sharding, before: np.ndarray) -> None:
+        """Each token travels to the rank of its page. `before` is each sample's length without them."""
+        wanted = self._size, before.tobytes(), key.device
+        if sharding not in _routes or _routes[sharding].purpose != wanted:
+            _routes[sharding] = _route(sharding, before, wanted)
+        _, (sample, token), move, arrived = _routes[sharding]
+        self._write([move(tensor[sample, :, token]) for tensor in (key, value)], *arrived)
+        protect_tables(key.device)
 
     def attend(
         self, query: Tensor, positions: Tensor, left: int, sinks: Tensor | None, **options: Any
@@ -137,3 +154,25 @@ class Pages:
         rows = torch.where(is_own[:, None], rows, len(self._rows[0]) - 1).flatten()
         for stored, new in zip(self._rows, entries, strict=True):
             stored.index_copy_(0, rows, new.flatten(0, 1))
+
+
+def _route(sharding: Sharding, before: np.ndarray, purpose: tuple[int, bytes, torch.device]) -> _Route:
+    (page_size, _, device), group = purpose, sharding.group
+    valid = valid_tokens(sharding, len(before))
+    samples, tokens = valid.nonzero()
+    positions = (before[:, None] + valid.cumsum(1) - 1)[samples, tokens]
+    holders, local = sharding.locations()
+    sources, targets = holders[tokens], positions // page_size % group.size
+    table = partial(upload, device=device)
+    return _Route(
+        purpose,
+        table(np.stack([samples, local[tokens]])[:, sources == group.rank]),
+        group.redistribution(sources, targets, table),
+        table(np.stack([samples, positions])[:, targets == group.rank]),
+    )
+
+
+def valid_tokens(sharding: Sharding, batch: int) -> np.ndarray:
+    return np.broadcast_to(
+        True if sharding.valid is None else sharding.valid, (batch, sharding.sequence.length)
+    )

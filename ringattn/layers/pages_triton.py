@@ -30,9 +30,13 @@ class Decoder:
         self._write_site = Site()
         self._sites: dict[tuple[Any, ...], tuple[Site, Site, Site]] = {}
 
-    def write(self, key: Tensor, value: Tensor, positions: Tensor) -> None:
-        tensors = key, value, self._keys, self._values, positions
-        self._write_site.launch(tensors, [], self._describe_write, key, value)
+    def write(self, key: Tensor, value: Tensor, valid: Tensor | None, lengths: Tensor) -> Tensor:
+        """As `Pages.write_whole`."""
+        positions = lengths.new_empty(self._batch, self._tokens)
+        tensors = [key, value, self._keys, self._values, lengths, positions]
+        tensors += [] if valid is None else [valid.contiguous()]
+        self._write_site.launch(tensors, [], self._describe_write, key, value, valid is not None)
+        return positions
 
     def attend(
         self,
@@ -64,9 +68,9 @@ class Decoder:
         )
         return out
 
-    def _describe_write(self, key: Tensor, value: Tensor) -> tuple[Any, ...]:
+    def _describe_write(self, key: Tensor, value: Tensor, padded: bool) -> tuple[Any, ...]:
         numbers = *key.stride(), *value.stride(), *self._layout, *self._sizes
-        return _write, self._batch * self._heads * self._tokens, range(5), numbers
+        return _write, self._batch, (*range(6), 6 if padded else None), numbers
 
     def _describe_attend(
         self, query: Tensor, programs: int, numbers: tuple[Any, ...], capped: bool
@@ -103,20 +107,31 @@ _COUNTS = ["rank", "ranks", "pages", "batch", "heads", "tokens"]
 @Launcher
 @triton.jit(do_not_specialize=_COUNTS)
 def _write(
-    key, value, keys, values, positions, k_sb, k_sh, k_st, k_sd, v_sb, v_sh, v_st, v_sd,
+    key, value, keys, values, lengths, positions, valid, k_sb, k_sh, k_st, k_sd, v_sb, v_sh, v_st, v_sd,
     rank, ranks, pages, batch, heads, tokens,
     PAGE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
 ):  # fmt: skip
-    program = tl.program_id(0).to(tl.int64)
-    sample, token, head = program // heads // tokens, program // heads % tokens, program % heads
-    position = tl.load(positions + sample * tokens + token)
-    if (position >= 0) & (position // PAGE % ranks == rank) & (position < pages * ranks * PAGE):
-        row = _row(_slots_before(position, rank, ranks, PAGE), sample, head, batch, heads, PAGE)
-        d, dv = tl.arange(0, W), tl.arange(0, WV)
-        key += sample * k_sb + head * k_sh + token * k_st
-        value += sample * v_sb + head * v_sh + token * v_st
-        tl.store(keys + row * D + d, tl.load(key + d * k_sd, d < D), d < D)
-        tl.store(values + row * DV + dv, tl.load(value + dv * v_sd, dv < DV), dv < DV)
+    sample = tl.program_id(0).to(tl.int64)
+    length = tl.load(lengths + sample)
+    d, dv = tl.arange(0, W)[None, :], tl.arange(0, WV)[None, :]
+    for token in range(tokens):
+        position = length
+        if valid is not None:
+            position = tl.where(tl.load(valid + sample * tokens + token), length, -1)
+        length += (position >= 0).to(tl.int64)
+        tl.store(positions + sample * tokens + token, position)
+        if (position >= 0) & (position // PAGE % ranks == rank) & (position < pages * ranks * PAGE):
+            for first in range(0, heads, 8):
+                head = first + tl.arange(0, 8).to(tl.int64)[:, None]
+                row = _row(_slots_before(position, rank, ranks, PAGE), sample, head, batch, heads, PAGE)
+                at, inside = key + sample * k_sb + head * k_sh + d * k_sd, (head < heads) & (d < D)
+                tl.store(keys + row * D + d, tl.load(at, inside), inside)
+                v_at, v_inside = value + sample * v_sb + head * v_sh + dv * v_sd, (head < heads) & (dv < DV)
+                tl.store(values + row * DV + dv, tl.load(v_at, v_inside), v_inside)
+        key += k_st
+        value += v_st
+    tl.debug_barrier()  # Every thread must have read the old length.
+    tl.store(lengths + sample, length)
 
 
 @Launcher

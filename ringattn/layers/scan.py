@@ -98,9 +98,11 @@ def _last_states(
 
 
 def _initial_states(recurrence: Recurrence, chains: Chains, width: int, summaries: Tensor) -> Tensor:
-    parts = chains.by_level(summaries).split([level.size for level in chains.levels])
-    states = [torch.zeros_like(parts[0][..., :width])]
-    for summary, level in zip(parts, chains.levels[1:], strict=False):
-        final_state, transition = summary.tensor_split([width], dim=-1)
-        states.append(level.predecessors(final_state + recurrence.carry(transition, states[-1])))
+    halves = chains.by_level(summaries).split([width, summaries.shape[-1] - width], dim=-1)
+    finals, transitions = (half.split([level.size for level in chains.levels]) for half in halves)
+    states = [torch.zeros_like(finals[0])]
+    for final, transition, level in zip(finals, transitions, chains.levels[1:], strict=False):
+        states.append(
+            level.predecessors(final + recurrence.carry(transition, states[-1]) if states[1:] else final)
+        )
     return chains.by_rank(torch.cat(states))

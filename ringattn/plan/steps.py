@@ -53,6 +53,12 @@ class Step:
         return self.full_blocks + self.partial_blocks
 
     @cached_property
+    def dense_blocks(self) -> list[Block]:
+        """The full blocks that span a whole sequence, as the causal part of `masks.causal` does."""
+        whole = self.mask.queries.length, self.mask.keys.length
+        return [b for b in self.full_blocks if (b.queries, b.keys) == whole and not b.cut_left]
+
+    @cached_property
     def pairs(self) -> int:
         return sum(block.pairs for block in self.blocks)
 

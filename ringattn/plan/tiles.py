@@ -18,17 +18,20 @@ def blocks_of_tiles(grid: np.ndarray, tile: tuple[int, int], queries: int, keys:
 
 def _bands(grid: np.ndarray, slanted: bool) -> list[Block]:
     """Blocks that count in tiles. A run of tiles extends the block above it, if they make one block."""
-    rows, edges = np.nonzero(np.diff(grid, axis=1, prepend=False, append=False))
+    # Equal rows that follow each other count as one, which is taller.
+    cuts = np.flatnonzero([True, *(grid[1:] != grid[:-1]).any(1), True])
+    rows, edges = np.nonzero(np.diff(grid[cuts[:-1]], axis=1, prepend=False, append=False))
+    runs = np.column_stack([cuts[rows[::2]], cuts[rows[::2] + 1], edges.reshape(-1, 2)])
     growing: dict[tuple[int, int, int], Block] = {}  # By their last row's run.
-    for row, (start, stop) in zip(rows[::2].tolist(), edges.reshape(-1, 2).tolist(), strict=True):
-        block = Block(row, row + 1, start, stop, start - row, stop - 1 - row)
+    for row, end, start, stop in runs.tolist():
+        block = Block(row, end, start, stop, start - end + 1, stop - 1 - row)
         moves = (0, 1) if slanted and stop - start >= _NARROWEST_BAND else (0,)
         for above in [(row - 1, start - left, stop - right) for left in moves for right in moves]:
             if above in growing and len(joined := join([growing[above], block])) == 1:
                 block = joined[0]
                 del growing[above]
                 break
-        growing[row, start, stop] = block
+        growing[end - 1, start, stop] = block
     return list(growing.values())
 
 

@@ -28,9 +28,16 @@ class _Partial(NamedTuple):
 class Compute:
     """A schedule knows no kernel. Here each attention becomes that kernel's calls, each with a result."""
 
-    def __init__(self, kernel: Kernel, device: torch.device, partial_kernel: Kernel | None = None) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        device: torch.device,
+        partial_kernel: Kernel | None = None,
+        dense_kernel: Kernel | None = None,
+    ) -> None:
         self.kernel, self.device = kernel, device
         self.partial_kernel = partial_kernel  # For a block mask's partial blocks, which need a `mask_mod`.
+        self.dense_kernel = dense_kernel  # For its blocks that span a whole sequence.
         self._launches: dict[Step, list[Launch]] = {}
         self._partials: dict[str, list[_Partial]] = {}
 
@@ -41,6 +48,11 @@ class Compute:
             shares = [(self.kernel, op.step.blocks)]
             if self.partial_kernel:
                 shares = [(self.kernel, op.step.full_blocks), (self.partial_kernel, op.step.partial_blocks)]
+            if self.dense_kernel and (dense := op.step.dense_blocks):
+                shares[:1] = (
+                    (self.dense_kernel, dense),
+                    (self.kernel, [b for b in shares[0][1] if b not in dense]),
+                )
             self._launches[op.step] = [call for share in shares for call in launches(*share, tables)]
         return self._launches[op.step]
 

@@ -113,7 +113,8 @@ def head_chunks(most: int, arithmetic: float, chunked: float, unchunked: float =
         gpu = max(arithmetic + chunked / count + count * CHUNK, chunked) + unchunked
         return Price(gpu, cpu_seconds(count), 0).expected
 
-    return min((count for count in (1, 2, 4, 8) if count <= most), key=expected)
+    counts = (count for count in range(1, min(most, 8) + 1) if count.bit_count() == 1 or most % count == 0)
+    return min(counts, key=expected)
 
 
 def cpu_seconds(pieces: int) -> float:

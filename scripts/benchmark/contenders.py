@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -90,6 +90,12 @@ def ours(
         return Attention(attend, layout, len(sharder.indices))
 
     return Contender(f"{OURS}: {strategy}" + ", 2-D" * two_dimensional + ", float8" * eight_bit, prepare)
+
+
+def ours_on(kernel: str) -> Contender:
+    return Contender(
+        f"{OURS}: {kernel}", lambda cell, mesh: ours().prepare(replace(cell, kernel=kernel), mesh)
+    )
 
 
 def torch_cp(rotation: str) -> Contender:

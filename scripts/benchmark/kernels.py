@@ -125,7 +125,7 @@ def candidates(cell: Cell) -> list[str]:
     if cell.kernel == "cudnn" and cell.dense:
         return ["cudnn"]
     if cell.head_dim > 256:
-        return ["flex"] if cell.softcap else ["efficient"] + ["flex"] * (not cell.dropout)
+        return ["efficient"]  # FlexAttention's tiles do not fit the shared memory.
     if cell.softcap:
         in_torch = ["flex"]
     elif cell.dense:  # cuDNN computes the padding too, which follows every key that a valid query sees.

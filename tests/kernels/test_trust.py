@@ -12,7 +12,7 @@ import torch
 
 import ringattn
 from ringattn.kernels import configure, conformance, registry, trust
-from ringattn.kernels.adapters.triton.tilings import _HOPPER, _MODEST, _SMALL, tilings
+from ringattn.kernels.adapters.triton.tilings import _HOPPER, _MODEST, _SMALL
 from ringattn.kernels.contract import OPTIONS, Problem
 from ringattn.runtime.compute import Compute
 from ringattn.tensors import hardware, triton_support

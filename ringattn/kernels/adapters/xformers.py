@@ -29,6 +29,8 @@ class XFormers(Kernel):
     def load(self) -> None:
         # From 0.0.36 these come from the package mslk. Without it the module imports, and is empty.
         fmha = import_module("xformers.ops.fmha")
+        if not getattr(getattr(fmha, "common", None), "_built_with_cuda", True):  # Every call would fail.
+            raise ImportError("its library did not load; PyPI's 0.0.35 needs CUDA 12's libcudart.so.12")
         self._forward = fmha.memory_efficient_attention_forward_requires_grad
         self._backward = fmha.memory_efficient_attention_backward
         self._masks = {False: None, True: fmha.LowerTriangularMask()}

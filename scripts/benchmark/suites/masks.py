@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from scripts import sparse_masks
-from scripts.benchmark.cell import DEVICE, pack
+from scripts.benchmark.cell import DEVICE, pack, pairs_by_block
 from scripts.benchmark.contenders import ours, peers
 from scripts.benchmark.measure import Row, measure
 
@@ -64,6 +64,9 @@ def sparse(options: Options) -> Iterator[Row]:
         for empty in options.cells(64 * K, causal=False, kernel="auto", workload=workload):
             for number, setting in enumerate(settings, -1):
                 cell = replace(empty, sparse=make(empty.seq_len, setting, DEVICE))
+                pairs_by_block(
+                    cell.sparse, cell.seq_len
+                )  # It looks at every pair, so the peer is not charged.
                 contenders = [*options.ours("auto"), *peers(cell)]
                 if number < 0:
                     contenders += [ours(name, layout=options.layout) for name in ("allgather", "ulysses")]

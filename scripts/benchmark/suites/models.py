@@ -11,7 +11,7 @@ import torch
 
 import ringattn
 from scripts.benchmark.cell import DTYPE, FLEX_BLOCK, ON_GPU, Cell
-from scripts.benchmark.contenders import OURS, Contender, bare_kernel, ours, plain_ulysses_on_each_kernel
+from scripts.benchmark.contenders import bare_kernel, ours_on, plain_ulysses_on_each_kernel
 from scripts.benchmark.measure import Row, measure
 
 from .options import SPEEDS, K, Options
@@ -59,15 +59,14 @@ def kernels(options: Options) -> Iterator[Row]:
         torch.compiler.reset()
         for cell in options.cells(16 * K, links=SPEEDS[:1], heads=16, kv_heads=4, workload=name, **fields):
             cell = replace(cell, world=1)
+            has_flex = (
+                ON_GPU and not cell.dropout and cell.head_dim <= 256
+            )  # Wider heads do not fit its tiles.
             contenders = [
-                *map(_on_kernel, _fitting(cell)),
-                *[bare_kernel("flex")] * (ON_GPU and not cell.dropout),
+                *map(ours_on, _fitting(cell)),
+                *[bare_kernel("flex")] * has_flex,
             ]
             yield from measure(cell, contenders, options.effort(forward=False, ideal=False))
-
-
-def _on_kernel(name: str) -> Contender:
-    return Contender(f"{OURS}: {name}", lambda cell, mesh: ours().prepare(replace(cell, kernel=name), mesh))
 
 
 def _fitting(cell: Cell) -> list[str]:
@@ -84,7 +83,7 @@ def _fitting(cell: Cell) -> list[str]:
         value_size=cell.value_size,
         options=[option for option, given in options.items() if given],
     )
-    return [fit.name for fit in fits if fit.fits and fit.name not in ("flex", "math", "sdpa", "sage")]
+    return [fit.name for fit in fits if fit.fits and fit.name not in ("flex", "math", "sdpa")]
 
 
 def random_shape(random: Random) -> Shape:

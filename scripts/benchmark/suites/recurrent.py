@@ -16,7 +16,7 @@ from ringattn.layers import chunk_gated_delta_rule, plain
 from scripts.benchmark.cell import ON_GPU, Cell, random_tensor
 from scripts.benchmark.contenders import OURS, Attention, Contender
 from scripts.benchmark.link import Link
-from scripts.benchmark.measure import Row, Step, measure, without
+from scripts.benchmark.measure import UNSEEN_IN_A_GRAPH, Row, Step, in_a_graph, measure, without
 from scripts.benchmark.ulysses import by_head
 
 from .options import K, Options
@@ -26,14 +26,14 @@ def delta(options: Options) -> Iterator[Row]:
     """A gated delta rule of 32 heads on contiguous shards. Ideal is the scan on one GPU, over the ranks."""
     effort = options.effort(forward=False, ideal=False)
     contenders = [Contender(f"{OURS}: states", _by_states), Contender("head all-to-all", _by_heads)]
-    for cell in options.cells(64 * K, kv_heads=32):
-        whole = replace(cell, world=1, link=Link(inf))
-        scan = Contender("scan", lambda cell, mesh: _scan)
-        (alone,) = measure(whole, [scan], replace(effort, only="", skip=None), _layer)
-        ideal = {"ideal_ms": alone["ms"] / cell.world} if "ms" in alone else {}
-        yield from (
-            without(row | ideal, "forward_flops") for row in measure(cell, contenders, effort, _layer)
-        )
+    for name, workload, unseen in (("eager", _layer, ()), ("graph", in_a_graph(_layer), UNSEEN_IN_A_GRAPH)):
+        for cell in options.cells(64 * K, kv_heads=32, workload=name):
+            whole = replace(cell, world=1, link=Link(inf))
+            scan = Contender("scan", lambda cell, mesh: _scan)
+            (alone,) = measure(whole, [scan], replace(effort, only="", skip=None), _layer)
+            ideal = {"ideal_ms": alone["ms"] / cell.world} if "ms" in alone else {}
+            for row in measure(cell, contenders, effort, workload):
+                yield without(row | ideal, "forward_flops", *unseen)
 
 
 def _scan(*inputs: Tensor) -> Tensor:
