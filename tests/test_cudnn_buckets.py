@@ -39,7 +39,7 @@ def plans(monkeypatch):
     monkeypatch.setattr(cudnn, "_backward", backward)
     monkeypatch.setattr(cudnn, "TorchFlash", lambda: remainder)
     monkeypatch.setattr(cudnn, "_calls", cudnn.Counter())
-    monkeypatch.setattr(cudnn, "_PLANNED_AT_ONCE", 0)
+    monkeypatch.setattr(cudnn, "_FIRST_CALLS", 0)
     return seen
 
 
@@ -78,7 +78,7 @@ def test_key_counts_that_would_give_nan_are_avoided(plans, monkeypatch, keys):
 
 
 def test_the_first_few_lengths_get_their_own_plans_at_once(plans, monkeypatch):
-    monkeypatch.setattr(cudnn, "_PLANNED_AT_ONCE", 2)
+    monkeypatch.setattr(cudnn, "_FIRST_CALLS", 3)
     for length in (50, 51, 52, 50, 51):
         check(length, length, True)
     assert sorted(q[2] for q, *_ in plans) == [50, 51, 64]

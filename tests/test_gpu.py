@@ -24,7 +24,6 @@ from tests.cases import (
     checkerboard,
     expected,
     grid,
-    mesh_for,
     ripple,
 )
 from tests.masks.samples import KINDS
@@ -37,7 +36,7 @@ BF16 = Case(Side(512), dtype=torch.bfloat16, heads=(8, 2), sizes=(128, 128), rep
 
 
 def require(kernel):
-    (fit,) = (fit for fit in ringattn.list_kernels(backward=False) if fit.name == kernel)
+    (fit,) = (fit for fit in ringattn.list_kernels() if fit.name == kernel)
     if not fit.fits and "ModuleNotFoundError" in fit.reason:
         pytest.skip(f"needs the package of {kernel}: {fit.reason}")
 
@@ -307,22 +306,3 @@ def test_the_fused_codec_equals_the_plain_one(dtype, group):
     for codes in (quantize(message), quantize(message), eight_bit.quantize(message, group)):
         for result in (restore(codes), eight_bit.dequantize(codes, group, dtype)):
             torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def fp8_on_rank(mesh):
-    q, k, v, _ = whole_inputs((2, 8, 1003, 128))
-    errors, k, v = [], k[:, :2] * 0.5, v[:, :2] * 300
-    for strategy in STRATEGIES:
-        sharder = ringattn.ZigzagSharder(mesh_for(mesh, strategy), 1003)
-        shards = [sharder.shard(tensor, 2) for tensor in (q, k, v)]
-        for is_causal in (False, True):
-            out = ringattn.attention(*shards, sharder, is_causal=is_causal, strategy=strategy, kernel="fp8")
-            errors.append(error(sharder.unshard(out, 2), reference(q, k, v, is_causal=is_causal)))
-    return max(errors)
-
-
-def test_fp8_under_every_strategy():
-    require("fp8")
-    worst = max(run_on_ranks(fp8_on_rank, 2, timeout=400))
-    print(f"largest relative error: {worst:.3f}")
-    assert worst < 0.07

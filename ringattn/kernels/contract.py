@@ -138,8 +138,12 @@ class Kernel:
     supports: Support = Support()
     no_lse_reason: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
     _any_stream = False  # Whether two of its calls may run at once, each on the stream that was current.
-    # Pairs of key and value head sizes that it takes besides those in `supports`, with its `tflops` there.
-    _large_heads: ClassVar[dict[tuple[int, int], float]] = {}
+    # Pairs of key and value head sizes that it takes besides those in `supports`.
+    _large_heads: tuple[tuple[int, int], ...] = ()
+    # From the benchmark's `kernels` suite on an H100: its speed by head sizes, in rising order, and the
+    # share of its time that each option adds.
+    _tflops: ClassVar[dict[tuple[int, int], float]] = {}
+    _option_costs: ClassVar[dict[str, float]] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """`forward(q, k, v, *, is_causal, scale)`: attend to these keys, which may be only some of all.
@@ -231,8 +235,13 @@ class Kernel:
     def seconds(self, problem: Problem) -> float:
         """A rough time, good only for ranking kernels."""
         calls = problem.tiles if self.supports.masks == "causal" else 1
-        tflops = self._large_heads.get(problem.sizes, self.supports.tflops)
-        return problem.flops / (tflops * 1e12) + calls * self.supports.call_seconds
+        sizes, tflops = problem.sizes, self.supports.tflops
+        for measured, tflops in self._tflops.items():
+            if sizes[0] <= measured[0] and sizes[1] <= measured[1]:
+                tflops *= sum(sizes) / sum(measured)  # A smaller head takes as long as this one.
+                break
+        cost = 1 + sum(self._option_costs.get(option, 0) for option in problem.options)
+        return cost * problem.flops / (tflops * 1e12) + calls * self.supports.call_seconds
 
 
 @cache

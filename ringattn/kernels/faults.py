@@ -9,7 +9,7 @@ from ringattn.kernels.contract import Problem
 from ringattn.tensors import hardware, triton_support
 from ringattn.tensors.hardware import numbers, release
 
-_CUDA_ONLY = ("flash_attn_4", "flash_attn_3", "cudnn", "sage", "fp8")
+_CUDA_ONLY = ("flash_attn_4", "flash_attn_3", "cudnn", "sage")
 
 
 def known_fault(name: str, problem: Problem) -> str | None:
@@ -23,7 +23,7 @@ def known_fault(name: str, problem: Problem) -> str | None:
         if name in ("torch_flash", "efficient"):
             return "on ROCm it lays out its log-sum-exp differently"
         return "it does not run on ROCm" if name in _CUDA_ONLY else None
-    if name in ("cudnn", "fp8"):
+    if name == "cudnn":
         return _cudnn_fault(gpu, problem)
     if name == "flash_attn_4":
         return _flash_attn_4_fault(problem)

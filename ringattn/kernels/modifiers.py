@@ -50,6 +50,11 @@ class Modifiers(NamedTuple):
         return self._replace(first_head=self.first_head + heads[0], alibi=alibi)
 
     @property
+    def has_tensors(self) -> bool:
+        """Whether a tensor changes the scores."""
+        return not (self.mask is self.alibi is self.valid_queries is self.valid_keys is self.seed is None)
+
+    @property
     def dropout_threshold(self) -> int:
         return round(self.dropout_p * 2**32)
 

@@ -37,7 +37,6 @@ BUILT_IN = {
     "math": "Math",
     "sdpa": "Sdpa",
     "sage": "Sage",
-    "fp8": "Fp8",
 }
 
 _registered: dict[str, Kernel] = {}

@@ -53,7 +53,4 @@ def _flops_per_second(kernel: Kernel, problem: Problem) -> float:
     if kernel.name == "flex":  # It is ranked last because it compiles for seconds.
         return 400e12
     long = replace(problem, flops=1e18, tiles=1, ragged=False)
-    speed = long.flops / kernel.seconds(long)
-    if kernel.name == "triton" and "softcap" in problem.options:  # Modifiers take smaller tiles.
-        return speed / 3
-    return speed
+    return long.flops / kernel.seconds(long)

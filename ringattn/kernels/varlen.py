@@ -35,8 +35,11 @@ class VarlenKernel(Kernel):
     """
 
     def seconds(self, problem: Problem) -> float:
-        growth = 2 * max(problem.sizes) / sum(problem.sizes) if self.supports.value_size else 1
-        return super().seconds(replace(problem, flops=problem.flops * growth))
+        if self.supports.value_size:
+            size = max(problem.sizes)
+            flops = problem.flops * 2 * size / sum(problem.sizes)
+            problem = replace(problem, head_size=size, value_size=size, flops=flops)
+        return super().seconds(problem)
 
     def flash_forward(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, softcap: float

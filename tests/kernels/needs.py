@@ -14,7 +14,6 @@ PACKAGES = {
     "flash_attn_2": "flash_attn.flash_attn_interface",
     "xformers": "xformers.ops.fmha",
     "sage": "sageattention",
-    "fp8": "cudnn",
     "triton": "triton",
     "flex": "triton",
 }

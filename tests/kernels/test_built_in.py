@@ -21,10 +21,10 @@ def natural_log_case(mesh, kernel, strategy, with_lse=True):
     """Weights of 1, 1, 3 and 3. Merged as if in the other base, the two ranks' halves would weigh wrongly."""
     size = 128 if mesh.device_type == "cuda" else 64
     q, k, v = torch.zeros(3, 1, 2, 4, size, device=mesh.device_type, dtype=torch.bfloat16)
-    q[..., 0], k[..., 2:, 0], v[..., 2:, 0] = 1, math.log(3), 1
+    q[..., 0], k[..., 2:, 0], v[..., 2:, 0] = 1, 1, 1
     sharder = ringattn.EquipartitionSharder(mesh, 4)
     shards = [sharder.shard(tensor, 2) for tensor in (q, k, v)]
-    options = {"scale": 1.0, "kernel": kernel, "strategy": strategy}
+    options = {"scale": math.log(3), "kernel": kernel, "strategy": strategy}
     if not with_lse:
         out = ringattn.attention(*shards, sharder, **options)
     else:

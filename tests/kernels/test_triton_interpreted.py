@@ -87,6 +87,15 @@ CASES = {
     ),
     "rows with no key": ("MI300X", SMALL.but(keys=Side(30), options=CAUSAL | {"align": "bottom_right"})),
     "the smallest tiles": ("RTX 3090", SMALL.but(heads=(1, 1), sizes=(192, 128), options=CAUSAL, lse=True)),
+    "heads in slices, with ALiBi for each sample": (
+        "H100",
+        SMALL.but(queries=Side(45, padding=HOLES), batch=2, sizes=(300, 200), dtype=torch.float16, alibi=2),
+    ),
+    "dk and dv in slices": ("H100", SMALL.but(sizes=(256, 160), dtype=torch.float16, options=CAUSAL)),
+    "a bias that is read in runs": (
+        "H100",
+        SMALL.but(queries=Side(80, cu_seqlens=[0, 24, 80]), dtype=torch.float16, mask=("bias", (0, 1, 1, 1))),
+    ),
     "softcap, ALiBi and a learned bias": (
         "H100",
         SMALL.but(options={"softcap": 2.0}, alibi=1, mask=("learned", (0, 0, 1, 1)), hiding="min"),

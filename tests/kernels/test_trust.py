@@ -3,6 +3,7 @@
 import sys
 import warnings
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -12,8 +13,9 @@ import torch
 
 import ringattn
 from ringattn.kernels import configure, conformance, registry, trust
-from ringattn.kernels.adapters.triton.tilings import _HOPPER, _MODEST, _SMALL
+from ringattn.kernels.adapters.triton.tilings import _HOPPER, _SMALL, tilings
 from ringattn.kernels.contract import OPTIONS, Problem
+from ringattn.kernels.modifiers import Modifiers
 from ringattn.runtime.compute import Compute
 from ringattn.tensors import hardware, triton_support
 from ringattn.testing import run_on_ranks
@@ -71,12 +73,12 @@ def auto(*args, **fields):
 def test_where_it_has_been_run_nothing_is_checked(gpu):
     with machine(gpu) as checked, patch.object(triton_support, "self_check", checked.append):
         assert [auto(), auto(ragged=True), auto(size=160), auto(options=("mask_mod",)), auto(size=512)] == [
-            *("cudnn", "triton", "torch_flash", "flex", "efficient")
+            *("cudnn", "triton", "torch_flash", "flex", "triton")
         ]
         assert triton_support.suits_triton(CUDA, torch.bfloat16)
         half, single = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16), torch.empty(1, 1, 1, 256)
-        tiles = _tilings(half, half, False), _tilings(half, half, True), _tilings(single, single, False)
-        assert tiles == (_HOPPER, _MODEST, _SMALL)
+        tiles = [tilings(tensor, tensor, [], Modifiers(1.0)) for tensor in (half, single)]
+        assert tiles == [_HOPPER[128, 128], _SMALL]
         assert not checked
     with machine(gpu, installed=["flash_attn_4"]) as checked:
         assert (auto(), checked) == ("flash_attn_4", [])
@@ -139,13 +141,13 @@ def test_another_release_has_only_its_own_kernel_checked(releases, fields, name)
         ("H100", {"size": 256, "ragged": True}, ["flash_attn_4"], "flash_attn_4"),
         ("H100", {"size": 192, "value_size": 128}, [], "cudnn"),
         ("H100", {"size": 192, "value_size": 128}, ["flash_attn_4"], "flash_attn_4"),
-        ("H100", {"size": 192, "value_size": 128, "ragged": True}, [], "torch_flash"),
+        ("H100", {"size": 192, "value_size": 128, "ragged": True}, [], "triton"),
         ("A100", {"size": 192, "value_size": 128}, [], "torch_flash"),
     ],
 )
-def test_large_heads_take_a_fast_kernel_after_its_self_check(gpu, fields, installed, name):
+def test_large_heads_take_a_fast_kernel(gpu, fields, installed, name):
     with machine(gpu, installed=installed) as checked:
-        assert (auto(**fields), checked) == (name, [name])
+        assert (auto(**fields), checked) == (name, [name] * (gpu != "H100"))
 
 
 SOFTCAP = problem(options=("softcap",))
@@ -294,10 +296,15 @@ def warnings_for(asked, *args, **options):
 @pytest.mark.parametrize(
     ("asked", "gpu", "options", "parts"),
     [
-        (problem(size=512), "H100", {}, ["'efficient', several times slower", "not 512"]),
+        (problem(size=512), "H100", {}, ["'triton', several times slower", "not 512"]),
         (problem(size=576, value_size=512), "H100", {}, ["cudnn: it takes head sizes"]),
-        (SOFTCAP, "H100", {}, ["'triton'", "does not take softcap", "install flash-attn-4."]),
-        (SOFTCAP, "A100", {}, ["'triton'", "install flash-attn."]),
+        (problem(size=512), "A100", {}, ["'efficient', several times slower", "not 512"]),
+        (
+            replace(SOFTCAP, head_size=256, value_size=256),
+            "A100",
+            {},
+            ["'triton'", "does not take softcap", "install flash-attn."],
+        ),
         (problem(options=("dropout",)), "H100", {"compiler": False}, ["No fused kernel", "install gcc"]),
         (problem(flops=1), "V100", {}, ["No fused kernel", "use float16"]),
         (problem(torch.float64), "H100", {}, ["No fused kernel", "not float64"]),
@@ -320,7 +327,7 @@ def test_a_slow_kernel_warns_once_with_the_reason(asked, gpu, options, parts):
         (problem(torch.float32), "H100", []),
         (problem(torch.float32, options=("softcap",)), "H100", []),
         (problem(options=("mask_mod",)), "H100", []),
-        (SOFTCAP, "H100", ["flash_attn_4"]),
+        (SOFTCAP, "H100", []),
     ],
 )
 def test_a_usual_speed_does_not_warn(asked, gpu, installed):

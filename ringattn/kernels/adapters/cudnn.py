@@ -23,13 +23,14 @@ _planned_strides: dict[Any, tuple[tuple[int, ...], ...]] = {}
 
 # Planning a shape takes 0.1 s, about what running it in a bucket loses over this many calls.
 _CALLS_BEFORE_PLANNING = 256
-# Most programs have only a few lengths, so this many are planned at once.
-_PLANNED_AT_ONCE = 16
+# Most programs keep to their first layer's shapes, so those of this many first calls are planned at once.
+_FIRST_CALLS = 64
+_ANY_SHAPE = 0, 0
 _calls: Counter[tuple[int, int]] = Counter()
 
 
 class Cudnn(Kernel):
-    """Once many lengths have come, new ones that are not round run in buckets, which seldom need a new plan.
+    """After the first calls, new lengths that are not round run in buckets, which seldom need a new plan.
 
     Queries are padded, and so are keys under a causal mask, which hides the padding. Otherwise the
     last few keys go to torch's flash kernel.
@@ -37,7 +38,8 @@ class Cudnn(Kernel):
 
     name = "cudnn"
     _any_stream = True
-    _large_heads: ClassVar = {(256, 256): 420, (192, 128): 480}
+    _large_heads = ((256, 256), (192, 128))
+    _tflops: ClassVar = {(64, 64): 440, (96, 96): 435, (128, 128): 575, (192, 128): 515, (256, 256): 435}
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),
@@ -160,7 +162,8 @@ def _buckets(queries: int, keys: int, is_causal: bool) -> tuple[int, int]:
     if can_run_as_is and (q_bucket, k_bucket) != (queries, keys):
         if len(_calls) > 1 << 16:
             _calls.clear()
-        _calls[queries, keys] += 1 + _CALLS_BEFORE_PLANNING * (len(_calls) < _PLANNED_AT_ONCE)
+        _calls[_ANY_SHAPE] += 1
+        _calls[queries, keys] += 1 + _CALLS_BEFORE_PLANNING * (_calls[_ANY_SHAPE] <= _FIRST_CALLS)
         if _calls[queries, keys] > _CALLS_BEFORE_PLANNING:
             return queries, keys
     return q_bucket, k_bucket

@@ -1,5 +1,7 @@
 """torch's memory-efficient attention."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -10,6 +12,14 @@ from ringattn.kernels.varlen import aligned_lse
 
 class Efficient(Kernel):
     name = "efficient"
+    _tflops: ClassVar = {
+        (64, 64): 97,
+        (96, 96): 102,
+        (128, 128): 128,
+        (192, 128): 44,
+        (256, 256): 47,
+        (512, 512): 46,
+    }
     supports = Support(
         devices=("cuda",),
         dtypes=(*HALF, torch.float32),

@@ -18,7 +18,9 @@ class FlashAttn4(VarlenKernel):
 
     name = "flash_attn_4"
     _any_stream = True
-    _large_heads: ClassVar = {(256, 256): 415, (192, 128): 495}
+    _large_heads = ((256, 256), (192, 128))
+    _tflops: ClassVar = {(64, 64): 510, (128, 128): 630, (192, 128): 530, (256, 256): 430}
+    _option_costs: ClassVar = {"softcap": 0.8}
     supports = Support(
         devices=("cuda",),
         capabilities=(9, 11),

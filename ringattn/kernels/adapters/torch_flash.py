@@ -1,6 +1,6 @@
 """The FlashAttention-2 inside torch."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from ringattn.kernels.varlen import Layout, VarlenKernel
 class TorchFlash(VarlenKernel):
     name = "torch_flash"
     _any_stream = True
+    _tflops: ClassVar = {(64, 64): 275, (96, 96): 270, (128, 128): 300, (192, 192): 275, (256, 256): 275}
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),

@@ -17,6 +17,6 @@ SUITES: dict[str, Callable[[Options], Iterator[Row]]] = {
         *(dense.memory, dense.million, dense.lengths, dense.overhead, dense.step),
         *(masks.packs, masks.window, masks.sparse),
         *(models.shapes, models.sweep, models.kernels, recurrent.delta),
-        *(inference.decode, inference.prefill, inference.float8, inference.fp8),
+        *(inference.decode, inference.prefill, inference.float8),
     )
 }

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from scripts.benchmark import caches, kernels, llama
-from scripts.benchmark.cell import ON_GPU
-from scripts.benchmark.contenders import bare_kernel, ours, ours_on
+from scripts.benchmark.contenders import bare_kernel, ours
 from scripts.benchmark.link import Link
 from scripts.benchmark.measure import (
     UNSEEN_IN_A_GRAPH,
@@ -20,7 +19,6 @@ from scripts.benchmark.measure import (
     without_backward,
 )
 
-from .models import MODELS
 from .options import SPEEDS, K, Options
 
 
@@ -55,18 +53,5 @@ def float8(options: Options) -> Iterator[Row]:
             for strategy in options.strategies or ("ring", "ulysses", "auto")
             for eight_bit in (False, True)
         ]
-        for row in measure(cell, contenders, effort, without_backward(one_call)):
-            yield without(row, "forward_flops")
-
-
-def fp8(options: Options) -> Iterator[Row]:
-    """A forward of Wan's shape on the kernel "fp8", beside cuDNN in 16 bits."""
-    length, fields = MODELS["wan"]
-    contenders = [ours_on(kernel) for kernel in (("fp8", "cudnn") if ON_GPU else ("math",))]
-    effort = options.effort(forward=False, ideal=False, repeats=5)
-    for cell in (
-        *options.cells(length, links=SPEEDS[:1], worlds=[1], **fields),
-        *options.cells(length, **fields),
-    ):
         for row in measure(cell, contenders, effort, without_backward(one_call)):
             yield without(row, "forward_flops")

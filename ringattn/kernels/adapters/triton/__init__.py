@@ -3,7 +3,7 @@
 from functools import lru_cache, partial
 from importlib import import_module
 from itertools import count
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -26,6 +26,14 @@ class Triton(Kernel):
 
     name = "triton"
     _any_stream = True
+    _tflops: ClassVar = {(64, 64): 415, (128, 128): 470, (192, 128): 325, (256, 256): 310, (512, 512): 100}
+    _option_costs: ClassVar = {
+        "softcap": 0.25,
+        "alibi_slopes": 0.3,
+        "attn_mask": 0.7,
+        "holes": 0.3,
+        "dropout": 0.7,
+    }
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 99),
@@ -54,8 +62,7 @@ class Triton(Kernel):
         return super().unsupported_reason(problem)
 
     def seconds(self, problem: Problem) -> float:
-        tuned = is_tuned(problem.device, problem.dtype) and problem.head_size <= 128
-        return super().seconds(problem) * (1 if tuned else 3.5)
+        return super().seconds(problem) * (1 if is_tuned(problem.device, problem.dtype) else 3.5)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, blocks: Blocks, modifiers: Modifiers
@@ -96,7 +103,7 @@ class Triton(Kernel):
         used = tuple(option is not None for option in options)
         key = name, tensors[0].shape, tensors[2].shape, used, m.scale, m.softcap, m.dropout_p
         if key not in blocks.derived:
-            chosen = self._tilings or tilings(tensors[0], tensors[2], m, bool(given or m.softcap))
+            chosen = self._tilings or tilings(tensors[0], tensors[2], blocks.blocks, m)
             blocks.derived[key] = Site(), getattr(chosen, name)
         site, tiling = blocks.derived[key]
         descriptors = [self._programs.Descriptor(t, tiling.block_n) for t in streamed] if tiling.tma else []
@@ -154,7 +161,7 @@ def _run(blocks: Blocks, mask: Tensor | None) -> int:
 
 def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> list[Tensor | None]:
     """The programs' tensors for modifiers."""
-    if m.mask is m.alibi is m.valid_queries is m.valid_keys is m.seed is None:
+    if not m.has_tensors:
         return [None] * 9
     numbers = (
         q.shape[2],

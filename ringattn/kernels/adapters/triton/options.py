@@ -39,14 +39,21 @@ def _hole(valid, batch, rows, count):
 
 
 @triton.jit
-def query_terms(options, batch, head, rows):
+def sample_of(options, batch, row, KEYS_SIDE: tl.constexpr):
+    """Where samples lie end to end, all that a program's tile sees is of the sample of its first row."""
+    table = options[1 + KEYS_SIDE]
+    return batch if table is None else batch + tl.load(table + row)
+
+
+@triton.jit
+def query_terms(options, batch, sample, head, rows):
     """What the modifiers need of each query. The compiler drops what none of them uses."""
     settings, table, _, alibi, valid, _, seed, mask, _ = options
     position, alibi_slope, hole, counter, mask_at, grad_at = 0, 0, 0, 0, 0, 0
     if settings is not None:
         count = tl.load(settings + QUERIES).to(tl.int32)
         table += tl.minimum(rows, count - 1)
-        sample, index, position = batch + tl.load(table), tl.load(table + count), tl.load(table + 2 * count)
+        index, position = tl.load(table + count), tl.load(table + 2 * count)
         if alibi is not None:
             strides = settings + ALIBI_STRIDES
             alibi_slope = tl.load(alibi + sample * tl.load(strides) + head * tl.load(strides + 1)) * LOG2E
@@ -122,7 +129,7 @@ def modify(
         score += _along(q_hole, Q)
     if alibi is not None:
         distance = (_along(q_position, Q) - _along(k_position, 1 - Q)).to(tl.float32)
-        score -= _along(alibi_slope, Q) * tl.abs(distance)
+        score -= alibi_slope * tl.abs(distance)
     if mask is not None:
         entry = tl.load(mask + _along(q_mask_at // RUN * RUN, Q) + _along(k_mask_at, 1 - Q))
         if mask.dtype.element_ty.is_floating():

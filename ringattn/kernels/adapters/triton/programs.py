@@ -17,6 +17,7 @@ from ringattn.kernels.adapters.triton.options import (
     key_terms,
     modify,
     query_terms,
+    sample_of,
 )
 from ringattn.kernels.adapters.triton.tiles import (
     dot,
@@ -77,7 +78,7 @@ def forward(
     rows = start + tl.arange(0, BLOCK_M)
     key_head = head // (heads // key_heads)
     q_tile = load_tile(q, batch, head, start, stop, BLOCK_M, D, W)
-    query = query_terms(options, batch, head, rows)
+    query = query_terms(options, batch, sample_of(options, batch, start, 0), head, rows)
     row_max = tl.full([BLOCK_M], -INF, tl.float32)
     row_sum = tl.zeros([BLOCK_M], tl.float32)
     total = tl.zeros([BLOCK_M, WV // SLICES], tl.float32)
@@ -135,7 +136,7 @@ def dq(
     q_tile = load_tile(q, batch, head, start, stop, BLOCK_M, D, W)
     grad_tile = load_tile((grad, grad_sb, grad_sh, grad_st), batch, head, start, stop, BLOCK_M, DV, WV)
     out_tile = load_tile((out, out_sb, out_sh, out_st), batch, head, start, stop, BLOCK_M, DV, WV)
-    query = query_terms(options, batch, head, rows)
+    query = query_terms(options, batch, sample_of(options, batch, start, 0), head, rows)
     line = batch * heads + head
     delta = tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
     lse += batch * lse_sb + head * lse_sh
@@ -193,7 +194,7 @@ def dkv(
     rows = start + tl.arange(0, BLOCK_M)
     k_tile = load_tile((k, k_sb, k_sh, k_st), batch, key_head, start, stop, BLOCK_M, D, W)
     v_tile = load_tile((v, v_sb, v_sh, v_st), batch, key_head, start, stop, BLOCK_M, DV, WV)
-    key = key_terms(options, batch, rows, RUN)
+    sample, key = sample_of(options, batch, start, 1), key_terms(options, batch, rows, RUN)
     k_total = tl.zeros([BLOCK_M, W // SLICES], tl.float32)
     v_total = tl.zeros([BLOCK_M, WV // SLICES], tl.float32)
     group = heads // key_heads
@@ -206,7 +207,7 @@ def dkv(
                 head = key_head * group + step % group
                 left = tile_start(walk, step // group, BLOCK_N, EDGE)
                 columns = left + tl.arange(0, BLOCK_N)
-                query = query_terms(options, batch, head, columns)
+                query = query_terms(options, batch, sample, head, columns)
                 q_tile = stream(q_tiles, q, batch, head, left, span[1], BLOCK_N, D, W, EDGE)
                 grad_tile = stream(grad_tiles, grad, batch, head, left, span[1], BLOCK_N, DV, WV, EDGE)
                 line = 2 * (batch * heads + head)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.modifiers import Modifiers
+from ringattn.plan.blocks import Block
 from ringattn.tensors import hardware
 
 
@@ -14,7 +15,7 @@ class Tiling(NamedTuple):
     block_n: int  # Rows of the other side that it takes at a time.
     warps: int
     stages: int
-    tma: bool = False  # On Hopper. Its descriptors cost CPU time, so it must gain more than that.
+    tma: bool = False  # On Hopper. Its descriptors cost CPU time, and it needs a block_n of 32.
     slices: int = 1  # Programs that share the columns of a result.
 
 
@@ -24,7 +25,28 @@ class Tilings(NamedTuple):
     dkv: Tiling
 
 
-_HOPPER = Tilings(Tiling(64, 64, 4, 3, True), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2, True))
+# By the tiles' widths for keys and values. Each was the fastest of several on an H100.
+_HOPPER = {
+    (64, 64): Tilings(Tiling(64, 64, 4, 3, True), Tiling(64, 64, 4, 3, True), Tiling(64, 64, 4, 3, True)),
+    (128, 128): Tilings(Tiling(64, 64, 4, 3, True), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2, True)),
+    (256, 128): Tilings(
+        Tiling(128, 64, 8, 3, True), Tiling(128, 64, 8, 2, True), Tiling(128, 32, 8, 3, True)
+    ),
+    (256, 256): Tilings(
+        Tiling(128, 64, 8, 2, True), Tiling(128, 32, 8, 3, True), Tiling(128, 32, 8, 2, True, 2)
+    ),
+    (512, 512): Tilings(
+        Tiling(64, 32, 4, 3, True, 2), Tiling(64, 32, 4, 1, True, 2), Tiling(32, 32, 8, 2, True)
+    ),
+}
+_HOPPER_64_DROPOUT = _HOPPER[64, 64]._replace(
+    forward=Tiling(64, 128, 4, 2, True), dq=Tiling(64, 128, 4, 2, True)
+)
+_HOPPER_128_MODIFIED = _HOPPER[128, 128]._replace(
+    dq=Tiling(64, 64, 4, 2, True), dkv=Tiling(64, 32, 4, 3, True)
+)
+_HOPPER_128_LONG = _HOPPER[128, 128]._replace(dkv=Tiling(128, 64, 8, 3, True))
+_LONG = 8192  # Queries that see a key, on average.
 _MODEST = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))
 _SMALL = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
 _TINY = Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))
@@ -39,12 +61,22 @@ def is_tuned(device: torch.device, dtype: torch.dtype) -> bool:
     return hardware.gpu(device).is_hopper and dtype.itemsize == 2
 
 
-def tilings(q: Tensor, v: Tensor, m: Modifiers, modified: bool) -> Tilings:
-    gpu, vector_bytes = hardware.gpu(q.device), q.element_size() * max(q.shape[3], v.shape[3])
+def tilings(q: Tensor, v: Tensor, blocks: list[Block], m: Modifiers) -> Tilings:
+    gpu, sizes = hardware.gpu(q.device), (q.shape[3], v.shape[3])
+    vector_bytes, is_modified = q.element_size() * max(sizes), bool(m.softcap) or m.has_tensors
+    # Wide heads leave no shared memory for a mask's tiles, and a slice needs 16 columns.
+    if is_tuned(q.device, q.dtype) and (max(sizes) <= 128 or (m.mask is None and min(sizes) > 16)):
+        widths = next(own for own in _HOPPER if sizes[0] <= own[0] and sizes[1] <= own[1])
+        if widths == (64, 64) and m.dropout_p and m.mask is None:
+            return _HOPPER_64_DROPOUT
+        if widths == (128, 128) and is_modified:
+            return _HOPPER_128_MODIFIED
+        if widths == (128, 128) and sum(block.pairs for block in blocks) >= _LONG * v.shape[2]:
+            return _HOPPER_128_LONG
+        return _HOPPER[widths]
     if vector_bytes > 512 and not gpu.has_large_shared_memory:
         return _TINY
     if vector_bytes > 256 or q.dtype == torch.float32:
         return _SMALL
-    if modified and gpu.is_rocm:  # Triton 3.6 fails to compile the modifiers in more than one stage there.
-        return _SMALL
-    return _HOPPER if gpu.is_hopper else _MODEST
+    # On ROCm, Triton 3.6 fails to compile the modifiers in more than one stage.
+    return _SMALL if is_modified and gpu.is_rocm else _MODEST
