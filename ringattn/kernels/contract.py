@@ -140,7 +140,7 @@ class Kernel:
     _any_stream = False  # Whether two of its calls may run at once, each on the stream that was current.
     # Pairs of key and value head sizes that it takes besides those in `supports`.
     _large_heads: tuple[tuple[int, int], ...] = ()
-    # From the benchmark's `kernels` suite on an H100: its speed by head sizes, in rising order, and the
+    # From the benchmark on an H100: its speed by head sizes, in rising order, and the
     # share of its time that each option adds.
     _tflops: ClassVar[dict[tuple[int, int], float]] = {}
     _option_costs: ClassVar[dict[str, float]] = {}

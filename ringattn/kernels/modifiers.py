@@ -1,17 +1,18 @@
 """What changes the scores, beyond the blocks of the mask."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ringattn.plan.ranges import Range
 from ringattn.tensors import heads_of
 
+Integers = TypeVar("Integers", Tensor, np.ndarray)  # Of int64.
+
 MIX = (0x21F0AAAD, 0x735A2D97)  # Below 2**31, so that products fit in int64.
-# Dropout's counters advance by these. The first is the golden ratio, which keeps all samples far apart.
-STEPS = (0x61C88647, 0x2C1B3C6D, 0x297A2D39)
 # Further down, a float32 LSE is too coarse to merge by. A bias that grows with position, such as
 # MPT's ALiBi, must stay above it, so it is no nearer to zero than it has to be.
 HIDING_SCORE = -(2.0**18)
@@ -65,10 +66,9 @@ class Modifiers(NamedTuple):
     def keeps(self, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         """Dropout's mask. It is a hash of the pair's place in the whole problem, so no cut changes it."""
         assert self.seed is not None
-        sample_step, query_step, key_step = STEPS
-        start = _mix(self.seed[0] ^ (head + self.first_head)) + batch.long() * sample_step
-        row, column = _times(start + query, query_step), _times(self.seed[1] + key.long(), key_step)
-        return _mix(row ^ column) >= self.dropout_threshold
+        factor = _mix(_mix(self.seed[0] ^ batch) ^ self.seed[1] ^ (head + self.first_head)) | 1
+        pair = _times(token_hash(query.long(), 0), token_hash(key.long(), 1))
+        return _times(factor, pair) >= self.dropout_threshold
 
 
 def pick(tensor: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
@@ -78,12 +78,17 @@ def pick(tensor: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
     )
 
 
-def _mix(x: Tensor) -> Tensor:
-    """Only its high bits are well mixed, which is all that a threshold reads. It runs for every pair."""
-    x = _times(x, MIX[0])
-    return _times(x ^ x >> 15, MIX[1])
+def token_hash(index: Integers, side: int) -> Integers:
+    """An odd number for each query (side 0) or key (side 1). With these, a pair's hash is one product."""
+    return _mix(2 * index + side + 1 & 0xFFFFFFFF) | 1
 
 
-def _times(x: Tensor, factor: int) -> Tensor:
-    """As a GPU multiplies in 32 bits."""
-    return (x & 0xFFFFFFFF) * factor & 0xFFFFFFFF
+def _mix(x: Integers) -> Integers:
+    x = (x ^ x >> 16) * MIX[0] & 0xFFFFFFFF
+    x = (x ^ x >> 15) * MIX[1] & 0xFFFFFFFF
+    return x ^ x >> 15
+
+
+def _times(x: Tensor, y: Tensor) -> Tensor:
+    """As a GPU multiplies in 32 bits. One factor is made signed, so that the product fits in int64."""
+    return x * (y - (y >> 31 << 32)) & 0xFFFFFFFF

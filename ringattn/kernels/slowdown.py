@@ -52,5 +52,6 @@ def _flops_per_second(kernel: Kernel, problem: Problem) -> float:
     """On long sequences. Where `seconds` is only a ranking, these are the speeds measured on an H100."""
     if kernel.name == "flex":  # It is ranked last because it compiles for seconds.
         return 400e12
-    long = replace(problem, flops=1e18, tiles=1, ragged=False)
+    head_size, value_size = (max(size, 64) for size in problem.sizes)  # Smaller heads are slow on any kernel.
+    long = replace(problem, head_size=head_size, value_size=value_size, flops=1e18, tiles=1, ragged=False)
     return long.flops / kernel.seconds(long)

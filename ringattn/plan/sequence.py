@@ -128,6 +128,9 @@ class Mask:
         """What each sample's documents have in common with these blocks."""
         blocks = []
         for sample, documents in enumerate(self._documents):
+            if documents == [tight(0, self.queries.length, 0, self.keys.length)]:  # It hides nothing.
+                blocks += self._shifted(pattern[sample % len(pattern)], sample)
+                continue
             by_query = Intervals([d.q_start for d in documents], [d.q_stop for d in documents])
             shared = (
                 block.intersect(documents[i])

@@ -43,6 +43,7 @@ class Contender:
     name: str  # "family: variant". ringattn is compared with each other family's fastest variant.
     prepare: Callable[[Cell, DeviceMesh], Attention | Attend]
     one_rank: bool = False  # no rank is slower than the first, so an emulation need not play the others
+    warm_up: int = 0  # calls after the first that still compile
 
 
 def ours(
@@ -152,7 +153,9 @@ def ring_flash_attn(cell: Cell) -> Contender:
         return kernels.without_batch(attend)
 
     if cell.dense:
-        return Contender("ring-flash-attn: " + ("zigzag" if cell.causal else "ring"), dense)
+        return Contender(
+            "ring-flash-attn: " + ("zigzag" if cell.causal else "ring"), dense, warm_up=2
+        )  # TorchScript's
     # Rank 0 gathers and scatters queries at every step. If another rank is slower, this flatters it.
     return Contender("ring-flash-attn: zigzag varlen", packed, one_rank=True)
 

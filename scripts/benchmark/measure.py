@@ -234,7 +234,11 @@ def _start(
         step(True)
         first = worst(preparing + clock() - start)
     peak = worst(torch.cuda.max_memory_allocated() - held) if ON_GPU else None
-    return _Run(row, attention, step, first, meter.sent_bytes - sent if meter else None, peak)
+    run = _Run(row, attention, step, first, meter.sent_bytes - sent if meter else None, peak)
+    with attention.context():
+        for _ in range(contender.warm_up):
+            step(True)
+    return run
 
 
 def _measure_rank(

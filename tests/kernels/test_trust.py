@@ -3,7 +3,6 @@
 import sys
 import warnings
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -77,7 +76,7 @@ def test_where_it_has_been_run_nothing_is_checked(gpu):
         ]
         assert triton_support.suits_triton(CUDA, torch.bfloat16)
         half, single = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16), torch.empty(1, 1, 1, 256)
-        tiles = [tilings(tensor, tensor, [], Modifiers(1.0)) for tensor in (half, single)]
+        tiles = [tilings(tensor, tensor, Modifiers(1.0)) for tensor in (half, single)]
         assert tiles == [_HOPPER[128, 128], _SMALL]
         assert not checked
     with machine(gpu, installed=["flash_attn_4"]) as checked:
@@ -125,7 +124,7 @@ def test_elsewhere_auto_goes_on_until_a_self_check_passes(gpu, releases, install
         ({"cudnn": 92100}, {}, "cudnn"),
         ({"triton": "3.7.0"}, {"ragged": True}, "triton"),
         ({"triton": "3.60.0"}, {"options": ("score_mod",)}, "flex"),
-        ({"flash-attn-4": "4.0.0b44"}, {"options": ("softcap",)}, "flash_attn_4"),
+        ({"flash-attn-4": "4.0.0b44"}, {"ragged": True}, "flash_attn_4"),
     ],
 )
 def test_another_release_has_only_its_own_kernel_checked(releases, fields, name):
@@ -299,12 +298,7 @@ def warnings_for(asked, *args, **options):
         (problem(size=512), "H100", {}, ["'triton', several times slower", "not 512"]),
         (problem(size=576, value_size=512), "H100", {}, ["cudnn: it takes head sizes"]),
         (problem(size=512), "A100", {}, ["'efficient', several times slower", "not 512"]),
-        (
-            replace(SOFTCAP, head_size=256, value_size=256),
-            "A100",
-            {},
-            ["'triton'", "does not take softcap", "install flash-attn."],
-        ),
+        (SOFTCAP, "A100", {"compiler": False}, ["does not take softcap", "install flash-attn."]),
         (problem(options=("dropout",)), "H100", {"compiler": False}, ["No fused kernel", "install gcc"]),
         (problem(flops=1), "V100", {}, ["No fused kernel", "use float16"]),
         (problem(torch.float64), "H100", {}, ["No fused kernel", "not float64"]),
@@ -328,6 +322,7 @@ def test_a_slow_kernel_warns_once_with_the_reason(asked, gpu, options, parts):
         (problem(torch.float32, options=("softcap",)), "H100", []),
         (problem(options=("mask_mod",)), "H100", []),
         (SOFTCAP, "H100", []),
+        (problem(size=16), "H100", []),
     ],
 )
 def test_a_usual_speed_does_not_warn(asked, gpu, installed):

@@ -39,7 +39,7 @@ class Cudnn(Kernel):
     name = "cudnn"
     _any_stream = True
     _large_heads = ((256, 256), (192, 128))
-    _tflops: ClassVar = {(64, 64): 440, (96, 96): 435, (128, 128): 575, (192, 128): 515, (256, 256): 435}
+    _tflops: ClassVar = {(64, 64): 440, (96, 96): 435, (128, 128): 560, (192, 128): 515, (256, 256): 435}
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),

@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ringattn.kernels.contract import HALF, Support
+from ringattn.kernels.contract import HALF, Problem, Support
 from ringattn.kernels.varlen import Layout, VarlenKernel
 
 # It compiles apart for sequences that fit in one tile. A stated maximum may be too high, so keep it above.
 _LEAST_MAXIMUM = 512
+_GATHERS = 3e-4  # Seconds of CPU overhead, to lay documents end to end and to merge several calls.
 
 
 class FlashAttn4(VarlenKernel):
@@ -19,7 +20,7 @@ class FlashAttn4(VarlenKernel):
     name = "flash_attn_4"
     _any_stream = True
     _large_heads = ((256, 256), (192, 128))
-    _tflops: ClassVar = {(64, 64): 510, (128, 128): 630, (192, 128): 530, (256, 256): 430}
+    _tflops: ClassVar = {(64, 64): 515, (96, 96): 540, (128, 128): 630, (192, 128): 545, (256, 256): 365}
     _option_costs: ClassVar = {"softcap": 0.8}
     supports = Support(
         devices=("cuda",),
@@ -31,7 +32,7 @@ class FlashAttn4(VarlenKernel):
         masks="varlen",
         options=("softcap",),
         tflops=630,
-        call_seconds=5.5e-4,
+        call_seconds=2.5e-4,
     )
 
     def __init__(
@@ -41,6 +42,9 @@ class FlashAttn4(VarlenKernel):
         backward_settings: dict[str, Any] | None = None,
     ) -> None:
         self._forward_settings, self._backward_settings = forward_settings or {}, backward_settings or {}
+
+    def seconds(self, problem: Problem) -> float:
+        return super().seconds(problem) + _GATHERS * problem.ragged
 
     def load(self) -> None:
         # Its public functions give no backward from a merged log-sum-exp.

@@ -1,6 +1,6 @@
 """ringattn's own Triton kernel: all of a step's blocks, and every tensor option, in one launch."""
 
-from functools import lru_cache, partial
+from functools import partial
 from importlib import import_module
 from itertools import count
 from typing import Any, ClassVar
@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringattn.kernels.adapters.triton.tables import modifier_tensors, run_length
 from ringattn.kernels.adapters.triton.tilings import Tiling, Tilings, is_tuned, tilings, width
 from ringattn.kernels.adapters.triton.work import work_tables
 from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.plan.tokens import INDEX, SAMPLE
 from ringattn.tensors import empty_output, hardware, is_aligned, upload
 from ringattn.tensors.triton_launcher import Site
-
-_RUN = 8  # Entries of attn_mask that one load reads, where they lie side by side.
 
 
 class Triton(Kernel):
@@ -32,7 +30,7 @@ class Triton(Kernel):
         "alibi_slopes": 0.3,
         "attn_mask": 0.7,
         "holes": 0.3,
-        "dropout": 0.7,
+        "dropout": 0.3,
     }
     supports = Support(
         devices=("cuda",),
@@ -98,12 +96,12 @@ class Triton(Kernel):
         self, name: str, tensors: list[Tensor], streamed: list[Tensor], blocks: Blocks, m: Modifiers
     ) -> None:
         """`streamed` are those of the tensors that a program reads tile after tile."""
-        options = _options(tensors[0], tensors[1], blocks, m)
+        options = modifier_tensors(tensors[0], blocks, m)
         given = [option for option in options if option is not None]
         used = tuple(option is not None for option in options)
         key = name, tensors[0].shape, tensors[2].shape, used, m.scale, m.softcap, m.dropout_p
         if key not in blocks.derived:
-            chosen = self._tilings or tilings(tensors[0], tensors[2], blocks.blocks, m)
+            chosen = self._tilings or tilings(tensors[0], tensors[2], m)
             blocks.derived[key] = Site(), getattr(chosen, name)
         site, tiling = blocks.derived[key]
         descriptors = [self._programs.Descriptor(t, tiling.block_n) for t in streamed] if tiling.tma else []
@@ -134,7 +132,7 @@ class Triton(Kernel):
         numbers: list[Any] = [stride for t in tensors if t.dim() > 2 for stride in t.stride()[:3]]
         numbers += batch, q.shape[1], k.shape[1], q.shape[2], m.scale, m.softcap or 0.0, m.dropout_gain
         numbers += q.shape[3], v.shape[3], width(q.shape[3]), width(v.shape[3])
-        numbers += tiling.block_m, tiling.block_n, tiling.slices, _tanh(q, m), _run(blocks, m.mask)
+        numbers += tiling.block_m, tiling.block_n, tiling.slices, _tanh(q, m), run_length(blocks, m.mask)
         launcher = partial(getattr(self._programs, name), num_warps=tiling.warps, num_stages=tiling.stages)
         return launcher, tiles * batch * heads * tiling.slices, pointers, numbers
 
@@ -144,65 +142,3 @@ def _tanh(q: Tensor, m: Modifiers) -> str | None:
     if not m.softcap:
         return None
     return "fast" if q.dtype == torch.bfloat16 and not hardware.gpu(q.device).is_rocm else "exact"
-
-
-def _run(blocks: Blocks, mask: Tensor | None) -> int:
-    """In aligned runs of how many the keys lie side by side in the mask."""
-    if mask is None:
-        return 1
-    *strides, by_key = _broadcast_strides(mask, 4)
-    index = blocks.token_tables()[1][INDEX]
-    edges = [edge for block in blocks.blocks for edge in (block.k_start, block.k_stop)]
-    if by_key != 1 or any(number % _RUN for number in (*strides, *edges, len(index))):
-        return 1
-    runs = index.reshape(-1, _RUN)
-    return _RUN if (runs == runs[:, :1] // _RUN * _RUN + np.arange(_RUN)).all() else 1
-
-
-def _options(q: Tensor, k: Tensor, blocks: Blocks, m: Modifiers) -> list[Tensor | None]:
-    """The programs' tensors for modifiers."""
-    if not m.has_tensors:
-        return [None] * 9
-    numbers = (
-        q.shape[2],
-        k.shape[2],
-        m.first_head,
-        m.dropout_threshold,
-        *_broadcast_strides(m.alibi, 2),
-        *_broadcast_strides(m.mask, 4),
-        *_broadcast_strides(m.mask_grad, 4),
-    )
-    valid = [_by_row(own, blocks, side, len(q)) for side, own in enumerate((m.valid_queries, m.valid_keys))]
-    return [
-        _settings(numbers, q.device),
-        *blocks.tokens(q.device),
-        m.alibi,
-        *valid,
-        m.seed,
-        m.mask,
-        m.mask_grad,
-    ]
-
-
-def _by_row(valid: Tensor | None, blocks: Blocks, side: int, batch: int) -> Tensor | None:
-    """`[batch, rows]`, so that a program need not look up each row's token first."""
-    if valid is None:
-        return None
-
-    def upload_places() -> Tensor:
-        table = blocks.token_tables()[side]
-        samples = (np.arange(batch)[:, None] + table[SAMPLE]) % len(valid)
-        return upload(samples * valid.shape[1] + table[INDEX], valid.device)
-
-    return valid.take(blocks.derive(("valid", side, batch, valid.shape), upload_places))
-
-
-def _broadcast_strides(tensor: Tensor | None, dims: int) -> list[int]:
-    if tensor is None:
-        return [0] * dims
-    return [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
-@lru_cache(maxsize=1024)
-def _settings(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    return upload(np.array(numbers, dtype=np.int64), device)

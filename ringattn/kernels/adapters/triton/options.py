@@ -13,29 +13,26 @@ from ringattn.kernels import modifiers
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
 MIX_A, MIX_B = map(tl.constexpr, modifiers.MIX)
-SAMPLE_STEP, QUERY_STEP, KEY_STEP = map(tl.constexpr, modifiers.STEPS)
 HIDING = tl.constexpr(modifiers.hiding_entry(torch.float32))
 HIDING_FP16 = tl.constexpr(modifiers.hiding_entry(torch.float16))
 
-# Places in `settings`.
+# Rows of the token tables, which are padded so that no tile passes their end.
+SAMPLE, INDEX, POSITION, MASK_ROW, HASH = map(tl.constexpr, range(5))
+# Places in `settings`. The first two are the tables' lengths.
 QUERIES, KEYS, FIRST_HEAD, THRESHOLD = map(tl.constexpr, range(4))
 ALIBI_STRIDES, MASK_STRIDES, GRAD_STRIDES = map(tl.constexpr, (4, 6, 10))
 
 
 @triton.jit
 def _mix(x):
-    x *= MIX_A
-    return (x ^ (x >> 15)) * MIX_B
+    x = (x ^ (x >> 16)) * MIX_A
+    x = (x ^ (x >> 15)) * MIX_B
+    return x ^ (x >> 15)
 
 
 @triton.jit
 def _offset(strides, sample, head, row):
     return sample * tl.load(strides) + head * tl.load(strides + 1) + row * tl.load(strides + 2)
-
-
-@triton.jit
-def _hole(valid, batch, rows, count):
-    return tl.where(tl.load(valid + batch * count + tl.minimum(rows, count - 1)), 0.0, -INF)
 
 
 @triton.jit
@@ -46,50 +43,52 @@ def sample_of(options, batch, row, KEYS_SIDE: tl.constexpr):
 
 
 @triton.jit
+def _terms(table, length, valid, batch, rows):
+    """Of each token: its position, -inf if it is a hole, and its hash."""
+    hole = 0 if valid is None else tl.where(tl.load(valid + batch * length + rows), 0.0, -INF)
+    table += rows
+    return tl.load(table + POSITION * length), hole, tl.load(table + HASH * length).to(tl.uint32)
+
+
+@triton.jit
 def query_terms(options, batch, sample, head, rows):
     """What the modifiers need of each query. The compiler drops what none of them uses."""
     settings, table, _, alibi, valid, _, seed, mask, _ = options
-    position, alibi_slope, hole, counter, mask_at, grad_at = 0, 0, 0, 0, 0, 0
+    position, hole, hashed, mask_at, grad_at, alibi_slope, factor = 0, 0, 0, 0, 0, 0, 0
     if settings is not None:
-        count = tl.load(settings + QUERIES).to(tl.int32)
-        table += tl.minimum(rows, count - 1)
-        index, position = tl.load(table + count), tl.load(table + 2 * count)
+        length = tl.load(settings + QUERIES).to(tl.int32) // 16 * 16  # This lets Triton vectorise.
+        position, hole, hashed = _terms(table, length, valid, batch, rows)
         if alibi is not None:
             strides = settings + ALIBI_STRIDES
             alibi_slope = tl.load(alibi + sample * tl.load(strides) + head * tl.load(strides + 1)) * LOG2E
-        if valid is not None:
-            hole = _hole(valid, batch, rows, count)
         if seed is not None:
-            start = _mix((tl.load(seed) ^ (head + tl.load(settings + FIRST_HEAD))).to(tl.uint32))
-            counter = (start + sample.to(tl.uint32) * SAMPLE_STEP + index.to(tl.uint32)) * QUERY_STEP
+            factor = _mix((tl.load(seed) ^ sample).to(tl.uint32))
+            factor = (
+                _mix(factor ^ (tl.load(seed + 1) ^ (head + tl.load(settings + FIRST_HEAD))).to(tl.uint32)) | 1
+            )
         if mask is not None:
-            row = tl.load(table + 3 * count)
+            row = tl.load(table + MASK_ROW * length + rows)
             mask_at = _offset(settings + MASK_STRIDES, sample, head, row)
             grad_at = _offset(settings + GRAD_STRIDES, sample, head, row)
-    return position, alibi_slope, hole, counter, mask_at, grad_at
+    return position, hole, hashed, mask_at, grad_at, alibi_slope, factor
 
 
 @triton.jit
 def key_terms(options, batch, rows, RUN: tl.constexpr):
     """Of each key. Keys lie side by side in the mask in aligned runs of `RUN`, which one load then reads."""
-    settings, _, table, _, _, valid, seed, mask, _ = options
-    position, hole, counter, mask_at, grad_at = 0, 0, 0, 0, 0
+    settings, _, table, _, _, valid, _, mask, _ = options
+    position, hole, hashed, mask_at, grad_at = 0, 0, 0, 0, 0
     if settings is not None:
-        count = tl.load(settings + KEYS).to(tl.int32)
-        own = table + tl.minimum(rows, count - 1)
-        index, position = tl.load(own + count), tl.load(own + 2 * count)
-        if valid is not None:
-            hole = _hole(valid, batch, rows, count)
-        if seed is not None:
-            counter = (tl.load(seed + 1).to(tl.uint32) + index.to(tl.uint32)) * KEY_STEP
+        length = tl.load(settings + KEYS).to(tl.int32) // 16 * 16
+        position, hole, hashed = _terms(table, length, valid, batch, rows)
         if mask is not None:
+            index = tl.load(table + INDEX * length + rows // RUN * RUN) // RUN * RUN + rows % RUN
             grad_at = index * tl.load(settings + GRAD_STRIDES + 3)
             if RUN > 1:
-                mask_at = tl.load(table + count + tl.minimum(rows // RUN * RUN, count - RUN)) + rows % RUN
-                mask_at = tl.max_contiguous(tl.multiple_of(mask_at, RUN), RUN)
+                mask_at = tl.max_contiguous(tl.multiple_of(index, RUN), RUN)
             else:
                 mask_at = index * tl.load(settings + MASK_STRIDES + 3)
-    return position, hole, counter, mask_at, grad_at
+    return position, hole, hashed, mask_at, grad_at
 
 
 @triton.jit
@@ -116,7 +115,7 @@ def modify(
     Queries lie along axis `Q`. `TANH` is None without a softcap, and else "fast" or "exact".
     """
     _, _, _, alibi, valid_q, valid_k, _, mask, _ = options
-    q_position, alibi_slope, q_hole, _, q_mask_at, _ = query
+    q_position, q_hole, _, q_mask_at, _, alibi_slope, _ = query
     k_position, k_hole, _, k_mask_at, _ = key
     if TANH is None:
         score, slope = score * (scale * LOG2E), 1.0
@@ -149,11 +148,16 @@ def drop(x, options, query, key, Q: tl.constexpr):
     """Zero where dropout drops the pair, as `Modifiers.keeps` defines it."""
     settings, _, _, _, _, _, seed, _, _ = options
     if seed is not None:
-        bits = _mix(_along(query[3], Q) ^ _along(key[2], 1 - Q))
+        _, _, q_hash, _, _, _, factor = query
+        _, _, k_hash, _, _ = key
+        own, other = (k_hash, q_hash) if Q else (q_hash, k_hash)  # A thread has few of its own rows.
+        bits = (own * factor)[:, None] * other[None, :]
         x = tl.where(bits >= tl.load(settings + THRESHOLD).to(tl.uint32), x, 0.0)
     return x
 
 
 @triton.jit
 def add_mask_gradient(mask_grad, ds, visible, query, key):
-    tl.atomic_add(mask_grad + _along(query[5], 0) + _along(key[4], 1), ds, visible, sem="relaxed")
+    _, _, _, _, q_at, _, _ = query
+    _, _, _, _, k_at = key
+    tl.atomic_add(mask_grad + q_at[:, None] + k_at[None, :], ds, visible, sem="relaxed")

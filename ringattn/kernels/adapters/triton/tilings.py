@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.plan.blocks import Block
 from ringattn.tensors import hardware
 
 
@@ -45,8 +44,6 @@ _HOPPER_64_DROPOUT = _HOPPER[64, 64]._replace(
 _HOPPER_128_MODIFIED = _HOPPER[128, 128]._replace(
     dq=Tiling(64, 64, 4, 2, True), dkv=Tiling(64, 32, 4, 3, True)
 )
-_HOPPER_128_LONG = _HOPPER[128, 128]._replace(dkv=Tiling(128, 64, 8, 3, True))
-_LONG = 8192  # Queries that see a key, on average.
 _MODEST = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))
 _SMALL = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
 _TINY = Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))
@@ -61,7 +58,7 @@ def is_tuned(device: torch.device, dtype: torch.dtype) -> bool:
     return hardware.gpu(device).is_hopper and dtype.itemsize == 2
 
 
-def tilings(q: Tensor, v: Tensor, blocks: list[Block], m: Modifiers) -> Tilings:
+def tilings(q: Tensor, v: Tensor, m: Modifiers) -> Tilings:
     gpu, sizes = hardware.gpu(q.device), (q.shape[3], v.shape[3])
     vector_bytes, is_modified = q.element_size() * max(sizes), bool(m.softcap) or m.has_tensors
     # Wide heads leave no shared memory for a mask's tiles, and a slice needs 16 columns.
@@ -71,8 +68,6 @@ def tilings(q: Tensor, v: Tensor, blocks: list[Block], m: Modifiers) -> Tilings:
             return _HOPPER_64_DROPOUT
         if widths == (128, 128) and is_modified:
             return _HOPPER_128_MODIFIED
-        if widths == (128, 128) and sum(block.pairs for block in blocks) >= _LONG * v.shape[2]:
-            return _HOPPER_128_LONG
         return _HOPPER[widths]
     if vector_bytes > 512 and not gpu.has_large_shared_memory:
         return _TINY
