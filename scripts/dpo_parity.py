@@ -79,7 +79,7 @@ def train(args: argparse.Namespace, device: str, mesh=None) -> tuple[list[float]
 
 
 if __name__ == "__main__":
-    cli = parser(__doc__, seq_len=32768, width=512, layers=12, steps=4)
+    cli = parser(__doc__, seq_len=32768, width=512, layers=10, steps=4)
     cli.add_argument("--vocabulary", type=int, default=128256)
     cli.add_argument("--checkpointing", action="store_true")
     compare(train, cli.parse_args())

@@ -100,7 +100,7 @@ class Call:
             self.kernel = weakref.proxy(kernel)
         dense_kernel = None
         if isinstance(requested, str) and mask.pattern and any(op.step.dense_blocks for op in attentions):
-            dense_kernel = registry.choose(requested, replace(self.problem, ragged=False, tiles=1))
+            dense_kernel = registry.choose(requested, replace(self.problem, ragged=False, tiles=1, layers=1))
         self._compute = Compute(
             self.kernel, q.device, self.partial_kernel, None if dense_kernel is kernel else dense_kernel
         )

@@ -172,6 +172,7 @@ def problem(
         deterministic=torch.are_deterministic_algorithms_enabled(),
         flops=sum(block.pairs for block in mask.blocks) * heads.flops_per_pair / ranks / steps,
         tiles=max(1, tiles // ranks),
+        layers=mask.layers,
         ragged=tiles > 1 or queries.valid is not None or keys.valid is not None,
     )
 

@@ -95,6 +95,7 @@ class Problem:
     deterministic: bool = False
     flops: float = 1e13  # Of one step on one rank, forward and backward.
     tiles: int = 1  # About how many rectangles and triangles a rank's mask is made of.
+    layers: int = 1  # The most blocks that one query lies in.
     ragged: bool = False  # Documents, padding or a window: shapes that seldom repeat.
 
     @property
@@ -234,7 +235,7 @@ class Kernel:
 
     def seconds(self, problem: Problem) -> float:
         """A rough time, good only for ranking kernels."""
-        calls = problem.tiles if self.supports.masks == "causal" else 1
+        calls = {"causal": problem.tiles, "varlen": problem.layers, "blocks": 1}[self.supports.masks]
         sizes, tflops = problem.sizes, self.supports.tflops
         for measured, tflops in self._tflops.items():
             if sizes[0] <= measured[0] and sizes[1] <= measured[1]:

@@ -53,5 +53,5 @@ def _flops_per_second(kernel: Kernel, problem: Problem) -> float:
     if kernel.name == "flex":  # It is ranked last because it compiles for seconds.
         return 400e12
     head_size, value_size = (max(size, 64) for size in problem.sizes)  # Smaller heads are slow on any kernel.
-    long = replace(problem, head_size=head_size, value_size=value_size, flops=1e18, tiles=1, ragged=False)
+    long = replace(problem, head_size=head_size, value_size=value_size, flops=1e18, ragged=False)
     return long.flops / kernel.seconds(long)

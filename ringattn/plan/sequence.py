@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from ringattn.plan.blocks import UNBOUNDED, Block, tight
@@ -92,6 +93,14 @@ class Mask:
     def is_ragged(self) -> bool:
         """Whether it has packed documents, a sliding window or a block mask."""
         return len(self.blocks) > self.samples or any(block.cut_left for block in self.blocks)
+
+    @cached_property
+    def layers(self) -> int:
+        """The most blocks that one query lies in."""
+        if not self.pattern:
+            return 1
+        edges = sorted(edge for b in self.blocks for edge in ((b.q_start, 1), (b.q_stop, -1)))
+        return max(accumulate(step for _, step in edges), default=1)
 
     def blocks_of_queries(self, start: int, stop: int) -> Iterable[int]:
         return self._by_query.meeting(start, stop)

@@ -189,6 +189,8 @@ def _serve(pipe: Connection, rank: int, size: int, folder: str) -> None:
         os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
         torch.set_num_threads(1)
         mesh = join_world(rank, size, rank, size, init_method=f"file://{folder}/store")
+        if mesh.device_type == "cuda":  # Trainers take it for the GPU's number, and the ranks may share one.
+            os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())
 
         def run(task: bytes) -> Any:
             function, args = pickle.loads(task)

@@ -149,6 +149,12 @@ def test_large_heads_take_a_fast_kernel(gpu, fields, installed, name):
         assert (auto(**fields), checked) == (name, [name] * (gpu != "H100"))
 
 
+@pytest.mark.parametrize(("layers", "name"), [(1, "flash_attn_4"), (9, "triton")])
+def test_a_mask_that_would_take_many_calls_stays_on_the_triton_kernel(layers, name):
+    with machine("H100", installed=["flash_attn_4"]):
+        assert auto(ragged=True, flops=3e12, layers=layers) == name
+
+
 SOFTCAP = problem(options=("softcap",))
 
 

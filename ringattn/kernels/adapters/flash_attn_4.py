@@ -44,7 +44,7 @@ class FlashAttn4(VarlenKernel):
         self._forward_settings, self._backward_settings = forward_settings or {}, backward_settings or {}
 
     def seconds(self, problem: Problem) -> float:
-        return super().seconds(problem) + _GATHERS * problem.ragged
+        return super().seconds(problem) + _GATHERS * problem.ragged * problem.layers
 
     def load(self) -> None:
         # Its public functions give no backward from a merged log-sum-exp.

@@ -38,9 +38,6 @@ _HOPPER = {
         Tiling(64, 32, 4, 3, True, 2), Tiling(64, 32, 4, 1, True, 2), Tiling(32, 32, 8, 2, True)
     ),
 }
-_HOPPER_64_DROPOUT = _HOPPER[64, 64]._replace(
-    forward=Tiling(64, 128, 4, 2, True), dq=Tiling(64, 128, 4, 2, True)
-)
 _HOPPER_128_MODIFIED = _HOPPER[128, 128]._replace(
     dq=Tiling(64, 64, 4, 2, True), dkv=Tiling(64, 32, 4, 3, True)
 )
@@ -64,11 +61,7 @@ def tilings(q: Tensor, v: Tensor, m: Modifiers) -> Tilings:
     # Wide heads leave no shared memory for a mask's tiles, and a slice needs 16 columns.
     if is_tuned(q.device, q.dtype) and (max(sizes) <= 128 or (m.mask is None and min(sizes) > 16)):
         widths = next(own for own in _HOPPER if sizes[0] <= own[0] and sizes[1] <= own[1])
-        if widths == (64, 64) and m.dropout_p and m.mask is None:
-            return _HOPPER_64_DROPOUT
-        if widths == (128, 128) and is_modified:
-            return _HOPPER_128_MODIFIED
-        return _HOPPER[widths]
+        return _HOPPER_128_MODIFIED if widths == (128, 128) and is_modified else _HOPPER[widths]
     if vector_bytes > 512 and not gpu.has_large_shared_memory:
         return _TINY
     if vector_bytes > 256 or q.dtype == torch.float32:
