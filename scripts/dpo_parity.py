@@ -26,7 +26,8 @@ class ContextParallelDPO(ContextParallelTrainer, DPOTrainer):
 def preferences(tokens: int, count: int) -> Dataset:
     """Real text, a token a byte. The rejected ending is the chosen one in capitals."""
     text, ending = TEXT.decode().encode("ascii", "ignore").decode() * count, tokens // 8
-    rows = [text[i * tokens :][: tokens - 2] for i in range(count)]  # The tokenizer adds an end token or two.
+    # With the end token they need no padding, whose mask would cost one process far more memory.
+    rows = [text[i * tokens :][: tokens - 1] for i in range(count)]
     return Dataset.from_list(
         [{"prompt": r[:-ending], "chosen": r[-ending:], "rejected": r[-ending:].upper()} for r in rows]
     )
@@ -79,7 +80,7 @@ def train(args: argparse.Namespace, device: str, mesh=None) -> tuple[list[float]
 
 
 if __name__ == "__main__":
-    cli = parser(__doc__, seq_len=32768, width=512, layers=10, steps=4)
+    cli = parser(__doc__, seq_len=32768, width=512, layers=16, steps=4)
     cli.add_argument("--vocabulary", type=int, default=128256)
     cli.add_argument("--checkpointing", action="store_true")
     compare(train, cli.parse_args())

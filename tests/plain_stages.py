@@ -46,8 +46,7 @@ def chunk_gdn_prepare_backward(saved, grad_out, state, scale):
         return torch.autograd.grad(_run(leaves[:5], leaves[5]), leaves, (grad_out, grad_final))
 
     def state_grad_summaries(bounds):
-        return torch.cat(
-            [run(0 * state)[5], torch.full_like(state, torch.nan)], dim=2
-        )  # ringattn reads no more.
+        unread = torch.full_like(state, torch.nan)
+        return torch.cat([run(0 * state)[5], unread], dim=2)
 
     return SimpleNamespace(saved=saved, state_grad_summaries=state_grad_summaries, run=run)

@@ -68,7 +68,7 @@ def test_a_fragmented_placement_is_exact(mesh, strategy, ring_ranks):
     sharder = make_sharder(mesh_for(mesh, strategy, ring_ranks), side)
     x = torch.zeros(12, 4, sharder.local_len, 8, device=mesh.device_type)
     assert "too many ranges" in ringattn.explain(x, x, x, sharder)
-    assert "too many ranges" not in ringattn.explain(x, x, x, sharder, strategy=strategy)
+    assert "travel to zigzag shards" in ringattn.explain(x, x, x, sharder, strategy=strategy)
 
 
 @draws(60)

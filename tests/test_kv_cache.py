@@ -90,7 +90,7 @@ def test_conversations_on_one_device():
 
 def filled(mesh, tokens, max_length, **sizes):
     cache, sharder = KVCache(mesh, max_length, page_size=16), ringattn.ZigzagSharder(mesh, tokens)
-    whole = random_qkv(max_length, **sizes)
+    whole = random_qkv(int(max_length), **sizes)
     cache.append(*(sharder.shard(tensor[:, :, :tokens], 2) for tensor in whole[1:]), sharder)
     return cache, whole
 
@@ -128,6 +128,14 @@ def test_a_step_replays_from_a_cuda_graph(mesh):
         assert_equal(out.double(), truth[:, :, i : i + 1], atol=3e-2)
     graph.replay()
     assert out.isnan().all()
+
+
+def test_only_the_newest_cache_keeps_a_copy_of_its_prompt():
+    layers = [filled(None, 20, torch.tensor(30)) for _ in range(3)]
+    assert [cache._prompt is not None for cache, _ in layers] == [False, False, True]
+    for cache, whole in layers:
+        assert type(cache._max_length) is int  # Triton takes no other.
+        assert_equal(cache.attend(whole[0][:, :, :20]), reference(*whole, is_causal=True)[:, :, :20])
 
 
 @on_ranks(2)

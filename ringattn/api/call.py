@@ -98,12 +98,11 @@ class Call:
             if kernel is not requested:  # It lives as long as both this call and the kernel that made it.
                 vars(requested).setdefault("_specialized", weakref.WeakKeyDictionary())[self] = kernel
             self.kernel = weakref.proxy(kernel)
-        dense_kernel = None
-        if isinstance(requested, str) and mask.pattern and any(op.step.dense_blocks for op in attentions):
-            dense_kernel = registry.choose(requested, replace(self.problem, ragged=False, tiles=1, layers=1))
-        self._compute = Compute(
-            self.kernel, q.device, self.partial_kernel, None if dense_kernel is kernel else dense_kernel
-        )
+        self.dense_kernel: Kernel | None = None
+        if requested == "auto" and mask.pattern and any(op.step.dense_blocks for op in attentions):
+            fastest = registry.choose("auto", replace(self.problem, ragged=False, tiles=1, layers=1))
+            self.dense_kernel = None if fastest is kernel else fastest
+        self._compute = Compute(self.kernel, q.device, self.partial_kernel, self.dense_kernel)
         if not kernel.supports.lse:
             attentions = self._choose_strategy(has_lse=False)
         if kernel.supports.masks == "causal" and not registry.is_built_in(kernel):

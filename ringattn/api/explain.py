@@ -15,6 +15,7 @@ from ringattn.kernels import registry
 from ringattn.kernels.contract import OPTIONS, Problem, usable_device
 from ringattn.sharders import Sharder
 from ringattn.strategies.choice import estimates
+from ringattn.strategies.reshard import reshards
 
 
 class KernelFit(NamedTuple):
@@ -112,6 +113,8 @@ def explain(
     call, _ = resolve(inputs, queries, keys, config, callbacks or Callbacks(), compare=False)
     plan, heads, links = call.job.plan, call.job.heads, call.job.links
     lines = [f"strategy: {call.choice.strategy}, because {call.choice.reason}"]
+    if reshards(call.choice.strategy, call.job):
+        lines.append("  the placement is fragmented, so the tokens first travel to zigzag shards")
     for strategy, tuning, price, _ in estimates(plan, heads, links) if plan.size > 1 else ():
         sent, cut = (
             price.sent_bytes / 2**20,
@@ -122,6 +125,8 @@ def explain(
     lines += [f"  {fit.name}: {fit.reason or 'fits'}" for fit in _fits(call.problem)]
     if call.partial_kernel:
         lines.append(f"kernel for partial blocks: {call.partial_kernel.name}")
+    if call.dense_kernel:
+        lines.append(f"kernel for blocks that span the sequence: {call.dense_kernel.name}")
     if schedule:
         for name, own in (("forward", call.forward_schedule), ("backward", call.backward_schedule)):
             lines += [f"{name} schedule:", indent(str(own), "  ")]

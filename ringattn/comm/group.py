@@ -172,13 +172,13 @@ class Group:
         return self.concatenate(tensor[None][: counts[self.rank]], counts)[0]
 
     def sum_in_place(self, tensor: Tensor) -> None:
-        """As `all_reduce`, for a large contiguous tensor."""
+        """The back end's own all-reduce, of a contiguous tensor. Unlike `all_reduce`, it makes no copy."""
         for axis in self.axes:
             dist.all_reduce(tensor, group=axis.group)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, bit for bit the same on each."""
-        if tensor.nbytes < _WORTH_TWO_EXCHANGES:
+        if self.size == 1 or tensor.nbytes < _WORTH_TWO_EXCHANGES:
             return self.all_gather(tensor).sum(0)
         counts = [stop - start for start, stop in chunks(0, tensor.numel(), self.size)]
         return self.concatenate(self.sum_scatter(tensor.flatten(), counts), counts).view(tensor.shape)

@@ -236,11 +236,13 @@ class Kernel:
     def seconds(self, problem: Problem) -> float:
         """A rough time, good only for ranking kernels."""
         calls = {"causal": problem.tiles, "varlen": problem.layers, "blocks": 1}[self.supports.masks]
-        sizes, tflops = problem.sizes, self.supports.tflops
-        for measured, tflops in self._tflops.items():
-            if sizes[0] <= measured[0] and sizes[1] <= measured[1]:
-                tflops *= sum(sizes) / sum(measured)  # A smaller head takes as long as this one.
-                break
+        tflops = self.supports.tflops
+        if self._tflops:  # A head takes as long as the next larger one that was measured.
+            larger = (
+                own for own in self._tflops if problem.head_size <= own[0] and problem.value_size <= own[1]
+            )
+            sizes = next(larger, max(self._tflops))
+            tflops = self._tflops[sizes] * min(sum(problem.sizes) / sum(sizes), 1)
         cost = 1 + sum(self._option_costs.get(option, 0) for option in problem.options)
         return cost * problem.flops / (tflops * 1e12) + calls * self.supports.call_seconds
 

@@ -7,9 +7,7 @@ from ringattn.kernels.conformance import first_fault
 from ringattn.kernels.contract import Kernel, Problem
 from ringattn.tensors import hardware
 
-NEVER_RUN = (
-    "flash_attn_3",
-)  # Its adapter was written from the package's source, and has met only a stand-in.
+NEVER_RUN = ("flash_attn_3",)  # Its adapter has met only a stand-in.
 _ALWAYS_CHECKED = (*NEVER_RUN, "flash_attn_2", "xformers")  # A release's number says little about its build.
 # What else, besides the GPU and torch, decides which code a kernel runs.
 _PACKAGES = {
@@ -53,4 +51,4 @@ def _needs_self_check(kernel: Kernel, problem: Problem) -> bool:
 
 def _configuration(problem: Problem) -> Problem:
     """Without what changes from batch to batch."""
-    return replace(problem, keywords=(), flops=0, tiles=1, ragged=False)
+    return replace(problem, keywords=(), flops=0, tiles=1, layers=1, ragged=False)

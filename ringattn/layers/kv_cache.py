@@ -1,6 +1,8 @@
 """A KV cache, spread over the ranks. The calls are checked here, and run in `pages.py`."""
 
+import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from ringattn.sharders.sharding import Sharding
 from ringattn.tensors import is_capturing
 
 Fields = dict[str, Any]  # What the ranks must agree on in a call.
+_prompt_holder: ContextVar["weakref.ref[KVCache] | None"] = ContextVar("prompt_holder", default=None)
 
 
 class _Turn(NamedTuple):
@@ -53,14 +56,10 @@ class KVCache:
     """
 
     def __init__(self, mesh: Mesh, max_length: int, *, page_size: int = 256) -> None:
-        for name, size in (("max_length", max_length), ("page_size", page_size)):
-            if integer(size, name) < 1:
-                raise ValueError(f"{name} is {size}; expected at least 1.")
-        self._mesh, self._group, self._max_length, self._page_size = (
-            mesh,
-            Group.of(mesh),
-            max_length,
-            page_size,
+        self._mesh, self._group = mesh, Group.of(mesh)
+        self._max_length, self._page_size = (
+            _positive(max_length, "max_length"),
+            _positive(page_size, "page_size"),
         )
         self.lengths = torch.zeros(0, dtype=torch.int64)
         self._pages: Pages | None = None
@@ -102,10 +101,10 @@ class KVCache:
         key, value = _cast(key), _cast(value)
         if sharder is not None:
             self._agreed.clear()  # The ranks compare every sharder, and the first calls after it.
-        is_step = sharder is None and padding_mask is None and _is_plain(key, value)
-        is_step = is_step and key.dim() == 4 and self._longest + key.shape[2] <= self._max_length
+        is_step = sharder is None and padding_mask is None and _is_plain(key, value) and key.dim() == 4
+        has_room = is_step and self._longest + key.shape[2] <= self._max_length
         checks = partial(self._check_append, key, value, sharder, padding_mask)
-        self._begin("KVCache.append", key, checks, is_step and (_kind(key), _kind(value)))
+        self._begin("KVCache.append", key, checks, _kinds(key, value) if has_room else None)
         before = None if sharder is None else self._lengths_on_cpu(len(key))
         if self._pages is None:
             self._pages = Pages(self._group, self._max_length, self._page_size, key, value)
@@ -121,6 +120,10 @@ class KVCache:
         self._pages.write_shards(key, value, turn.sharding, before)
         self._longest = int(turn.lengths.max())
         if not before.any():
+            # A caller who attends by other means must not be left with every layer's prompt twice.
+            if (holder := _prompt_holder.get()) and (other := holder()):
+                other._prompt = None
+            _prompt_holder.set(weakref.ref(self))
             self._prompt = key.clone(), value.clone(), sharder
 
     @uncompiled
@@ -154,16 +157,10 @@ class KVCache:
         """
         query = _cast(query)
         options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
-        is_step = isinstance(self._newest, Tensor) and _is_plain(query, *[sinks] * (sinks is not None))
-        known = is_step and (
-            _kind(query),
-            _kind(self._newest),
-            _kind(sinks),
-            repr((window_size, scale, softcap)),
-        )
-        self._begin(
-            "KVCache.attend", query, partial(self._check_attend, query, window_size, **options), known
-        )
+        tensors, step = (query, self._newest, *[sinks] * (sinks is not None)), None
+        if _is_plain(*tensors):
+            step = *_kinds(*tensors), repr((window_size, scale, softcap))
+        self._begin("KVCache.attend", query, partial(self._check_attend, query, window_size, **options), step)
         assert self._pages is not None
         assert self._newest is not None
         if prompt := self._prompt:
@@ -202,7 +199,9 @@ class KVCache:
     def _lengths_on_cpu(self, batch: int) -> np.ndarray:
         return self.lengths.numpy(force=True).copy() if self._pages else np.zeros(batch, dtype=np.int64)
 
-    def _begin(self, name: str, tensor: Any, checks: Callable[[], Fields], step: Any) -> None:
+    def _begin(
+        self, name: str, tensor: Any, checks: Callable[[], Fields], step: tuple[Any, ...] | None
+    ) -> None:
         """The first call of its kind raises on every rank. Later ones join the group's history.
 
         For a decoding step, `step` is all that the checks read. One that repeats is not checked again.
@@ -227,9 +226,9 @@ class KVCache:
             self._record(signature(fields), tensor)
         self._checked[name] = step, signature(fields)
 
-    def _record(self, signature: str, tensor: Tensor) -> None:
+    def _record(self, call: str, tensor: Tensor) -> None:
         if self._group.size > 1:
-            self._group.history.record(signature, is_capturing(tensor.device))
+            self._group.history.record(call, is_capturing(tensor.device))
 
     def _check_append(self, key: Any, value: Any, sharder: Any, padding_mask: Any) -> Fields:
         check.check_inputs(key, key, value, "bhsd")
@@ -296,6 +295,8 @@ class KVCache:
             raise ValueError(f"query has {query.shape[2]} tokens; expected the last append's {tokens}.")
         if sinks is not None and sinks.shape != query.shape[1:2]:
             raise ValueError(f"sinks has shape {list(sinks.shape)}; expected [{query.shape[1]}].")
+        if sinks is not None and sinks.device != query.device:
+            raise ValueError(f"sinks is on {sinks.device}; expected the query's device, {query.device}.")
         return {
             "the queries": _form(query),
             "window_size": check.window(window_size),
@@ -329,8 +330,14 @@ def _is_plain(*tensors: Any) -> bool:
     return all(type(t) in (Tensor, torch.nn.Parameter) and not (trains and t.requires_grad) for t in tensors)
 
 
-def _kind(tensor: Any) -> Any:
-    return tensor is not None and (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+def _kinds(*tensors: Any) -> tuple[Any, ...]:
+    return tuple([(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors])
+
+
+def _positive(size: Any, name: str) -> int:
+    if (size := integer(size, name)) < 1:
+        raise ValueError(f"{name} is {size}; expected at least 1.")
+    return size
 
 
 def _valid(key: Tensor, padding_mask: Tensor | None) -> Tensor:

@@ -82,7 +82,7 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
 
 
 def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
-    """Every strategy that fits the mesh and the placement."""
+    """Every strategy that fits the mesh, or on a fragmented placement only Ulysses."""
     if is_fragmented(plan, links):
         return [estimate("ulysses", plan, heads, links)]
     names = ("hybrid",) if len(links.shape) == 2 else ("ring", "allgather", "ulysses")

@@ -10,7 +10,7 @@ from ringattn.tensors.triton_launcher import Launcher
 
 def describe_launch(restores: bool, groups: int, group: int, limit: float) -> tuple[Any, ...]:
     """For a `Site` that is given the values and then the codes."""
-    width = 1 << (group - 1).bit_length()
+    width = triton.next_power_of_2(group)
     block = max(1, 2048 // width)
     return (
         _restore if restores else _quantize,

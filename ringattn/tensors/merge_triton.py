@@ -33,7 +33,7 @@ def describe_launch(merger: Merger, totals: list[Tensor], parts: list[Tensor]) -
         arguments += len(totals) + i, len(totals) + count + i if with_lse else None, table
         numbers += *parts[i].stride()[:3], *parts[i + count * with_lse].stride()[:3], first_head
         numbers += index.start, index.stop, 0 if index.is_slice else len(index.sources)
-    width = 1 << (size - 1).bit_length()
+    width = triton.next_power_of_2(size)
     block = max(1, 2048 // width)
     programs = -(-(stop - start) // block) * batch * heads
     return _merge, programs, arguments, (*numbers, start, stop, heads, batch * heads, size, width, block)

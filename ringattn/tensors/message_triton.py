@@ -27,7 +27,7 @@ def describe_launch(
         strides += tensor.stride()[:3]
         constants += field.size or 1, field.adds
     absent = TENSORS_PER_LAUNCH - len(tensors)
-    width = 1 << (max(constants[::2]) - 1).bit_length()
+    width = triton.next_power_of_2(max(constants[::2]))
     block = min(256, 4096 // width)
     batch, heads = tensors[0].shape[0], table.shape[0]
     # A slice needs no index. The table stands in for it, so that both compile to one variant.

@@ -153,9 +153,8 @@ def ring_flash_attn(cell: Cell) -> Contender:
         return kernels.without_batch(attend)
 
     if cell.dense:
-        return Contender(
-            "ring-flash-attn: " + ("zigzag" if cell.causal else "ring"), dense, warm_up=2
-        )  # TorchScript's
+        name = "ring-flash-attn: " + ("zigzag" if cell.causal else "ring")
+        return Contender(name, dense, warm_up=2)  # TorchScript compiles its merge after the first call.
     # Rank 0 gathers and scatters queries at every step. If another rank is slower, this flatters it.
     return Contender("ring-flash-attn: zigzag varlen", packed, one_rank=True)
 

@@ -44,9 +44,7 @@ UNSEEN_IN_A_GRAPH = ("sent_bytes", "peak_bytes")  # a replay bypasses the link's
 class Effort:
     """How much to measure."""
 
-    ranks: Sequence[int] | None = (
-        None  # by default all for a pack or a block mask, else first, middle and last
-    )
+    ranks: Sequence[int] | None = None  # by default all for an uneven mask, else first, middle and last
     repeats: int = 3  # samples, at most. With 0 the first call is reported, warm-up included.
     burst: float = 0.04  # seconds that a sample lasts, at least
     budget: float = 0.2  # seconds after which a contender gets no further sample on a rank

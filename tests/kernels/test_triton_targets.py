@@ -1,7 +1,7 @@
 """ringattn's Triton kernels compile for six kinds of GPU, and fit the shared memory of each.
 
-A compile takes seconds, so each program gets one configuration on each GPU, chosen to cover every choice
-of tiles and the largest needs. `python -m tests.kernels.triton_targets` compiles all of them.
+A compile takes seconds, so each program gets one configuration on each GPU, chosen to cover the
+largest needs. `python -m tests.kernels.triton_targets` compiles all of them.
 """
 
 from concurrent.futures import ProcessPoolExecutor
@@ -23,11 +23,12 @@ pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs the packa
 
 PLAIN, MODIFIED = Configuration(torch.bfloat16, 128, False), Configuration(torch.bfloat16, 128, True)
 WIDE, WIDEST = Configuration(torch.bfloat16, 256, False), Configuration(torch.float32, 256, False)
+TIGHTEST = WIDE._replace(other_modifiers=True)
 # For forward, dq and dkv.
 CONFIGURATIONS = {
     "A100": (PLAIN, WIDEST, PLAIN),
     "RTX 3090": (MODIFIED, PLAIN, WIDEST),
-    "H100": (PLAIN, PLAIN, PLAIN),
+    "H100": (PLAIN, TIGHTEST, PLAIN),
     "B200": (MODIFIED, PLAIN, PLAIN),
     "RTX 5090": (PLAIN, MODIFIED, WIDE),
     "MI300X": (WIDEST, MODIFIED, PLAIN),

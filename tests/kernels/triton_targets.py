@@ -33,12 +33,19 @@ class Configuration(NamedTuple):
     dtype: torch.dtype
     head_size: int
     modified: bool  # With a learned float32 attn_mask, the modifier that takes the most memory.
+    value_size: int | None = None
+    other_modifiers: bool = False
 
 
 # The widest heads of each choice of tiles. float16 takes what bfloat16 does.
 MATRIX = [
     Configuration(dtype, size, modified)
     for dtype, size, modified in itertools.product((torch.bfloat16, torch.float32), (128, 256), (False, True))
+]
+HOPPER_MATRIX = [
+    Configuration(torch.bfloat16, size, modified, value_size, other_modifiers=True)
+    for size, value_size in ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512))
+    for modified in (False, True)
 ]
 
 
@@ -55,16 +62,26 @@ class Needs(NamedTuple):
 
 def attention_needs(gpu, configuration, programs=PROGRAMS):
     """What each of these programs needs, with the tiles that the adapter picks for this GPU."""
-    dtype, size, modified = configuration
+    dtype, size, modified, value_size, other_modifiers = configuration
     q, k = (torch.zeros(2, heads, 208, size, dtype=dtype) for heads in (4, 2))
     mask = torch.zeros(2, 4, 208, 208) if modified else None
-    tokens = np.zeros((4, 208), dtype=np.int32)
+    v, valid, modifiers = (
+        k[..., :value_size].contiguous(),
+        torch.ones(2, 208).bool(),
+        Modifiers(0.1, mask=mask),
+    )
+    if other_modifiers:
+        modifiers = modifiers._replace(
+            softcap=3.0, alibi=torch.ones(1, 4), dropout_p=0.1, seed=torch.arange(2)
+        )
+        modifiers = modifiers._replace(valid_queries=valid, valid_keys=valid)
+    tokens = np.outer([0, 1, 1, 1], np.arange(208)).astype(np.int32)
     with _compiling_for(gpu, programs) as needs:
         kernel = configure("triton")
         kernel.load()
         [launch] = launches(kernel, [tight(0, 208, 0, 208, high=0)], lambda: (tokens, tokens))
-        out, lse = launch.forward(q, k, k, Modifiers(0.1, mask=mask))
-        launch.backward(out, None, q, k, k, out, lse, Modifiers(0.1, mask=mask, mask_grad=mask))
+        out, lse = launch.forward(q, k, v, modifiers)
+        launch.backward(out, None, q, k, v, out, lse, modifiers._replace(mask_grad=mask))
     return needs
 
 
@@ -114,7 +131,7 @@ def _compiling_for(name, programs):
 def main(gpus):
     fits = True
     for gpu in gpus:
-        for configuration in (None, *MATRIX):
+        for configuration in (None, *MATRIX, *HOPPER_MATRIX * (gpu == "H100")):
             needs = attention_needs(gpu, configuration) if configuration else merge_and_copy_needs(gpu)
             cells = [
                 f"{program} {own.shared_memory:g} KiB" + " TOO MUCH" * (not own.fit(gpu))

@@ -64,9 +64,8 @@ def sparse(options: Options) -> Iterator[Row]:
         for empty in options.cells(64 * K, causal=False, kernel="auto", workload=workload):
             for number, setting in enumerate(settings, -1):
                 cell = replace(empty, sparse=make(empty.seq_len, setting, DEVICE))
-                pairs_by_block(
-                    cell.sparse, cell.seq_len
-                )  # It looks at every pair, so the peer is not charged.
+                # Finding the peer's blocks looks at every pair, so it is done before the timing.
+                pairs_by_block(cell.sparse, cell.seq_len)
                 contenders = [*options.ours("auto"), *peers(cell)]
                 if number < 0:
                     contenders += [ours(name, layout=options.layout) for name in ("allgather", "ulysses")]

@@ -59,9 +59,7 @@ def kernels(options: Options) -> Iterator[Row]:
         torch.compiler.reset()
         for cell in options.cells(16 * K, links=SPEEDS[:1], heads=16, kv_heads=4, workload=name, **fields):
             cell = replace(cell, world=1)
-            has_flex = (
-                ON_GPU and not cell.dropout and cell.head_dim <= 256
-            )  # Wider heads do not fit its tiles.
+            has_flex = ON_GPU and not cell.dropout and cell.head_dim <= 256
             contenders = [
                 *map(ours_on, _fitting(cell)),
                 *[bare_kernel("flex")] * has_flex,
@@ -72,11 +70,8 @@ def kernels(options: Options) -> Iterator[Row]:
 def _fitting(cell: Cell) -> list[str]:
     if not ON_GPU:
         return ["math"]
-    options = {
-        "softcap": cell.softcap,
-        "dropout": cell.dropout,
-        "holes": cell.modifier,
-    }  # The last are all Triton's.
+    # Any modifier leaves the kernels that holes do.
+    options = {"softcap": cell.softcap, "dropout": cell.dropout, "holes": cell.modifier}
     fits = ringattn.list_kernels(
         dtype=DTYPE,
         head_size=cell.head_dim,

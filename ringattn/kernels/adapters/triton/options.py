@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ringattn.kernels import modifiers
+from ringattn.plan import tokens
 
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
@@ -16,9 +17,8 @@ MIX_A, MIX_B = map(tl.constexpr, modifiers.MIX)
 HIDING = tl.constexpr(modifiers.hiding_entry(torch.float32))
 HIDING_FP16 = tl.constexpr(modifiers.hiding_entry(torch.float16))
 
-# Rows of the token tables, which are padded so that no tile passes their end.
-SAMPLE, INDEX, POSITION, MASK_ROW, HASH = map(tl.constexpr, range(5))
-# Places in `settings`. The first two are the tables' lengths.
+INDEX, POSITION, MASK_ROW, HASH = map(tl.constexpr, (tokens.INDEX, tokens.POSITION, tokens.MASK_ROW, 4))
+# Places in `settings`. The first two are the lengths of the token tables, which `tables.py` pads.
 QUERIES, KEYS, FIRST_HEAD, THRESHOLD = map(tl.constexpr, range(4))
 ALIBI_STRIDES, MASK_STRIDES, GRAD_STRIDES = map(tl.constexpr, (4, 6, 10))
 

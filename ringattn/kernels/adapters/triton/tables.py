@@ -56,9 +56,13 @@ def modifier_tensors(q: Tensor, blocks: Blocks, m: Modifiers) -> list[Tensor | N
 
 
 def _table(blocks: Blocks, side: int) -> np.ndarray:
-    """The token table of the queries (side 0) or keys (side 1), with dropout's hashes, padded."""
+    """The token table of the queries (side 0) or keys (side 1), with dropout's hashes as a fifth row."""
     table = blocks.token_tables()[side]
-    table = np.vstack([table, token_hash(table[INDEX].astype(np.int64), side).astype(np.int32)])
+    return _padded(np.vstack([table, token_hash(table[INDEX].astype(np.int64), side).astype(np.int32)]))
+
+
+def _padded(table: np.ndarray) -> np.ndarray:
+    """So that no tile passes its end."""
     return np.pad(table, ((0, 0), (0, _PADDING + -table.shape[1] % 16)), mode="edge")
 
 
@@ -68,7 +72,7 @@ def _by_row(valid: Tensor | None, blocks: Blocks, side: int, batch: int) -> Tens
         return None
 
     def upload_places() -> Tensor:
-        table = _table(blocks, side)
+        table = _padded(blocks.token_tables()[side])
         samples = (np.arange(batch)[:, None] + table[SAMPLE]) % len(valid)
         return upload(samples * valid.shape[1] + table[INDEX], valid.device)
 

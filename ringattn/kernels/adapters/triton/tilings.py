@@ -1,4 +1,4 @@
-"""The sizes of the programs' tiles. The tests compile each for each kind of GPU, to see that it fits."""
+"""The sizes of the programs' tiles. `tests/kernels/triton_targets.py` shows that each fits its GPUs."""
 
 from typing import NamedTuple
 
