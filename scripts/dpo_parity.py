@@ -26,8 +26,9 @@ class ContextParallelDPO(ContextParallelTrainer, DPOTrainer):
 def preferences(tokens: int, count: int) -> Dataset:
     """Real text, a token a byte. The rejected ending is the chosen one in capitals."""
     text, ending = TEXT.decode().encode("ascii", "ignore").decode() * count, tokens // 8
-    # With the end token they need no padding, whose mask would cost one process far more memory.
-    rows = [text[i * tokens :][: tokens - 1] for i in range(count)]
+    # Padding would cost one process a mask of gigabytes a layer. So each has `tokens` with its end token,
+    # and a full stop before that, since the tokenizer would strip a space.
+    rows = [text[i * tokens :][: tokens - 2] + "." for i in range(count)]
     return Dataset.from_list(
         [{"prompt": r[:-ending], "chosen": r[-ending:], "rejected": r[-ending:].upper()} for r in rows]
     )

@@ -56,8 +56,8 @@ def chunk_gated_delta_rule(
         use_qk_l2norm_in_kernel: Normalize `q` and `k` first.
         scan: The local scan, such as flash-linear-attention's function of this name. It is called as
             `scan(q, k, v, g=, beta=, initial_state=, output_final_state=, use_qk_l2norm_in_kernel=)`, and
-            its final state must be differentiable. By default, one in plain torch. "attn_gym" is the
-            fastest: attention-gym's fused kernels, for 16 bits and sizes of 128 on a GPU.
+            its final state must be differentiable. By default, one in plain torch. "attn_gym" takes
+            attention-gym's fused kernels, for 16 bits and sizes of 128 on a GPU.
 
     Returns:
         `(o, None)`, where `o` is like `v`. The None stands for flash-linear-attention's final state.
