@@ -268,8 +268,11 @@ def test_with_the_switch_on_an_error_in_backward_reaches_every_rank(mesh, strate
     with pytest.raises(ValueError, match=r"On rank 2: .* no double backward"):
         torch.autograd.grad(loss, qkv, create_graph=odd, retain_graph=True)
     next_batch(mesh, strategy)
-    with failing_kernel(backward=True) if odd else nullcontext(), rank_2_is_blamed():
-        attend().sum().backward()
+    call_cache._calls.clear()  # The first forward has planned its backward too.
+    with failing_kernel(backward=True) if odd else nullcontext():
+        loss = attend().sum()
+        with rank_2_is_blamed():
+            loss.backward()
     call_cache._calls.clear()
     next_batch(mesh, strategy)
 
