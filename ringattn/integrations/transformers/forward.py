@@ -19,6 +19,7 @@ from ringattn.integrations.transformers.dropout import with_own_generator
 from ringattn.integrations.transformers.link import is_on, link_of, switched_off
 from ringattn.integrations.transformers.misuse import TRIPWIRE_KEY, Tripwire, check_caller
 from ringattn.integrations.transformers.outputs import KeptPositions
+from ringattn.integrations.transformers.own_loss import check_loss, unwatched, watch_loss_inputs
 from ringattn.integrations.transformers.shard import Shard, find_shard, running
 from ringattn.integrations.transformers.support import Head, router_setting
 from ringattn.integrations.transformers.whole import by_name, whole_forward
@@ -43,7 +44,7 @@ def sharded_forward(
 
 def sharded_backbone(model: Any, balances_experts: bool, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A fused head, or a user, may call the backbone without passing through the model's own wrapper."""
-    run_shard = partial(_run_shard, model.base_model, "none", False, forward)
+    run_shard, kwargs = partial(_run_shard, model.base_model, "none", False, forward), unwatched(kwargs)
     if KEY in kwargs and _ENTERED not in kwargs:
         return run_shard(*args, **kwargs)
     if (shard := find_shard(kwargs)) is None:
@@ -97,12 +98,15 @@ def _run_shard(
         kwargs["attention_mask"] = torch.ones_like(shard.valid)
     # Causal heads divide their sum by num_items_in_batch. The others take a mean, which is weighted below.
     items = kwargs.pop("num_items_in_batch", None) if head == "token" else None
+    watched = watch_loss_inputs(forward, kwargs) if head == "causal" else {}
     if shard.draws_per_token and not torch.compiler.is_compiling():  # A graph cannot reseed a generator.
         forward = partial(with_own_generator, shard.groups[0].rank, shard.valid.device, forward)
 
     with running(shard):
-        output = forward(*args, **kwargs, **{_ENTERED: True}, return_dict=True)
+        output = forward(*args, **(kwargs | watched), **{_ENTERED: True}, return_dict=True)
 
+    if watched:
+        check_loss(model, output.get("loss"), watched, shard.is_gathered)
     if items is not None and output.loss is not None:
         count = (kwargs["labels"] != IGNORE).sum()
         output.loss = torch.where(count > 0, output.loss, 0) * (count / items)
