@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import init_device_mesh
 
 import ringattn
 from ringattn.api import cache as call_cache
@@ -85,8 +85,9 @@ def changing(name):
 
 
 @cache
-def grid(device_type, rows, columns):
-    return DeviceMesh(device_type, torch.arange(rows * columns).view(rows, columns))
+def grid(device_type, rows=2, columns=2, names=None):
+    """The ranks serve many tests, and never give back a mesh's threads and GPU memory. So share them."""
+    return init_device_mesh(device_type, (rows, columns), mesh_dim_names=names)
 
 
 def mesh_for(mesh, strategy, ring_ranks=None):

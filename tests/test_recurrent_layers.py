@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import ringattn
@@ -17,6 +16,7 @@ from ringattn.layers import delta_rule, exchange, staged
 from ringattn.layers.mamba import selective_scan
 from ringattn.testing import run_on_ranks
 from tests import plain_stages
+from tests.cases import grid
 
 BATCH = 2
 
@@ -215,7 +215,7 @@ def test_long_and_short_fragments_together():
 
 
 def _two_dimensions(mesh):
-    sharder = ringattn.ZigzagSharder(init_device_mesh(mesh.device_type, (2, 2)), 23, cu_seqlens=[0, 8, 23])
+    sharder = ringattn.ZigzagSharder(grid(mesh.device_type), 23, cu_seqlens=[0, 8, 23])
     for name in LAYERS:
         _compare(name, sharder, mesh.device_type, [[0, 8, 23]] * 2)
 

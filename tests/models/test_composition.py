@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -10,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ringattn
 from ringattn.testing import run_on_ranks
+from tests.cases import grid
 from tests.models import zoo
 
 STEPS, RATE = 3, 0.1
@@ -58,16 +58,16 @@ def _train_both(model, cp, reference, device, dp_rank=0, dp_size=1, accumulate=1
 
 def _data_parallel(mesh, wrapper, name, accumulate):
     device = mesh.device_type
-    grid = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "cp"))
+    axes = grid(device, names=("dp", "cp"))
     reference, model = (zoo.build(name, device) for _ in range(2))
     model.gradient_checkpointing_enable()
-    cp = ringattn.parallelize(model, grid["cp"], dp_mesh=grid["dp"])
+    cp = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"])
     if wrapper == "ddp":
         model = DistributedDataParallel(model)
     else:
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh)
-    dp_rank = grid["dp"].get_local_rank()
+    dp_rank = axes["dp"].get_local_rank()
     batch = zoo.make_batch("padded", device, seed=dp_rank)
     with torch.no_grad():
         model(**cp.shard_batch(batch))
@@ -86,17 +86,17 @@ def test_dp2_cp2(wrapper, name, accumulate):
 
 def _tensor_parallel(mesh):
     device = mesh.device_type
-    grid = init_device_mesh(device, (2, 2), mesh_dim_names=("cp", "tp"))
+    axes = grid(device, names=("cp", "tp"))
     reference, model = (zoo.build("llama", device, num_key_value_heads=2) for _ in range(2))
     plan = {f"self_attn.{x}_proj": ColwiseParallel() for x in "qkv"} | {"self_attn.o_proj": RowwiseParallel()}
     plan |= {f"mlp.{x}_proj": ColwiseParallel() for x in ("gate", "up")} | {
         "mlp.down_proj": RowwiseParallel()
     }
     for layer in model.model.layers:
-        parallelize_module(layer, grid["tp"], plan)
-    cp = ringattn.parallelize(model, grid["cp"])
+        parallelize_module(layer, axes["tp"], plan)
+    cp = ringattn.parallelize(model, axes["cp"])
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=grid["cp"])
+        fully_shard(module, mesh=axes["cp"])
     return _train_both(model, cp, reference, device)
 
 

@@ -8,20 +8,20 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ringattn
 from ringattn._torch.private import SCRIPT_CALLABLES, open_checkpoints
 from ringattn.testing import run_on_ranks
+from tests.cases import grid
 from tests.checkpoints import Recompute, hook_checkpoint
 
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
 
 def _ramp(mesh, strategy):
-    mesh = init_device_mesh(mesh.device_type, (2, 2)) if strategy == "hybrid" else mesh
+    mesh = grid(mesh.device_type) if strategy == "hybrid" else mesh
     sharder = ringattn.ZigzagSharder(mesh, 8)
     value = sharder.indices.float()[:, None].expand(1, 2, -1, 8)
     with ringattn.context_parallel(sharder, strategy=strategy):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import ringattn
 from ringattn.testing import run_on_ranks
+from tests.cases import grid
 from tests.models import zoo
 
 ROOT = Path(__file__).parents[2]
@@ -78,7 +79,7 @@ def _trainer(mesh, folder):
     from ringattn.integrations.trainer import ContextParallelTrainer
 
     device = mesh.device_type
-    grid = dist.device_mesh.init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "cp"))
+    axes = grid(device, names=("dp", "cp"))
     batch = zoo.make_batch("packed", "cpu")
     rows = [{name: tensor[i % 3].clone() for name, tensor in batch.items()} for i in range(4)]
     for i, row in enumerate(rows):
@@ -95,7 +96,7 @@ def _trainer(mesh, folder):
         args = zoo.transformers.TrainingArguments(
             folder, use_cpu=device == "cpu", disable_tqdm=True, **options
         )
-        cp = ringattn.parallelize(model, grid["cp"], dp_mesh=grid["dp"])
+        cp = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"])
         trainer = ContextParallelTrainer(model, args, train_dataset=rows, eval_dataset=rows[:1] * 4, cp=cp)
         result = trainer.train()
         evaluated = trainer.state.log_history[0]["eval_loss"]

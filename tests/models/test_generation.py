@@ -10,7 +10,7 @@ import ringattn
 from ringattn.layers import KVCache
 from scripts.census.batches import make_batches, make_images
 from scripts.census.tiny import tiny_model
-from tests.cases import ON_GPU, on_ranks, summed
+from tests.cases import ON_GPU, grid, on_ranks, summed
 from tests.models import zoo
 from tests.models.test_examples import PRETRAINED
 
@@ -130,11 +130,9 @@ def test_under_autocast(mesh):
 
 @on_ranks(4)
 def test_a_group_that_has_finished_keeps_step_with_the_others(mesh):
-    grid = torch.distributed.device_mesh.init_device_mesh(
-        mesh.device_type, (2, 2), mesh_dim_names=("dp", "cp")
-    )
-    reference, _, cp = pair(grid["cp"], "llama")
-    inputs = prompts(mesh, 5 + 35 * grid["dp"].get_local_rank()) | {"min_length": 45, "max_length": 45}
+    axes = grid(mesh.device_type, names=("dp", "cp"))
+    reference, _, cp = pair(axes["cp"], "llama")
+    inputs = prompts(mesh, 5 + 35 * axes["dp"].get_local_rank()) | {"min_length": 45, "max_length": 45}
     assert torch.equal(cp.generate(**inputs, synced_gpus=True), reference.generate(**inputs))
 
 

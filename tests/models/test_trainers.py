@@ -12,6 +12,7 @@ import torch.distributed as dist
 import ringattn
 from ringattn.testing import run_on_ranks
 from scripts.census.tiny import tiny_model
+from tests.cases import grid
 from tests.models import zoo
 from tests.models.test_examples import _as_torchrun
 
@@ -151,10 +152,8 @@ def build_trainer(mesh, run, groups, folder, **changes):
     own = (WithZLoss,) * (run == "subclass")
     if groups is None:
         return type("T", (*own, base), {})(model, args=args, **keywords)
-    grid = dist.device_mesh.init_device_mesh(
-        device, (groups, mesh.size() // groups), mesh_dim_names=("dp", "cp")
-    )
-    cp = ringattn.parallelize(model, grid["cp"], dp_mesh=grid["dp"], whole_batches=kind == "Reward")
+    axes = grid(device, groups, mesh.size() // groups, names=("dp", "cp"))
+    cp = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"], whole_batches=kind == "Reward")
     return type("T", (*own, ContextParallelTrainer, base), {})(model, args=args, cp=cp, **keywords)
 
 

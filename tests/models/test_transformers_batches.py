@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.device_mesh import init_device_mesh
 
 import ringattn
 from ringattn.testing import run_on_ranks
+from tests.cases import grid
 from tests.models import zoo
 
 
@@ -75,7 +75,7 @@ def test_one_device_needs_no_process_group():
 
 
 def _choices(mesh):
-    square = init_device_mesh(mesh.device_type, (2, 2))
+    square = grid(mesh.device_type)
     per_document = partial(ringattn.ZigzagSharder, per_document=True)
     for where, options in [
         (mesh, {"strategy": "ring", "kernel": "math", "sharder": ringattn.EquipartitionSharder}),
@@ -201,9 +201,9 @@ def test_a_backbone_without_a_head():
 
 
 def _bad_batches(mesh):
-    grid = init_device_mesh(mesh.device_type, (2, 2), mesh_dim_names=("dp", "cp"))
+    axes = grid(mesh.device_type, names=("dp", "cp"))
     model = zoo.build("llama", mesh.device_type)
-    cp = ringattn.parallelize(model, grid["cp"], dp_mesh=grid["dp"])
+    cp = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"])
     good = zoo.make_batch("plain", mesh.device_type)
     ids, embeds = good["input_ids"], torch.ones(3, 23, 48)
     for usual, odd, message in [

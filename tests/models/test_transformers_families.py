@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import ringattn
@@ -16,6 +15,7 @@ from ringattn.testing import run_on_ranks
 from scripts.census.batches import KINDS, make_batches, make_images, make_video_and_images
 from scripts.census.compare import TOLERANCE, step, worst_error
 from scripts.census.tiny import tiny_model
+from tests.cases import grid
 from tests.models.families import Pair
 
 TEXT = [
@@ -61,11 +61,11 @@ def test_family(ranks, name):
 
 
 def _fsdp(mesh, name):
-    grid = init_device_mesh(mesh.device_type, (2, 2), mesh_dim_names=("dp", "cp"))
+    axes = grid(mesh.device_type, names=("dp", "cp"))
     reference = tiny_model(name, mesh.device_type, output_router_logits=False)
     model = copy.deepcopy(reference)
     model.gradient_checkpointing_enable()
-    cp = ringattn.parallelize(model, grid["cp"], dp_mesh=grid["dp"])
+    cp = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"])
     blocks = [m for m in model.modules() if type(m).__name__.endswith(("DecoderLayer", "VisionBlock"))]
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh)
@@ -76,7 +76,7 @@ def _fsdp(mesh, name):
     loss.backward()
     expected = {"loss": loss.detach()} | {name: p.grad for name, p in reference.named_parameters()}
 
-    own = batches[grid["dp"].get_local_rank()][0]
+    own = batches[axes["dp"].get_local_rank()][0]
     actual = step(model, cp.shard_batch(own))
     actual = {name: cp.global_loss(t) if name == "loss" else t.full_tensor() for name, t in actual.items()}
     return worst_error(actual, expected)[0]

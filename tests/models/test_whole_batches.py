@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import ringattn
 from scripts.census.batches import make_batches, make_images
 from scripts.census.tiny import tiny_model
-from tests.cases import on_ranks, summed
+from tests.cases import grid, on_ranks, summed
 from tests.models import zoo
 
 
@@ -273,17 +273,15 @@ def test_averaging_the_gradients_of_a_module_around_the_model(mesh):
 
 @on_ranks(4)
 def test_average_gradients(mesh):
-    grid = torch.distributed.device_mesh.init_device_mesh(
-        mesh.device_type, (2, 2), mesh_dim_names=("dp", "cp")
-    )
+    axes = grid(mesh.device_type, names=("dp", "cp"))
     reference, model = (zoo.build("llama", mesh.device_type) for _ in range(2))
     for each in (reference, model):
         each.rare, each.unused = (
             torch.nn.Parameter(torch.ones(2, device=mesh.device_type)) for _ in range(2)
         )
-    cp = ringattn.parallelize(model, grid["cp"], dp_mesh=grid["dp"])
+    cp = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"])
     ids = batch_for(mesh)["input_ids"][1:]
-    own = ids[grid["dp"].get_local_rank(), None]
+    own = ids[axes["dp"].get_local_rank(), None]
     loss = model(**cp.shard_batch({"input_ids": own, "labels": own})).loss
     (loss + (4 * model.rare.sum() if mesh.get_rank() == 1 else 0)).backward()
     cp.average_gradients()
