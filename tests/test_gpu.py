@@ -182,6 +182,14 @@ def test_compiled_kernels_on_dense_packed_and_windowed(ranks, kernel):
     assert_within_twice_one_device(ranks, cases + [case.but(strategy="ulysses") for case in cases])
 
 
+@pytest.mark.parametrize("kernel", ["cudnn", "torch_flash", "triton", "flash_attn_4"])
+def test_a_batch_padded_at_either_end(kernel):
+    require(kernel)
+    padding = [[int(start <= i < stop) for i in range(512)] for start, stop in ((0, 301), (97, 512), (5, 40))]
+    case = BF16.but(queries=Side(512, padding=padding), batch=3, kernel=kernel, options=CAUSAL)
+    assert_within_twice_one_device(4, [case.but(strategy=strategy) for strategy in ("ulysses", "allgather")])
+
+
 def whole_inputs(shape):
     generator = torch.Generator("cuda").manual_seed(0)
     return [torch.randn(shape, generator=generator, device="cuda", dtype=torch.bfloat16) for _ in range(4)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ringattn.plan.ranges import length
-from ringattn.plan.sequence import Mask, Sequence
+from ringattn.plan.sequence import Document, Mask, Sequence
 from ringattn.plan.steps import Plan
 from ringattn.runtime.schedule import Attend, Buffer, Exchange, Free, Wait
 from ringattn.sharders import placements
@@ -146,6 +146,17 @@ def test_sparse_steps_are_point_to_point_on_slow_links_and_among_many_ranks():
 
     assert transports("ring", 4, 100e9) == transports("ring", 32, FAST) == {True}
     assert transports("ring", 4, FAST) == transports("allgather", 4, SLOW) == {False}
+
+
+def test_ulysses_lays_the_valid_tokens_of_a_padded_batch_end_to_end():
+    """Or a varlen kernel would need a copy of each tensor."""
+    samples = (Document(0, 16, 0, 9),), (Document(0, 16, 4, 16),), (Document(0, 16, 2, 7),)
+    sequence = Sequence(16, samples)
+    placement = placements.zigzag(sequence, 2)
+    plan = Plan(Mask(sequence, sequence, (-1, 0)), placement, placement)
+    forward = next(schedules("ulysses", Job(plan, Heads(1, 2, 2, 8, 8, torch.half), Links((2,), (FAST,)), 0)))
+    (step,) = (op.step for op in forward.operations if isinstance(op, Attend))
+    assert [block[:4] for block in step.blocks] == [(0, 9, 0, 9), (9, 21, 9, 21), (21, 26, 21, 26)]
 
 
 def test_a_return_and_a_fetch_share_a_batch():

@@ -31,7 +31,7 @@ from ringattn.sharders.sharding import Sharding
 from ringattn.strategies import choice
 from ringattn.strategies.job import Heads, Job, Links
 from ringattn.strategies.passes import schedules
-from ringattn.tensors import accum_dtype, are_disjoint, is_aligned, upload
+from ringattn.tensors import accum_dtype, are_disjoint, is_aligned, upload, with_zeros
 
 logger = logging.getLogger("ringattn")
 
@@ -324,7 +324,7 @@ def _holes(sharding: Sharding, device: torch.device) -> Tensor | None:
 def _for_kernels(tensor: Tensor, padded: Tensor | None) -> Tensor:
     """With zeros for padding, as kernels multiply hidden values by zero, and with strides they all take."""
     if padded is not None:
-        tensor = tensor.masked_fill(padded, 0)
+        tensor = with_zeros(tensor, padded)
     aligned = is_aligned(tensor) if tensor.shape[3] % 8 == 0 else tensor.stride(3) == 1
     if aligned and 0 not in tensor.stride():
         return tensor

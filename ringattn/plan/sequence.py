@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from ringattn.plan.blocks import UNBOUNDED, Block, tight
 from ringattn.plan.pattern import Pattern
-from ringattn.plan.ranges import Intervals, Range
+from ringattn.plan.ranges import Intervals, Range, coalesce
 
 
 class Document(NamedTuple):
@@ -40,6 +40,16 @@ class Sequence:
         """All that a rank with these ranges holds, in its local order."""
         start, stop = self.sharded
         return [(0, start), *ranges, (stop, self.length)]
+
+    def padding_last(self, samples: int) -> list[Range]:
+        """So many samples' tokens, numbered end to end, with the documents' padding moved to the back."""
+        valid = coalesce(
+            (sample * self.length + document.valid_start, sample * self.length + document.valid_stop)
+            for sample in range(samples)
+            for document in self.samples[sample % len(self.samples)]
+        )
+        edges = [0, *chain.from_iterable(valid), samples * self.length]
+        return coalesce([*valid, *zip(edges[::2], edges[1::2], strict=True)])
 
 
 @dataclass(frozen=True)

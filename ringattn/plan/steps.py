@@ -167,8 +167,7 @@ class Plan:
 
     def _pool(self, ranks: int) -> "Plan":
         if ranks == self.size:
-            q, k = (replace(s, replicated=(0, 0)) for s in (self.mask.queries, self.mask.keys))
-            return Plan(replace(self.mask, queries=q, keys=k), [[(0, q.length)]], [[(0, k.length)]])
+            return _WholePlan(self.mask)
         queries, keys = (
             [union(r for own in placement[i : i + ranks] for r in own) for i in range(0, self.size, ranks)]
             for placement in self.placements
@@ -252,6 +251,16 @@ class Plan:
         for i, blocks in found.items():
             (full if i < len(self.mask.full_blocks) else partial).extend(join(blocks))
         return full, partial
+
+
+class _WholePlan(Plan):
+    """One rank has every token. The padding lies last, so a varlen kernel need not gather the documents."""
+
+    def __init__(self, mask: Mask) -> None:
+        q, k = (replace(side, replicated=(0, 0)) for side in (mask.queries, mask.keys))
+        super().__init__(replace(mask, queries=q, keys=k), [[(0, q.length)]], [[(0, k.length)]])
+        self.queries = [_laid_out(q.padding_last(mask.samples))]
+        self.keys = self.queries if q == k else [_laid_out(k.padding_last(mask.samples))]
 
 
 def _counts(sequence: Sequence, placement: Placement) -> list[int]:

@@ -14,7 +14,7 @@ import numpy as np
 from ringattn.plan.heads import ulysses_chunks
 from ringattn.plan.ranges import Range, chunks, expand, length
 from ringattn.plan.sequence import Sequence
-from ringattn.plan.steps import Placement
+from ringattn.plan.steps import Piece, Placement
 from ringattn.plan.traffic import Counts
 from ringattn.runtime.schedule import Buffer, Merge, Operands, Pack, Part, Unpack, Zero
 from ringattn.strategies.builder import Builder
@@ -31,6 +31,13 @@ class _Order(NamedTuple):
     counts: list[int]  # Each rank's tokens.
     inward: TokenIndex  # Picks the arrived tokens in the order to compute in.
     outward: TokenIndex  # Picks, from that order, what goes back to each rank.
+
+    def rearranged(self, pieces: list[Piece]) -> "_Order":
+        """The order of these pieces, in place of the sequence's own."""
+        if len(pieces) < 2:
+            return self
+        index = TokenIndex((piece.start, piece.stop) for piece in pieces)
+        return _Order(self.counts, _InTurn(self.inward, index), _InTurn(index.inverse(), self.outward))
 
 
 class _Route(NamedTuple):
@@ -59,6 +66,10 @@ class HeadExchange:
         queries = keys = _sequence_order(mask.queries, plan.placements[0][peers], mask.samples, self.rank)
         if not plan.sides_match:
             keys = _sequence_order(mask.keys, plan.placements[1][peers], mask.samples, self.rank)
+        if ranks == plan.size:
+            whole = plan.pooled(ranks)
+            queries = queries.rearranged(whole.queries[0])
+            keys = queries if plan.sides_match else keys.rearranged(whole.keys[0])
         query_heads = [tuple(chunk.queries for chunk in by_rank) for by_rank in table]
         arrivals = [tuple(chunk.keys if chunk.first else _NO_HEADS for chunk in by_rank) for by_rank in table]
         departures = [
@@ -198,6 +209,18 @@ class _EverySample(TokenIndex):
         return np.concatenate(
             [(expand(g[:, :2]) + samples * g[:, 2].repeat(g[:, 1] - g[:, 0])).ravel() for g in self._groups]
         )
+
+
+class _InTurn(TokenIndex):
+    """What the second index picks from the first one's tokens. It is written out only if used."""
+
+    def __init__(self, first: TokenIndex, second: TokenIndex) -> None:
+        super().__init__(())
+        self._first, self._second, self.count, self.is_slice = first, second, second.count, False
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        return self._first.positions[self._second.positions]
 
 
 def _sequence_order(sequence: Sequence, placement: Placement, samples: int, rank: int) -> _Order:

@@ -5,7 +5,7 @@ log-sum-exp (LSE) has no last dimension.
 """
 
 from ringattn.tensors.index import TokenIndex, are_disjoint
-from ringattn.tensors.layout import accum_dtype, copy_into, empty_output, heads_of, is_aligned
+from ringattn.tensors.layout import accum_dtype, copy_into, empty_output, heads_of, is_aligned, with_zeros
 from ringattn.tensors.merge import merge_stacked
 from ringattn.tensors.tables import is_capturing, protect_tables, upload
 
@@ -21,4 +21,5 @@ __all__ = [
     "merge_stacked",
     "protect_tables",
     "upload",
+    "with_zeros",
 ]

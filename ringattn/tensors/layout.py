@@ -38,9 +38,22 @@ def empty_output(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 def copy_into(target: Tensor, source: Tensor) -> None:
     """`target.copy_(source)`, in 16-byte words where possible: torch's strided copy moves one at a time."""
-    if target.is_cuda and target.dtype == source.dtype and is_aligned(target) and is_aligned(source):
-        target, source = target.view(torch.complex128), source.view(torch.complex128)
+    target, source = _in_words(target, source)
     target.copy_(source)
+
+
+def with_zeros(tensor: Tensor, hidden: Tensor) -> Tensor:
+    """A copy laid out as `empty_output` does, with zeros for the hidden vectors, made in one pass."""
+    result = empty_output(tensor, tensor.shape)
+    target, source = _in_words(result, tensor)
+    torch.where(hidden, source.new_zeros(()), source, out=target)
+    return result
+
+
+def _in_words(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    if target.is_cuda and target.dtype == source.dtype and is_aligned(target) and is_aligned(source):
+        return target.view(torch.complex128), source.view(torch.complex128)
+    return target, source
 
 
 def is_aligned(tensor: Tensor) -> bool:
