@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 TOLERANCE = 1e-4
+torch.backends.cudnn.allow_tf32 = False  # On a GPU, convolutions would round by more than that.
 Results = dict[str, Tensor]
 
 

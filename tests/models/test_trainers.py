@@ -137,6 +137,8 @@ def build_trainer(mesh, run, groups, folder, **changes):
         "bf16": False,
         "use_cpu": device == "cpu",
         "disable_tqdm": True,
+        # Left to itself, TRL pads to 128 for SDPA on some GPUs, and so counts more FLOPs in one process.
+        **({"pad_to_multiple_of": None} if kind else {}),
         **settings,
         **changes,
     }
