@@ -186,6 +186,32 @@ def test_nan_at_padding_in_a_bias_or_a_gradient_reaches_no_real_token(mesh, stra
 
 @every_strategy
 @on_ranks(4)
+def test_nan_in_the_gradient_of_an_empty_rows_lse_reaches_nothing(mesh, strategy):
+    """A z-loss over the other rows gives it 0 * -inf. Token 3 is padding, and row 5 is hidden by the mask."""
+    real = torch.tensor([[0, 1, 1, 0, 1, 1, 1, 0], [1] * 8], dtype=torch.bool, device=DEVICE)
+    sharder = ringattn.ZigzagSharder(mesh_for(mesh, strategy), 8, padding_mask=real)
+    mask = (torch.arange(8, device=DEVICE) != 5).view(1, 1, 8, 1).repeat(1, 1, 1, 8)
+    whole = leaves(random_qkv(8))
+    sinks = whole[0].new_zeros(whole[0].shape[1])
+    sinks[0] = -torch.inf
+    sinks.requires_grad_()
+
+    _, lse = reference(*whole, padding_mask=real, attn_mask=mask, sinks=sinks, return_lse=True)
+    counted = real[:, None] & lse.isfinite()
+    *truth, sinks_truth = torch.autograd.grad(lse, [*whole[:2], sinks], counted.double())
+
+    qkv = leaves(whole, sharder)
+    options = {"attn_mask": sharder.shard(mask, 2), "sinks": sinks, "strategy": strategy}
+    _, lse = ringattn.attention(*qkv, sharder, return_lse=True, **options)
+    grad_lse = sharder.shard(torch.where(counted, 1.0, torch.nan).double(), 2)
+    *grads, sinks_grad = torch.autograd.grad(lse, [*qkv[:2], sinks], grad_lse)
+    assert_shards_equal(sharder, grads, truth)
+    torch.distributed.all_reduce(sinks_grad)
+    torch.testing.assert_close(sinks_grad, sinks_truth)
+
+
+@every_strategy
+@on_ranks(4)
 def test_scores_far_beyond_the_range_of_exp(mesh, strategy):
     case = Case(Side(19), strategy=strategy, options=CAUSAL | {"scale": 300.0})
     assert_equal(actual(mesh, case), expected(case), 300 * 1e-10)  # Gradients grow with the scale.

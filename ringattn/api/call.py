@@ -184,6 +184,9 @@ class Call:
             # Always made, because whether a rank has one must not decide what the ranks exchange.
             if grad_lse is None:
                 grad_lse = grad_out.new_zeros(grad_out.shape[:3], dtype=accum_dtype(self.dtype))
+            elif (padded := self._padded[0]) is not None:
+                # A padded row's finite gradient stays, because its LSE is the sink.
+                grad_lse = grad_lse.masked_fill(padded[..., 0] & ~grad_lse.isfinite(), 0)
             buffers["dlse"] = self._flatten(grad_lse)
 
         if callbacks.replay:

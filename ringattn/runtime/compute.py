@@ -111,11 +111,10 @@ class Compute:
             logits, sinks_grad = state.modifiers.sinks, state.modifiers.sinks_grad
             if grad and logits is not None and sinks_grad is not None:
                 out, lse, dout, dlse = (reader(b)(state.buffers) for b in (x.out, x.lse, grad.out, grad.lse))
-                share = (logits[:, heads, None] - lse).exp().masked_fill(lse == -torch.inf, 0)
+                share = (logits[:, heads, None] - lse).exp()
                 delta = (dout.to(lse.dtype) * out).sum(3)
-                sinks_grad[:, heads] += queries.take(share * (-delta if dlse is None else dlse - delta)).sum(
-                    (0, 2)
-                )
+                by_row = share * (-delta if dlse is None else dlse - delta)
+                sinks_grad[:, heads] += queries.take(by_row.masked_fill(lse == -torch.inf, 0)).sum((0, 2))
 
         if grad is None:
             self._partials[x.out.name] = [_Partial(x.out, queries, writable=True)]
