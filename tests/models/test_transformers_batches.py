@@ -50,10 +50,7 @@ def test_a_rank_without_labels():
 def _sparse(mesh, name):
     model, cp, reference = _setup(mesh, name)
     for seq_len in (2, 3, 4, 5):
-        batch = zoo.make_batch("plain", mesh.device_type, seq_len)
-        if reference.can_generate():  # With two tokens and one label, no query would have a choice of keys.
-            batch["shift_labels"] = batch["labels"].roll(-1, 1)
-        zoo.assert_matches(model, cp, reference, batch)
+        zoo.assert_matches(model, cp, reference, zoo.make_batch("plain", mesh.device_type, seq_len))
     batch = zoo.make_batch("plain", mesh.device_type)  # Most ranks hold nothing but padding.
     batch["attention_mask"] = (torch.arange(23, device=mesh.device_type) < 3).expand(3, -1)
     batch["labels"][:, 3:] = -100
