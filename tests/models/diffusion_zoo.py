@@ -225,7 +225,6 @@ def build(family, device, tokens=19, variant=0):
     torch.manual_seed(0)
     model, inputs = family(tokens, variant)
     inputs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
-    torch.backends.cudnn.allow_tf32 = False
     return model.to(device), inputs
 
 
