@@ -185,7 +185,7 @@ class Call:
             if grad_lse is None:
                 grad_lse = grad_out.new_zeros(grad_out.shape[:3], dtype=accum_dtype(self.dtype))
             elif (padded := self._padded[0]) is not None:
-                # A padded row's finite gradient stays, because its LSE is the sink.
+                # Drop only NaN and inf: a padded query's LSE is the sink's logit, which has a gradient.
                 grad_lse = grad_lse.masked_fill(padded[..., 0] & ~grad_lse.isfinite(), 0)
             buffers["dlse"] = self._flatten(grad_lse)
 

@@ -90,7 +90,7 @@ class Launch:
             # A kernel gives each score the gradient p * (grad_out . v - grad_out . out). With no
             # values and a made-up output that is p * grad_lse, which most kernels cannot be told.
             unit, made_up = torch.zeros_like(grad_out), torch.zeros_like(out)
-            # For a row that sees nothing, a loss may give NaN: zero times its LSE of -inf.
+            # A fully masked row's LSE is -inf, so a loss that leaves it out may still give it NaN.
             unit[..., 0], made_up[..., 0] = 1, -self.queries.take(grad_lse).masked_fill(lse == -torch.inf, 0)
             more = self.kernel.backward(unit, q, k, torch.zeros_like(v), made_up, lse, **keywords)
             dq, dk = dq + more[0], dk + more[1]
