@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ringattn
 from ringattn._torch.private import default_store
-from ringattn.api import arguments, operator, shapes
+from ringattn.api import arguments, lockstep, shapes
 from ringattn.api import cache as call_cache
 from ringattn.comm import history
 from ringattn.runtime.compute import Compute
@@ -174,7 +174,7 @@ def test_one_rank_may_replay_a_graph_of_calls_that_another_runs(mesh):
     attend = partial(ringattn.attention, *leaves(random_qkv(TOKENS), sharder), sharder, strategy="ring")
     with patch.object(history, "BLOCK", 4):
         attend(scale=0.123)
-        with patch.object(operator, "is_capturing", lambda _: bool(mesh.get_rank())):
+        with patch.object(lockstep, "is_capturing", lambda _: bool(mesh.get_rank())):
             attend(scale=0.123)
         for _ in range(2):
             for _ in range(0 if mesh.get_rank() else 10):
@@ -290,7 +290,7 @@ def test_an_error_in_a_first_unshard_reaches_every_rank(mesh):
 def test_an_integration_can_refuse_a_first_call_on_one_rank(mesh):
     sharder, (q, _, _), attend = problem(mesh)
     with pytest.raises(ValueError, match="On rank 1: No masks"):
-        operator.refuse(q, sharder._handle, None, ValueError("No masks.")) if mesh.get_rank() else attend()
+        lockstep.refuse(q, sharder._handle, None, ValueError("No masks.")) if mesh.get_rank() else attend()
     next_batch(mesh)
 
 

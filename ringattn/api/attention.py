@@ -10,9 +10,10 @@ from ringattn._torch import handles
 from ringattn._torch.private import active_transform, is_fake, may_transform
 from ringattn.api import arguments as check
 from ringattn.api.arguments import DIFFERENTIABLE, Callbacks, Config, Inputs
+from ringattn.api.autograd import CompiledAttention, EagerAttention, without_data
 from ringattn.api.callbacks import Captures
 from ringattn.api.dtensor import Distributed
-from ringattn.api.operator import CompiledAttention, EagerAttention, References, refuse, without_data
+from ringattn.api.lockstep import References, refuse
 from ringattn.kernels.registry import KernelLike, check_kernel_argument, check_trainable
 from ringattn.masks import Mask
 from ringattn.masks.reading import mask_mod_of, pattern_of

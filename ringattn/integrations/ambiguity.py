@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ringattn._torch.private import SCRIPT_CALLABLES, function_modes, never_compiled, script_operators
-from ringattn.api.operator import refuse
+from ringattn.api.lockstep import refuse
 from ringattn.sharders import Sharder
 
 RESHAPES = (Tensor.reshape, Tensor.flatten, Tensor.contiguous, torch.reshape, torch.flatten)

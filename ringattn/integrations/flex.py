@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ringattn._torch.private import version
 from ringattn.api.arguments import window
 from ringattn.api.attention import attention
-from ringattn.api.operator import refuse
+from ringattn.api.lockstep import refuse
 from ringattn.masks import Mask
 from ringattn.plan.blocks import UNBOUNDED, Block, tight
 from ringattn.plan.pattern import Pattern
