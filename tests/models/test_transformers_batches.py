@@ -49,7 +49,7 @@ def test_a_rank_without_labels():
 
 def _sparse(mesh, name):
     model, cp, reference = _setup(mesh, name)
-    for seq_len in (2, 3, 4, 5):
+    for seq_len in (3, 4, 5):
         zoo.assert_matches(model, cp, reference, zoo.make_batch("plain", mesh.device_type, seq_len))
     batch = zoo.make_batch("plain", mesh.device_type)  # Most ranks hold nothing but padding.
     batch["attention_mask"] = (torch.arange(23, device=mesh.device_type) < 3).expand(3, -1)
@@ -60,6 +60,10 @@ def _sparse(mesh, name):
     output = model(**shard)
     assert output.loss is None
     torch.testing.assert_close(cp.unshard(output.logits, shard), reference(**single).logits)
+    # Llama's only label then sees one key, so q's gradient is zero, and float32 would leave only rounding.
+    if name == "llama":
+        model, reference = model.double(), reference.double()
+    zoo.assert_matches(model, cp, reference, zoo.make_batch("plain", mesh.device_type, seq_len=2))
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral", "bert"])
