@@ -33,8 +33,9 @@ def worst_error(actual: Results, expected: Results) -> tuple[float, str]:
     A gradient that is zero in theory, such as a key bias's, is judged against a thousandth of the largest.
     """
     assert actual.keys() == expected.keys()
-    floor = 1e-3 * max(tensor.norm() for name, tensor in expected.items() if name != "loss")
-    errors = {
-        name: (actual[name] - t).norm() / torch.maximum(t.norm(), floor) for name, t in expected.items()
-    }
-    return max((error.nan_to_num(torch.inf).item(), name) for name, error in errors.items())
+    # Read back together: ranks that share a GPU wait for their turn at every read.
+    norms = torch.stack([n for name, t in expected.items() for n in (t.norm(), (actual[name] - t).norm())])
+    sizes, differences = norms.detach().cpu().view(-1, 2).unbind(1)
+    floor = 1e-3 * max(size for name, size in zip(expected, sizes, strict=True) if name != "loss")
+    errors = (differences / sizes.clamp(min=floor)).nan_to_num(torch.inf)
+    return max(zip(errors.tolist(), expected, strict=True))
