@@ -60,7 +60,7 @@ def _sparse(mesh, name):
     output = model(**shard)
     assert output.loss is None
     torch.testing.assert_close(cp.unshard(output.logits, shard), reference(**single).logits)
-    # Llama's only label then sees one key, so q's gradient is zero, and float32 would leave only rounding.
+    # With two tokens, Llama's loss comes from a query with one key: dq is zero, and in float32 only rounding.
     if name == "llama":
         model, reference = model.double(), reference.double()
     zoo.assert_matches(model, cp, reference, zoo.make_batch("plain", mesh.device_type, seq_len=2))
