@@ -6,6 +6,8 @@ import pytest
 
 from tests.cases import ON_GPU
 
+os.environ["USE_HUB_KERNELS"] = "0"  # Or, on a GPU, transformers downloads kernels for pretrained models.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_ranks(request):

@@ -2,15 +2,18 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from ringattn.testing import run_on_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
 
 
 def snippets(page):
@@ -19,19 +22,40 @@ def snippets(page):
 
 def run_page(mesh, page):
     namespace = {"__name__": "__main__"}
-    # The ranks serve other tests afterwards.
-    with patch("torch.distributed.destroy_process_group"), patch.dict(os.environ):
+    # Lightning wants a GPU for each rank of a machine, so ranks that share one pose as machines.
+    own_machine = {"LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0", "NODE_RANK": str(mesh.get_rank())}
+    own_machine["MASTER_ADDR"] = "127.0.0.1"
+    with (
+        patch("torch.distributed.destroy_process_group"),  # The ranks serve other tests afterwards.
+        patch.dict(os.environ, own_machine if torch.cuda.device_count() == 1 else {}),
+    ):
         for number, snippet in enumerate(snippets(page), 1):
             exec(compile(snippet, f"{page.name}, snippet {number}", "exec"), namespace)
     return number
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_the_readme_runs_under_torchrun(tmp_path):
+    (demo := tmp_path / "demo.py").write_text("\n".join(snippets(README)))
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    launch += " --local-addr 127.0.0.1"
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    result = subprocess.run(
+        [sys.executable, *launch.split(), demo], env=variables, capture_output=True, text=True, timeout=180
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("matches one device") == 2
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if snippets(page)], ids=lambda page: page.name)
 def test_snippets_run(page):
     assert run_on_ranks(run_page, 2, page) == [len(snippets(page))] * 2
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -6,6 +6,8 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 import ringattn
 from ringattn.testing import reference
@@ -276,6 +278,19 @@ def test_sharders_that_do_not_fit_the_call(mesh):
         ),
     ]:
         assert_raises_before_sending(ValueError, message, changed_call, sharder, change)
+
+
+@on_ranks(2)
+def test_a_cpu_mesh_whose_process_group_serves_only_gpus(mesh):
+    group = dist.new_group(backend="nccl" if DEVICE == "cuda" else "cuda:gloo")
+    sharder = ringattn.ZigzagSharder(DeviceMesh.from_group(group, "cpu"), TOKENS)
+    shard = sharder.shard(torch.ones(1, 1, TOKENS, 8), 2)
+    for call in [
+        partial(ringattn.attention, shard, shard, shard, sharder),
+        partial(sharder.unshard, shard, 2),
+    ]:
+        with pytest.raises(ValueError, match="mesh is for cpu, but its process group communicates on cuda"):
+            call()
 
 
 def test_mistakes_without_a_sharder():

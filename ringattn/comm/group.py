@@ -108,6 +108,12 @@ class Group:
             return torch.device("cpu")
         if tensors_device is not None and tensors_device.type in self.backends:
             return tensors_device
+        if self.device_type not in self.backends:  # torch's default, on a machine with a GPU, is NCCL alone.
+            raise ValueError(
+                f"The mesh is for {self.device_type}, but its process group communicates on "
+                f"{', '.join(self.backends)}. Build the mesh for that, or first call init_process_group "
+                f"with a back end for {self.device_type}, such as gloo."
+            )
         return torch.device(self.device_type)
 
     def within_node(self) -> list[bool]:
