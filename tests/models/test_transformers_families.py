@@ -1,7 +1,9 @@
 """Hybrid and vision-language models: loss and gradients equal one process's. Run with -s for the errors."""
 
 import copy
+import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,10 +12,14 @@ from torch.distributed.fsdp import fully_shard
 import ringattn
 
 pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+
+from accelerate.hooks import ModelHook, add_hook_to_module
+from transformers import KernelConfig
 
 from ringattn.testing import run_on_ranks
 from scripts.census.batches import KINDS, make_batches, make_images, make_video_and_images
-from scripts.census.compare import TOLERANCE, step, worst_error
+from scripts.census.compare import TOLERANCE, mean_over_ranks, step, worst_error
 from scripts.census.tiny import tiny_model
 from tests.cases import grid
 from tests.models.families import Pair
@@ -136,13 +142,36 @@ def _bystanders(mesh):
         pair.model(ids)
 
     mixer = pair.model.model.layers[0].linear_attn
+    add_hook_to_module(mixer, ModelHook())  # It wraps ringattn's forward.
+    pair.check(batch, batch)
     mixer.forward = type(mixer).forward.__get__(mixer)
-    with pytest.raises(ValueError, match="was replaced after parallelize"):
-        pair.cp.shard_batch(batch)
+    pair.check(batch, batch)
 
 
 def test_other_models_and_copies_are_not_disturbed():
     run_on_ranks(_bystanders, 2)
+
+
+def _kernelized_again(mesh):
+    reference = tiny_model("Qwen3_5ForCausalLM", mesh.device_type)
+    model = copy.deepcopy(reference)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    batch, _ = make_batches(reference, "plain", None)
+    shard = ringattn.parallelize(model, mesh).shard_batch(batch)
+    with patch.dict(os.environ, USE_HUB_KERNELS="1"):
+        model.kernel_config = KernelConfig({}, inherit_mapping=False)  # So nothing is downloaded.
+        model.set_use_kernels(True)
+        loss = model(**shard).loss
+        model.eval().train()
+        loss.backward()
+    actual = {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters()}
+    return worst_error(mean_over_ranks(actual), step(reference, batch))[0]
+
+
+def test_a_model_that_picks_its_kernels_anew():
+    """A pretrained one does so in `train` and `eval`, which resets the forward of Qwen3.5's mixers."""
+    pytest.importorskip("kernels")
+    assert max(run_on_ranks(_kernelized_again, 2)) < TOLERANCE
 
 
 def _fused_mixer(mesh):

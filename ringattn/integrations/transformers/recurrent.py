@@ -5,7 +5,7 @@ has its own copy under the same name. Those names are the *seams*. Each is repla
 the original function to everyone but a context-parallel mixer while that is running.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ringattn import layers
+from ringattn.integrations.parallel_model import wrap_forward, wrap_method
 from ringattn.integrations.transformers import generation
 from ringattn.integrations.transformers.shard import NAME, find_shard, name_of, require_shard
 from ringattn.integrations.transformers.source import forwards_of
@@ -128,7 +129,35 @@ def mixers_of(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if seams_of(type(module))]
 
 
+def keep_mixers_wrapped(model: nn.Module, language_model: Any) -> None:
+    """A pretrained model picks its kernels anew in `train` and `eval`, which resets some mixers' `forward`.
+
+    That may come at any time, even between a forward and its recomputation.
+    """
+    if mixers := mixers_of(language_model):
+        wrap_mixers(mixers, language_model.config)
+        for module, name in ((language_model.base_model, "forward"), (model, "train")):
+            wrap_method(module, name, _with_mixers_wrapped, mixers, language_model.config)
+
+
+def _with_mixers_wrapped(
+    mixers: Sequence[nn.Module], config: Any, method: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    wrap_mixers(mixers, config)
+    result = method(*args, **kwargs)
+    wrap_mixers(mixers, config)
+    return result
+
+
+@uncompiled
+def wrap_mixers(mixers: Sequence[nn.Module], config: Any) -> None:
+    for mixer in mixers:
+        if getattr(mixer.forward, "func", None) is not sharded_mixer:
+            wrap_forward(mixer, sharded_mixer, mixer, config)
+
+
 class _Run(NamedTuple):
+    mixer: nn.Module
     sharder: Sharder
     reached: set[str]
 
@@ -162,9 +191,10 @@ class _Seam:
 @uncompiled
 def sharded_mixer(mixer: nn.Module, config: Any, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
     is_decoding = generation.running() and not find_shard(kwargs)  # From a state that every rank has.
-    if config._attn_implementation != NAME or is_decoding:
+    is_wrapped_twice = (outer := _run.get()) and outer.mixer is mixer
+    if config._attn_implementation != NAME or is_decoding or is_wrapped_twice:
         return forward(*args, **kwargs)
-    run, seams = _Run(require_shard(mixer, kwargs).sharder, set()), seams_of(type(mixer))
+    run, seams = _Run(mixer, require_shard(mixer, kwargs).sharder, set()), seams_of(type(mixer))
     assert seams is not None
     # On every call, since the model may have been unpickled, or the function replaced.
     for name in (SEAMS.keys() | _DECLINED.keys()) & seams.namespace.keys():
