@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -132,6 +133,7 @@ def _bystanders(mesh):
         pair.check(batch, batch)
     assert [torch.equal(logits, expected) for logits in seen] == [True, True]
 
+    assert torch.equal(pickle.loads(pickle.dumps(pair.reference))(ids).logits, expected)
     twin = copy.deepcopy(pair.model)
     twin.set_attn_implementation("eager")
     assert torch.equal(twin(ids).logits, expected)

@@ -188,6 +188,14 @@ class _Seam:
             _run.reset(token)
 
 
+def _install_seam(namespace: dict[str, Any], name: str) -> None:
+    function, key = namespace[name], name
+    if isinstance(function, nn.Module):  # The kernels package's, which unpickles by this global's type.
+        namespace, function, key = vars(function), function.forward, "forward"
+    if not isinstance(function, _Seam):
+        namespace[key] = _Seam(name, function)
+
+
 @uncompiled
 def sharded_mixer(mixer: nn.Module, config: Any, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
     is_decoding = generation.running() and not find_shard(kwargs)  # From a state that every rank has.
@@ -198,8 +206,7 @@ def sharded_mixer(mixer: nn.Module, config: Any, forward: Function, /, *args: An
     assert seams is not None
     # On every call, since the model may have been unpickled, or the function replaced.
     for name in (SEAMS.keys() | _DECLINED.keys()) & seams.namespace.keys():
-        if not isinstance(seams.namespace[name], _Seam):
-            seams.namespace[name] = _Seam(name, seams.namespace[name])
+        _install_seam(seams.namespace, name)
     token = _run.set(run)
     try:
         output = forward(*args, **kwargs)
