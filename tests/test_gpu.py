@@ -269,6 +269,10 @@ def test_block_masks_are_within_twice_one_devices_error(kind):
     assert_within_twice_one_device(4, [case.but(strategy=strategy) for strategy in STRATEGIES])
 
 
+def test_a_block_mask_with_dozens_of_blocks_a_query():
+    check_on_rank(None, BF16.but(queries=Side(165), keys=Side(171), block_mask="BlockMask", seed=984))
+
+
 @pytest.mark.parametrize(
     "changes",
     [

@@ -1,8 +1,10 @@
 """Cut a step's blocks into the calls that a kernel can express, and make those calls."""
 
 from bisect import insort
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from itertools import accumulate
 from typing import Any
 
@@ -124,7 +126,7 @@ def launches(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> 
     if not blocks:
         return []
     if kernel.supports.masks == "blocks":
-        return [_all_at_once(kernel, blocks, token_tables)]
+        return _block_launches(kernel, blocks, token_tables)
     if kernel.supports.masks == "varlen":
         return [group.launch(kernel) for group in _by_window(blocks)]
     # An upper triangle is a causal one, read backwards.
@@ -140,7 +142,8 @@ def launches(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> 
     ]
 
 
-def _all_at_once(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> Launch:
+def _block_launches(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> list[Launch]:
+    """One, unless the kernel has a limit. All take the same rows, since it may compile for each shape."""
     queries = TokenIndex([(min(b.q_start for b in blocks), max(b.q_stop for b in blocks))])
     keys = TokenIndex([(min(b.k_start for b in blocks), max(b.k_stop for b in blocks))])
 
@@ -149,7 +152,19 @@ def _all_at_once(kernel: Kernel, blocks: list[Block], token_tables: TokenTables)
         return q[:, queries.start : queries.stop], k[:, keys.start : keys.stop]
 
     shifted = [block.shift(-queries.start, -keys.start) for block in blocks]
-    return Launch(kernel, queries, keys, {"blocks": Blocks(shifted, tables)})
+    groups = _by_layers(shifted, kernel._most_layers) if kernel._most_layers else [shifted]
+    return [Launch(kernel, queries, keys, {"blocks": Blocks(group, tables)}) for group in groups]
+
+
+def _by_layers(blocks: list[Block], most: int) -> list[list[Block]]:
+    """As few groups as there can be, in each of which a query lies in at most so many blocks."""
+    groups: defaultdict[int, list[Block]] = defaultdict(list)
+    layers: list[tuple[int, int]] = []  # A heap of each layer's first free row, with its number.
+    for block in sorted(blocks):
+        layer = heappop(layers)[1] if layers and layers[0][0] <= block.q_start else len(layers)
+        heappush(layers, (block.q_stop, layer))
+        groups[layer // most].append(block)
+    return list(groups.values())
 
 
 def _window(block: Block) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import Counter
 from functools import partial
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ringattn
 from ringattn import masks
+from ringattn.kernels.adapters.flex import Flex
 from ringattn.kernels.adapters.math import Math
 from ringattn.testing import reference
 from tests.cases import (
@@ -65,6 +67,24 @@ def test_hidden_pairs_are_not_computed(mesh):
         kernel.pairs = 0  # The first call also probed the kernel.
         traffic(sharder, block_mask=mask, kernel=kernel, strategy="ring")
         assert summed(mesh, kernel.pairs) == shown.sum()
+
+
+def test_a_scattered_mask_is_cut_into_shallow_calls():
+    """FlexAttention's code grows with the number of blocks that one query lies in."""
+
+    def squares(b, h, i, j):
+        return ((i // 4 + j // 4) % 2 == 0) & (j % 4 > 0)
+
+    def spy(self, *qkv, blocks, modifiers):
+        rows = [row for block in blocks.blocks for row in range(block.q_start, block.q_stop)]
+        depths.append(max(Counter(rows).values()))
+        return forward(self, *qkv, blocks=blocks, modifiers=modifiers)
+
+    depths, forward, indices = [], Math.forward, torch.arange(72, device=DEVICE)
+    attend = partial(ringattn.attention, block_mask=flex_mask(squares, 72), kernel=Math())
+    with patch.multiple(Math, forward=spy, _most_layers=Flex._most_layers):
+        assert_right(attend, ringattn.ZigzagSharder(None, 72), squares(0, 0, indices[:, None], indices))
+    assert depths == [4, 4, 1]
 
 
 def test_only_partial_blocks_pay_for_the_mask_mod():

@@ -39,6 +39,7 @@ class Flex(Kernel):
         tflops=100,  # Its kernel is faster, but it compiles for seconds: the last of the fused kernels.
         call_seconds=1e-3,
     )
+    _most_layers = 4  # Its `mask_mod` tests every layer for every score, and dozens take minutes to compile.
 
     def __init__(self, kernel_options: dict[str, Any] | None = None) -> None:
         # Its decoding kernel is one more to compile, and has limits of its own.
