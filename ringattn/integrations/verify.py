@@ -25,7 +25,8 @@ def compare_runs(
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     gradients = [(p, p.grad) for p in parameters.values()]
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    for module, _ in modes:  # Not by `eval`, in which a model may switch to kernels for inference.
+        module.training = False
     try:
         expected_loss, expected = _reference(whole, parameters, (group, dp_group))
         loss, actual = _measure(sharded, parameters)

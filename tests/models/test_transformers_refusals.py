@@ -93,7 +93,9 @@ def _verify(mesh):
         cp, batch = ringattn.parallelize(model, mesh), zoo.make_batch(kind, mesh.device_type)
         first = next(model.parameters())
         first.grad = kept = torch.ones_like(first)
-        assert max(cp.verify(batch).values()) < zoo.TOLERANCE
+        with mock.patch.object(model, "train") as train:  # A pretrained model would pick its kernels anew.
+            assert max(cp.verify(batch).values()) < zoo.TOLERANCE
+        train.assert_not_called()
         assert model.training and first.grad is kept and (kept == 1).all()
 
     model = zoo.build("llama", mesh.device_type)
