@@ -139,7 +139,7 @@ class Kernel:
     supports: Support = Support()
     no_lse_reason: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
     _any_stream = False  # Whether two of its calls may run at once, each on the stream that was current.
-    _most_layers: int | None = None  # For a "blocks" kernel: how many of a call's blocks a query may lie in.
+    _most_blocks_a_query: int | None = None  # In one call of a "blocks" kernel.
     # Pairs of key and value head sizes that it takes besides those in `supports`.
     _large_heads: tuple[tuple[int, int], ...] = ()
     # From the benchmark on an H100: its speed by head sizes, in rising order, and the

@@ -152,12 +152,16 @@ def _block_launches(kernel: Kernel, blocks: list[Block], token_tables: TokenTabl
         return q[:, queries.start : queries.stop], k[:, keys.start : keys.stop]
 
     shifted = [block.shift(-queries.start, -keys.start) for block in blocks]
-    groups = _by_layers(shifted, kernel._most_layers) if kernel._most_layers else [shifted]
+    most = kernel._most_blocks_a_query
+    groups = _by_layers(shifted, most) if most else [shifted]
     return [Launch(kernel, queries, keys, {"blocks": Blocks(group, tables)}) for group in groups]
 
 
 def _by_layers(blocks: list[Block], most: int) -> list[list[Block]]:
-    """As few groups as there can be, in each of which a query lies in at most so many blocks."""
+    """As few groups as there can be, in each of which a query lies in at most so many blocks.
+
+    A layer is a set of blocks that share no query, and a group is `most` layers.
+    """
     groups: defaultdict[int, list[Block]] = defaultdict(list)
     layers: list[tuple[int, int]] = []  # A heap of each layer's first free row, with its number.
     for block in sorted(blocks):

@@ -82,7 +82,7 @@ def test_a_scattered_mask_is_cut_into_shallow_calls():
 
     depths, forward, indices = [], Math.forward, torch.arange(72, device=DEVICE)
     attend = partial(ringattn.attention, block_mask=flex_mask(squares, 72), kernel=Math())
-    with patch.multiple(Math, forward=spy, _most_layers=Flex._most_layers):
+    with patch.multiple(Math, forward=spy, _most_blocks_a_query=Flex._most_blocks_a_query):
         assert_right(attend, ringattn.ZigzagSharder(None, 72), squares(0, 0, indices[:, None], indices))
     assert depths == [4, 4, 1]
 

@@ -39,7 +39,7 @@ class Flex(Kernel):
         tflops=100,  # Its kernel is faster, but it compiles for seconds: the last of the fused kernels.
         call_seconds=1e-3,
     )
-    _most_layers = 4  # Its `mask_mod` tests every layer for every score, and dozens take minutes to compile.
+    _most_blocks_a_query = 4  # Its `mask_mod` is unrolled over them, and dozens compile very slowly.
 
     def __init__(self, kernel_options: dict[str, Any] | None = None) -> None:
         # Its decoding kernel is one more to compile, and has limits of its own.
