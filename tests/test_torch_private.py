@@ -37,6 +37,19 @@ def test_autograd_and_vmap_work_again_inside_an_operator():
     assert slope(torch.arange(3.0)).tolist() == [0, 2, 4]
 
 
+@pytest.mark.parametrize("compiled", ["never", "before", "after", "in its parent"])
+def test_forward_can_be_replaced_as_a_call_begins(compiled):
+    parent = torch.nn.Sequential(module := torch.nn.Identity())
+    replace = torch.compiler.disable(lambda: setattr(module, "forward", torch.neg))
+    if compiled == "before":
+        module.compile(backend="eager")
+    torch_private.before_each_call(module, replace)
+    if compiled == "after":
+        module.compile(backend="eager")
+    call = torch.compile(parent, backend="eager") if compiled == "in its parent" else parent
+    assert call(torch.ones(())) == -1
+
+
 def test_the_version_counts_changes_through_any_view():
     x = torch.ones(2)
     before = torch_private.version(x)

@@ -7,6 +7,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -109,6 +110,18 @@ def triton_launch(compiled: Any, programs: int, device: int) -> Callable[..., No
     )
     no_hooks = None, None, None
     return lambda *arguments: run(programs, 1, 1, stream(device), *handles, *no_hooks, *arguments)
+
+
+def before_each_call(module: Any, function: Callable[[], None]) -> None:
+    """Unlike a hook, `function` runs before torch looks up the module's `forward`, and so may replace it."""
+    for name in ("_call_impl", "_compiled_call_impl"):
+        if call := getattr(module, name):
+            setattr(module, name, partial(_call_after, function, call))
+
+
+def _call_after(first: Callable[[], None], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    first()
+    return call(*args, **kwargs)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -165,6 +165,7 @@ def _kernelized_again(mesh):
         model.set_use_kernels(True)
         loss = model(**shard).loss
         model.eval().train()
+        model.use_kernels = False
         loss.backward()
     actual = {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters()}
     return worst_error(mean_over_ranks(actual), step(reference, batch))[0]

@@ -35,7 +35,7 @@ from ringattn.integrations.transformers.multimodal import (
     Multimodal,
     multimodal_parts,
 )
-from ringattn.integrations.transformers.recurrent import mixers_of, wrap_mixers
+from ringattn.integrations.transformers.recurrent import mixers_of
 from ringattn.integrations.transformers.runs import runs
 from ringattn.integrations.transformers.shard import NAME, Shard, name_of
 from ringattn.integrations.transformers.support import (
@@ -192,7 +192,7 @@ class TransformersModel(ContextParallelModel):
         return self._inner if self._multimodal is None else self._multimodal.language_model
 
     def _check_layers(self) -> None:
-        """For what may have been added or replaced since `parallelize`."""
+        """For what may have been added since `parallelize`."""
         variants = (
             v for module in self._inner.modules() for v in vars(module).get("lora_variant", {}).values()
         )
@@ -200,7 +200,6 @@ class TransformersModel(ContextParallelModel):
             raise ValueError(
                 "Activated LoRA (alora_invocation_tokens) would count its offsets in a shard. Use LoRA."
             )
-        wrap_mixers(self._mixers, self._language_model().config)
 
     def _device(self) -> torch.device:
         """The mesh's device, since parameters may be offloaded. A gloo mesh may serve a model on any."""
@@ -223,8 +222,8 @@ class TransformersModel(ContextParallelModel):
     def _install(self) -> None:
         inner = self._inner
         if link_of(inner) is None:  # A copy has its wrappers already.
-            own_configs(outermost := outermost_model(self._model))
-            wrap_parts(inner, outermost)
+            own_configs(outermost_model(self._model))
+            wrap_parts(inner)
         inner._ringattn = Link(self, self._ordinary, self._whole_batches)
         self._wrap_outermost()
         self._switch(True)

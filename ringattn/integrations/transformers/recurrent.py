@@ -5,7 +5,7 @@ has its own copy under the same name. Those names are the *seams*. Each is repla
 the original function to everyone but a context-parallel mixer while that is running.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ringattn import layers
-from ringattn.integrations.parallel_model import wrap_forward, wrap_method
+from ringattn._torch.private import before_each_call
+from ringattn.integrations.parallel_model import wrap_forward
 from ringattn.integrations.transformers import generation
 from ringattn.integrations.transformers.shard import NAME, find_shard, name_of, require_shard
 from ringattn.integrations.transformers.source import forwards_of
@@ -129,31 +130,20 @@ def mixers_of(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if seams_of(type(module))]
 
 
-def keep_mixers_wrapped(model: nn.Module, language_model: Any) -> None:
-    """A pretrained model picks its kernels anew in `train` and `eval`, which resets some mixers' `forward`.
+def wrap_mixer(mixer: nn.Module, config: Any) -> None:
+    """Now, and again before any call that finds its `forward` replaced.
 
+    A pretrained model picks its kernels anew in `train` and `eval`, which resets some mixers' `forward`.
     That may come at any time, even between a forward and its recomputation.
     """
-    if mixers := mixers_of(language_model):
-        wrap_mixers(mixers, language_model.config)
-        for module, name in ((language_model.base_model, "forward"), (model, "train")):
-            wrap_method(module, name, _with_mixers_wrapped, mixers, language_model.config)
-
-
-def _with_mixers_wrapped(
-    mixers: Sequence[nn.Module], config: Any, method: Function, /, *args: Any, **kwargs: Any
-) -> Any:
-    wrap_mixers(mixers, config)
-    result = method(*args, **kwargs)
-    wrap_mixers(mixers, config)
-    return result
+    _wrap_outermost(mixer, config)
+    before_each_call(mixer, partial(_wrap_outermost, mixer, config))
 
 
 @uncompiled
-def wrap_mixers(mixers: Sequence[nn.Module], config: Any) -> None:
-    for mixer in mixers:
-        if getattr(mixer.forward, "func", None) is not sharded_mixer:
-            wrap_forward(mixer, sharded_mixer, mixer, config)
+def _wrap_outermost(mixer: nn.Module, config: Any) -> None:
+    if getattr(mixer.forward, "func", None) is not sharded_mixer:
+        wrap_forward(mixer, sharded_mixer, mixer, config)
 
 
 class _Run(NamedTuple):
@@ -190,7 +180,8 @@ class _Seam:
 
 def _install_seam(namespace: dict[str, Any], name: str) -> None:
     function, key = namespace[name], name
-    if isinstance(function, nn.Module):  # The kernels package's, which unpickles by this global's type.
+    # The kernels package makes it a module, and unpickles models by its type, so the global must stay.
+    if isinstance(function, nn.Module):
         namespace, function, key = vars(function), function.forward, "forward"
     if not isinstance(function, _Seam):
         namespace[key] = _Seam(name, function)
@@ -215,6 +206,7 @@ def sharded_mixer(mixer: nn.Module, config: Any, forward: Function, /, *args: An
     if missed := seams.names - run.reached:
         raise ValueError(
             f"{name_of(mixer)} cannot be made context-parallel: it mixed tokens without calling "
-            f"{min(missed)}, as when a kernel replaces the whole layer. Load the model without that kernel."
+            f"{min(missed)}, as when a kernel replaces the whole layer, or its forward alone is compiled. "
+            "Leave that out."
         )
     return output

@@ -13,7 +13,7 @@ from ringattn.integrations.transformers.multimodal import (
     positions_by_document,
     sharded_language_model,
 )
-from ringattn.integrations.transformers.recurrent import keep_mixers_wrapped
+from ringattn.integrations.transformers.recurrent import mixers_of, wrap_mixer
 from ringattn.integrations.transformers.rotary import show_whole_length
 from ringattn.integrations.transformers.support import balances_experts
 from ringattn.integrations.transformers.towers import SPLIT_TOWERS, shared_encoding
@@ -27,12 +27,12 @@ def own_configs(model: nn.Module) -> None:
             module.config = copy.deepcopy(module.config, copies)
 
 
-def wrap_parts(model: Any, outermost: nn.Module) -> None:
-    """`outermost` is `model`, or a head around it that pools the sequence."""
+def wrap_parts(model: Any) -> None:
     multimodal = multimodal_parts(model)
     language_model = multimodal.language_model if multimodal else model
     show_whole_length(language_model)
-    keep_mixers_wrapped(outermost, language_model)
+    for mixer in mixers_of(language_model):
+        wrap_mixer(mixer, language_model.config)
     if multimodal:
         wrap_forward(language_model, sharded_language_model, language_model)
         wrappers = {"get_rope_index": positions_by_document}
