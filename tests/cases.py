@@ -1,9 +1,13 @@
 """One description of an attention problem, run through ringattn and through the reference."""
 
 import inspect
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, wraps
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -336,6 +340,19 @@ def on_ranks(*sizes):
         return pytest.mark.parametrize("ranks", sizes)(test)
 
     return decorate
+
+
+def torchrun(*arguments):
+    """Run a program on two ranks of its own, over loopback, with the ringattn that is being tested."""
+    launch = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    path = os.pathsep.join([str(Path(ringattn.__file__).parents[1]), *sys.path])
+    return subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launch.split(), *arguments],
+        capture_output=True,
+        text=True,
+        timeout=180,
+        env=os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
+    )
 
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)

@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,6 +9,7 @@ import pytest
 import torch
 
 from ringattn.testing import run_on_ranks
+from tests.cases import torchrun
 
 ROOT = Path(__file__).parents[1]
 README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
@@ -36,16 +35,7 @@ def run_page(mesh, page):
 
 def test_the_readme_runs_under_torchrun(tmp_path):
     (demo := tmp_path / "demo.py").write_text("\n".join(snippets(README)))
-    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    launch += " --local-addr 127.0.0.1"
-    variables = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    result = subprocess.run(
-        [sys.executable, *launch.split(), demo], env=variables, capture_output=True, text=True, timeout=180
-    )
+    result = torchrun(demo)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("matches one device") == 2
 

@@ -2,9 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +14,7 @@ from ringattn.kernels import registry
 from ringattn.plan.sequence import Mask, Sequence
 from ringattn.plan.steps import Plan
 from ringattn.testing import run_on_ranks
+from tests.cases import torchrun
 from tests.kernels.samples import Plain
 
 
@@ -91,18 +89,7 @@ def test_check_fails(capsys, alone, fault, message):
 
 
 def test_check_under_torchrun_fails_on_a_named_kernel_that_cannot_run():
-    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    command = (
-        f"{launch} --local-addr 127.0.0.1 -m ringattn check --kernels math cudnn --strategies ring {SMALL}"
-    )
-    result = subprocess.run(
-        [sys.executable, *command.split()],
-        capture_output=True,
-        text=True,
-        timeout=180,
-        cwd=Path(ringattn.__file__).parents[1],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
-    )
+    result = torchrun(*f"-m ringattn check --kernels math cudnn --strategies ring {SMALL}".split())
     assert result.returncode == 1
     assert result.stdout.count("1 passed, 1 failed.") == 1, result.stdout + result.stderr
 
