@@ -25,7 +25,7 @@ def compare_runs(
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     gradients = [(p, p.grad) for p in parameters.values()]
     modes = [(module, module.training) for module in model.modules()]
-    for module, _ in modes:  # Not by `eval`, in which a model may switch to kernels for inference.
+    for module, _ in modes:  # `eval()` could also switch the model to its inference kernels.
         module.training = False
     try:
         expected_loss, expected = _reference(whole, parameters, (group, dp_group))

@@ -143,7 +143,7 @@ def launches(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> 
 
 
 def _block_launches(kernel: Kernel, blocks: list[Block], token_tables: TokenTables) -> list[Launch]:
-    """One, unless the kernel has a limit. All take the same rows, since it may compile for each shape."""
+    """One call, or several if the kernel limits a query's blocks. They share one shape, to compile less."""
     queries = TokenIndex([(min(b.q_start for b in blocks), max(b.q_stop for b in blocks))])
     keys = TokenIndex([(min(b.k_start for b in blocks), max(b.k_stop for b in blocks))])
 

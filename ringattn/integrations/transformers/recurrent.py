@@ -1,7 +1,7 @@
 """Send a model's convolutions and scans through `ringattn.layers`.
 
 A *mixer* is a layer that mixes tokens by calling one of a few functions, of which every modeling file
-has its own copy under the same name. Those names are the *seams*. Each is replaced by a `_Seam`, which is
+has its own copy under the same name. Those names are the *seams*. Each is wrapped in a `_Seam`, which is
 the original function to everyone but a context-parallel mixer while that is running.
 """
 
@@ -131,17 +131,17 @@ def mixers_of(model: nn.Module) -> list[nn.Module]:
 
 
 def wrap_mixer(mixer: nn.Module, config: Any) -> None:
-    """Now, and again before any call that finds its `forward` replaced.
+    """Shard a mixer, and keep it sharded if its `forward` is later replaced.
 
-    A pretrained model picks its kernels anew in `train` and `eval`, which resets some mixers' `forward`.
+    A pretrained model reselects its kernels in `train` and `eval`, which resets some mixers' `forward`.
     That may come at any time, even between a forward and its recomputation.
     """
-    _wrap_outermost(mixer, config)
-    before_each_call(mixer, partial(_wrap_outermost, mixer, config))
+    _ensure_wrapped(mixer, config)
+    before_each_call(mixer, partial(_ensure_wrapped, mixer, config))
 
 
 @uncompiled
-def _wrap_outermost(mixer: nn.Module, config: Any) -> None:
+def _ensure_wrapped(mixer: nn.Module, config: Any) -> None:
     if getattr(mixer.forward, "func", None) is not sharded_mixer:
         wrap_forward(mixer, sharded_mixer, mixer, config)
 
@@ -180,7 +180,7 @@ class _Seam:
 
 def _install_seam(namespace: dict[str, Any], name: str) -> None:
     function, key = namespace[name], name
-    # The kernels package makes it a module, and unpickles models by its type, so the global must stay.
+    # Hugging Face's `kernels` package turns the function into a module, and needs that global to unpickle.
     if isinstance(function, nn.Module):
         namespace, function, key = vars(function), function.forward, "forward"
     if not isinstance(function, _Seam):
@@ -207,6 +207,6 @@ def sharded_mixer(mixer: nn.Module, config: Any, forward: Function, /, *args: An
         raise ValueError(
             f"{name_of(mixer)} cannot be made context-parallel: it mixed tokens without calling "
             f"{min(missed)}, as when a kernel replaces the whole layer, or its forward alone is compiled. "
-            "Leave that out."
+            "Load the model without that kernel, or compile the layer instead."
         )
     return output
