@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ringattn.comm import Group
+from ringattn.integrations.dropout import with_own_generator
 from ringattn.integrations.transformers import attention, generation  # noqa: F401 (An unpickled model needs `attention` registered.)
 from ringattn.integrations.transformers.batch import IGNORE, KEY
-from ringattn.integrations.transformers.dropout import with_own_generator
 from ringattn.integrations.transformers.link import is_on, link_of, switched_off
 from ringattn.integrations.transformers.misuse import TRIPWIRE_KEY, Tripwire, check_caller
 from ringattn.integrations.transformers.outputs import KeptPositions

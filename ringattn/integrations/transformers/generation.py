@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers import MaxTimeCriteria, StoppingCriteria, StoppingCriteriaList
 
 from ringattn.comm import Group, agree
+from ringattn.integrations.dropout import default_generator
 from ringattn.integrations.transformers.batch import KEY
-from ringattn.integrations.transformers.dropout import default_generator
 from ringattn.integrations.transformers.masks import LayerMask
 from ringattn.integrations.transformers.shard import Shard, name_of
 from ringattn.integrations.transformers.whole import gathered

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ringattn.comm import Group, agree
+from ringattn.integrations.dropout import draws_per_token
 from ringattn.integrations.parallel_model import (
     ContextParallelModel,
     Run,
@@ -27,7 +28,6 @@ from ringattn.integrations.transformers.batch import (
     filler_of,
     targets,
 )
-from ringattn.integrations.transformers.dropout import draws_per_token
 from ringattn.integrations.transformers.forward import sharded_forward
 from ringattn.integrations.transformers.link import Link, attend_with, is_on, link_of
 from ringattn.integrations.transformers.misuse import TRIPWIRE_KEY, Tripwire
