@@ -10,6 +10,7 @@ import ringattn
 from ringattn.api import cache
 from ringattn.api.call import Call
 from ringattn.testing import reference
+from scripts import pinned
 from tests.cases import ON_GPU, every_strategy, leaves, mesh_for, on_ranks, random_qkv, tuned, with_gradients
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
@@ -173,3 +174,9 @@ def test_reduce_overhead_replays_each_sharders_own_graph(mesh, strategy):
             if seed == 3:  # A replay runs no Python.
                 assert passes == ["forward", "backward"] * (i == 2)
             del results
+
+
+@on_ranks(4)
+def test_sends_and_receives_hold_no_more_memory_than_all_to_alls(mesh):
+    all_to_all, send_and_receive = pinned.measure(mesh, tokens=2048, layers=3, repeats=1).values()
+    assert send_and_receive["active"] <= 1.1 * all_to_all["active"]

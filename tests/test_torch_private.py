@@ -308,3 +308,11 @@ def test_flex_attention_is_told_from_operators_that_trace_a_users_code():
     importlib.import_module("torch.nn.attention.flex_attention")  # It registers its operator.
     assert torch_private.traces_a_body(torch.ops.higher_order.cond)
     assert not torch_private.traces_a_body(torch.ops.higher_order.flex_attention)
+
+
+def test_a_borrowed_tensor_shares_memory_that_it_does_not_own():
+    owner = torch.arange(10.0)
+    borrowed = torch_private.borrowed(owner[2:8:2])
+    borrowed += 10
+    assert owner[2:5].tolist() == [12, 3, 14]
+    assert not borrowed.untyped_storage().resizable()

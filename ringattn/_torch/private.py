@@ -92,13 +92,28 @@ def can_send_and_receive(group: Any, device: torch.device) -> bool:
 def send_and_receive(
     group: Any, sends: list[tuple[torch.Tensor, int]], receives: list[tuple[torch.Tensor, int]]
 ) -> list[Any]:
-    """`batch_isend_irecv` of (tensor, group rank) pairs, without the checks that take most of its time."""
+    """`batch_isend_irecv` of (tensor, group rank) pairs, without the checks that take most of its time.
+
+    The caller must keep the tensors until it has waited for what this returns.
+    """
     device = (sends or receives)[0][0].device
     if batched := device.type != "cpu":
+        sends, receives = ([(borrowed(tensor), peer) for tensor, peer in own] for own in (sends, receives))
         group._start_coalescing(device)
     works = [group.recv([tensor], peer, 0) for tensor, peer in receives]
     works += [group.send([tensor], peer, 0) for tensor, peer in sends]
     return [group._end_coalescing(device)] if batched else works
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, in a tensor that does not own it and that the caching allocator knows nothing of.
+
+    NCCL's sends and receives call `record_stream`, which holds a freed buffer back until the GPU has
+    caught up with the CPU, many layers later. On borrowed memory that call does nothing.
+    """
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def triton_launch(compiled: Any, programs: int, device: int) -> Callable[..., None]:

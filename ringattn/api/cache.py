@@ -36,6 +36,8 @@ def resolve(
     compares = compare and must_compare(queries, keys)
     saves_received = queries.saves_received if queries.has_agreed("attention") else not config.compiled
     error, fields = None, {}
+    if compares:
+        queries.group.meet(inputs.query.device)
     try:
         callbacks = Callbacks(registry.requested(callbacks.kernel or config.kernel), *callbacks[1:])
         if compares:
@@ -103,6 +105,7 @@ def _cached(
     key = (
         *[None if tensor is None else (tensor.shape, tensor.dtype, tensor.device) for tensor in inputs],
         queries.key,
+        queries.link_speeds,
         None if keys is queries else keys.key,
         config,
         saves_received,

@@ -72,7 +72,7 @@ class Call:
         self.job = Job(
             Plan(mask, queries.placement, keys.placement),
             heads,
-            Links(queries.group.shape, tuple(speed * 1e9 for speed in queries.link_speed)),
+            Links(queries.group.shape, tuple(speed * 1e9 for speed in queries.link_speeds)),
             queries.group.rank,
             saves=config.gradients > 0 and not from_shards,
             has_sinks=inputs.sinks is not None,

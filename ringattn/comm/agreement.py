@@ -22,6 +22,7 @@ def agree(
         if error:
             raise error
         return
+    group.meet(device)
     device = group.control_device(device)
     problem = error and {"is_type_error": isinstance(error, TypeError), "text": _text(error)}
     own = {"fields": fields, "problem": problem, "history": group.history.report()}

@@ -1,7 +1,6 @@
 """A mesh's ranks, numbered by their place in it, and the blocking collectives over all of them."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TypeAlias
@@ -13,7 +12,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ringattn._torch.private import unseen_by_modes
+from ringattn._torch.private import outside_transforms, unseen_by_modes
+from ringattn.comm import topology
 from ringattn.comm.history import History
 from ringattn.comm.transport import Axis, all_to_all
 from ringattn.plan.ranges import chunks
@@ -24,6 +24,7 @@ Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
 _by_mesh = WeakIdKeyDictionary()
 _WORTH_TWO_EXCHANGES = 1 << 20  # Bytes. Each rank then sums only its share.
 _histories = WeakIdKeyDictionary()  # By the first axis's process group, and then by the names of all.
+_link_speeds = WeakIdKeyDictionary()  # Likewise.
 _BACKENDS_WITH_STORE = {"gloo", "nccl", "xccl"}  # Others have none, or only pretend to have other ranks.
 
 
@@ -45,7 +46,7 @@ class Group:
             return Group()
         if isinstance(mesh, dist.ProcessGroup):
             members = dist.get_process_group_ranks(mesh)
-            axis = Axis(mesh, members, mesh.rank(), None, max(members) - min(members))
+            axis = Axis(mesh, members, mesh.rank(), None)
             on_gpu = dist.get_backend(mesh) != "gloo" and torch.cuda.is_available()
             return Group([axis], "cuda" if on_gpu else "cpu")
         if not isinstance(mesh, DeviceMesh):
@@ -74,7 +75,7 @@ class Group:
             members, group = ranks[line].tolist(), mesh.get_group(dim)
             by_group_rank = dist.get_process_group_ranks(group)
             places = None if by_group_rank == members else [members.index(r) for r in by_group_rank]
-            axes.append(Axis(group, members, coordinate[dim], places, int(np.ptp(ranks, dim).max())))
+            axes.append(Axis(group, members, coordinate[dim], places))
         return Group(axes, mesh.device_type)
 
     def same_ranks(self, other: "Group") -> bool:
@@ -87,11 +88,14 @@ class Group:
         return {device: backend for device, _, backend in pairs}
 
     @cached_property
+    def _names(self) -> tuple[str, ...]:
+        return tuple(axis.group.group_name for axis in self.axes)
+
+    @cached_property
     def history(self) -> History:
         """It is shared by all sharders on the same process groups."""
-        names = tuple(axis.group.group_name for axis in self.axes)
         new = History(has_store=_BACKENDS_WITH_STORE.issuperset(self.backends.values()))
-        return _histories.setdefault(self.axes[0].group, {}).setdefault(names, new)
+        return _histories.setdefault(self.axes[0].group, {}).setdefault(self._names, new)
 
     def unreachable_reason(self, name: str, device: torch.device) -> str | None:
         """Why a tensor on this device cannot travel, if it cannot."""
@@ -116,13 +120,19 @@ class Group:
             )
         return torch.device(self.device_type)
 
-    def within_node(self) -> list[bool]:
-        """For each dimension, whether its ranks seem to share a machine.
+    @property
+    def link_speeds(self) -> tuple[float, ...]:
+        """GB/s along each dimension. Until the ranks have met, they are taken to share a machine."""
+        known = self.size > 1 and _link_speeds.get(self.axes[0].group, {}).get(self._names)
+        return known or (topology.WITHIN_NODE,) * len(self.axes)
 
-        It looks at their spread, not at this rank's own machine, to give every rank one answer.
-        """
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
-        return [axis.spread < per_node for axis in self.axes]
+    def meet(self, device: torch.device | None) -> None:
+        """Learn where every rank runs. Only the first call on these process groups communicates."""
+        if self.size > 1 and self._names not in (known := _link_speeds.setdefault(self.axes[0].group, {})):
+            with outside_transforms(), unseen_by_modes():
+                own = torch.tensor(topology.locate(self.device_type), device=self.control_device(device))
+                locations = [topology.Location(*row) for row in self.all_gather(own).tolist()]
+            known[self._names] = topology.link_speeds(locations, self.shape)
 
     def concatenate(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Every rank's rows, in the mesh's order. `counts` says how many each has."""

@@ -24,7 +24,6 @@ class Axis(NamedTuple):
     members: list[int]  # Global ranks, in the mesh's order.
     rank: int
     places: list[int] | None  # Each group rank's place in the mesh, if that is not its own number.
-    spread: int  # The widest gap between global ranks along this dimension, anywhere in the mesh.
 
 
 def all_to_all(
@@ -55,7 +54,10 @@ def all_to_all(
 def point_to_point(
     axis: Axis, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]]
 ) -> list[Any]:
-    """Send and receive (tensor, peer) pairs as one batch. Returns what to wait for."""
+    """Send and receive (tensor, peer) pairs as one batch. Returns what to wait for.
+
+    The caller must keep the tensors until it has waited.
+    """
     if places := axis.places:
         sends, receives = (
             [(tensor, places.index(peer)) for tensor, peer in own] for own in (sends, receives)

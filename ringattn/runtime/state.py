@@ -37,9 +37,9 @@ class State:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for works in self.pending.values():  # After an error, kernels may still be reading the buffers.
-            if works and isinstance(works[0], torch.Event):
-                works[0].wait()
+        if self._main is not None:  # After an error, kernels and transfers may still be using the buffers.
+            for name in list(self.pending):
+                self.wait(name)
         if self._main is not None and self._callers_device != self.device.index:
             torch.accelerator.set_device_index(self._callers_device)
 

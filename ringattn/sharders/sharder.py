@@ -49,7 +49,8 @@ class Sharder:
         padding_mask: `[batch, seq_len]`, true for valid tokens.
         replicated: How many tokens at the start and at the end every rank holds.
         link_speed: GB/s between ranks in each direction, for `strategy="auto"`; on a 2-D mesh, one
-            figure or one a dimension. By default 300 within a machine and 40 between machines.
+            figure or one a dimension. By default it follows from where the ranks run: 300 over
+            NVLink, 25 over PCIe, and 40 between machines.
         check_every_call: Compare the ranks before and after every forward and backward, which waits for
             the GPU. Without it, ranks that differ after the first call raise up to 256 calls later.
 

@@ -8,13 +8,13 @@ import torch
 
 from ringattn.comm import Group, agree
 from ringattn.comm.history import signature
+from ringattn.comm.topology import BETWEEN_NODES, WITHIN_NODE
 from ringattn.plan.ranges import Range, expand, length
 from ringattn.plan.steps import Placement
 from ringattn.sharders.describe import Description
 from ringattn.tensors import is_capturing
 
-# GB/s in each direction, for when the user states none: NVLink, and one InfiniBand card.
-WITHIN_NODE, BETWEEN_NODES = 300.0, 40.0
+__all__ = ["BETWEEN_NODES", "WITHIN_NODE", "Sharding", "digest"]
 
 
 class Sharding:
@@ -31,9 +31,7 @@ class Sharding:
         self.sequence, self.batch, self.boundaries, self.valid, self.has_holes = description
         self.placement = placement
         self.kind = kind
-        self.link_speed = link_speed or tuple(
-            WITHIN_NODE if near else BETWEEN_NODES for near in group.within_node()
-        )
+        self.link_speed = link_speed  # As the user stated it.
         self.check_every_call = check_every_call
         self.counts = [length(ranges) + sum(self.sequence.replicated) for ranges in placement]
         self.local_len = self.counts[group.rank]
@@ -41,6 +39,10 @@ class Sharding:
         # decides what the ranks exchange, so it must not change if one of them falls back to eager mode.
         self.saves_received = False
         self._agreed: set[str] = set()
+
+    @property
+    def link_speeds(self) -> tuple[float, ...]:
+        return self.link_speed or self.group.link_speeds
 
     def held_by(self, rank: int) -> list[Range]:
         return self.sequence.with_replicated(self.placement[rank])
