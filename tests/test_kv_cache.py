@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ringattn
 from ringattn.api import cache as call_cache
@@ -30,7 +31,7 @@ def conversation(mesh, random, dtype=torch.float64):
     batch, key_heads, turns = random.randint(1, 3), random.randint(1, 2), []
     for _ in range(random.randint(1, 5)):
         is_sharded = random.random() < 0.4
-        tokens = random.randint(1, 30 if is_sharded else 4)
+        tokens = random.randint(1, 30 if is_sharded else 4) + 64 * (random.random() < 0.15)
         valid = torch.ones(batch, tokens, dtype=torch.bool)
         for sample in valid if random.random() < 0.5 else ():
             start, stop = sorted(random.randint(0, tokens) for _ in "ab")
@@ -54,7 +55,8 @@ def conversation(mesh, random, dtype=torch.float64):
             truth[b, :, own] = reference(*(t[b, None, :, own] for t in (q, k, v)), is_causal=True, **options)[
                 0
             ]
-    cache = KVCache(mesh, max(int(valid.sum(1).max()), 1), page_size=random.choice([1, 2, 5, 256]))
+    max_length = random.choice([max(int(valid.sum(1).max()), 1), None])
+    cache = KVCache(mesh, max_length, page_size=random.choice([1, 2, 5, 256]))
     parts = zip(*(t.split([own.shape[1] for _, own in turns], 2) for t in (q, k, v, truth)), strict=True)
     for (is_sharded, own), tensors in zip(turns, parts, strict=True):
         if is_sharded:
@@ -128,6 +130,55 @@ def test_a_step_replays_from_a_cuda_graph(mesh):
         assert_equal(out.double(), truth[:, :, i : i + 1], atol=3e-2)
     graph.replay()
     assert out.isnan().all()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+def test_a_cuda_graph_cannot_capture_a_cache_that_grows():
+    cache, inputs = KVCache(None), random_qkv(1, size=64, dtype=torch.bfloat16)
+    step(cache, *inputs)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="cache that grows"):
+        step(cache, *(tensor.clone() for tensor in inputs))
+
+
+class LargestTensor(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.nbytes = max(self.nbytes, result.untyped_storage().nbytes())
+        return result
+
+
+@on_ranks(2)
+def test_a_whole_prompt_takes_linear_memory(mesh):
+    q, k, v = random_qkv(4096, batch=1, heads=(2, 1), size=32, dtype=torch.float32)
+    step(KVCache(mesh, 128), q[:, :, :128], k[:, :, :128], v[:, :, :128])  # Kernels test themselves once.
+    with LargestTensor() as largest:
+        out = step(KVCache(mesh, 4096), q, k, v)
+    assert largest.nbytes <= 4 * q.nbytes
+    assert_equal(out, ringattn.attention(q, k, v, is_causal=True), TOLERANCE[torch.float32])
+
+
+@on_ranks(2)
+def test_a_cache_begun_under_inference_mode_goes_on_outside_it(mesh):
+    with torch.inference_mode():
+        cache, whole = filled(mesh, 20, 22)
+        step(cache, *(tensor[:, :, 20:21] for tensor in whole))
+    with torch.no_grad():
+        out = step(cache, *(tensor[:, :, 21:] for tensor in whole))
+    assert_equal(out, reference(*whole, is_causal=True)[:, :, 21:])
+
+
+@on_ranks(2)
+def test_shards_without_their_sharder_raise_and_change_nothing(mesh):
+    cache, whole = KVCache(mesh), random_qkv(14)
+    for start, stop in ((0, 2), (2, 8), (8, 14)):  # A prompt of one token a rank, and later turns.
+        turn, sharder = [t[:, :, start:stop] for t in whole], ringattn.ZigzagSharder(mesh, stop - start)
+        with pytest.raises(ValueError, match="Pass shards with their sharder"):
+            cache.append(*(sharder.shard(tensor, 2) for tensor in turn[1:]))
+        out = step(cache, *(tensor * (1 + 1e-14 * mesh.get_rank()) for tensor in turn))
+        assert_equal(out, reference(*whole, is_causal=True)[:, :, start:stop])
 
 
 def test_only_the_newest_cache_keeps_a_copy_of_its_prompt():

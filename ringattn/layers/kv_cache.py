@@ -1,5 +1,6 @@
 """A KV cache, spread over the ranks. The calls are checked here, and run in `pages.py`."""
 
+import math
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -15,9 +16,9 @@ from ringattn.api.attention import attention, autocast
 from ringattn.comm import Group, Mesh, agree
 from ringattn.comm.history import signature
 from ringattn.layers.call import uncompiled
-from ringattn.layers.pages import Pages, valid_tokens
+from ringattn.layers.pages import LONGEST_STEP, Pages, valid_tokens
 from ringattn.plan.limits import integer
-from ringattn.sharders import Sharder
+from ringattn.sharders import Sharder, ZigzagSharder
 from ringattn.sharders.sharding import Sharding
 from ringattn.tensors import is_capturing
 
@@ -26,7 +27,7 @@ _prompt_holder: ContextVar["weakref.ref[KVCache] | None"] = ContextVar("prompt_h
 
 
 class _Turn(NamedTuple):
-    """Tokens that were appended from shards."""
+    """Tokens that attend from shards."""
 
     sharding: Sharding
     valid: np.ndarray  # [batch, seq_len]
@@ -41,7 +42,8 @@ class KVCache:
 
     Args:
         mesh: As for `Sharder`.
-        max_length: The most tokens that a sample will have, not counting padding.
+        max_length: The most tokens that a sample will have, not counting padding. With None, the cache
+            grows by a page on each rank whenever it is full, and so no CUDA graph can capture it.
         page_size: How many successive tokens go to one rank.
 
     Attributes:
@@ -55,12 +57,10 @@ class KVCache:
         q, k, v = (torch.randn(1, heads, 101, 32, device=device) for heads in (8, 2, 2))
     """
 
-    def __init__(self, mesh: Mesh, max_length: int, *, page_size: int = 256) -> None:
+    def __init__(self, mesh: Mesh, max_length: int | None = None, *, page_size: int = 256) -> None:
         self._mesh, self._group = mesh, Group.of(mesh)
-        self._max_length, self._page_size = (
-            _positive(max_length, "max_length"),
-            _positive(page_size, "page_size"),
-        )
+        self._max_length = math.inf if max_length is None else _positive(max_length, "max_length")
+        self._page_size = _positive(page_size, "page_size")
         self.lengths = torch.zeros(0, dtype=torch.int64)
         self._pages: Pages | None = None
         self._longest = 0  # The CPU's bound on `lengths`, which spares waiting for them.
@@ -68,6 +68,7 @@ class KVCache:
         # Until it is attended to, a first turn's shards: they suit the kernels better than pages do.
         self._prompt: tuple[Tensor, Tensor, Sharder] | None = None
         self._agreed: set[str] = set()
+        self._compared_steps: set[int] = set()  # By their numbers of tokens.
         self._checked: dict[str, tuple[Any, str]] = {}  # By kind, the last sound call and its signature.
 
     @uncompiled
@@ -89,8 +90,8 @@ class KVCache:
 
         Raises:
             ValueError: The shapes differ from earlier ones, a tensor requires grad, a sample would pass
-                `max_length`, or the ranks disagree. A CUDA graph cannot raise, so there a sample that
-                has passed `max_length` gets outputs of NaN.
+                `max_length`, the ranks disagree, or shards come without their sharder. A CUDA graph cannot
+                raise, so there a sample that has passed `max_length` gets outputs of NaN.
             TypeError: An argument has the wrong type.
 
         Example:
@@ -102,23 +103,21 @@ class KVCache:
         if sharder is not None:
             self._agreed.clear()  # The ranks compare every sharder, and the first calls after it.
         is_step = sharder is None and padding_mask is None and _is_plain(key, value) and key.dim() == 4
-        has_room = is_step and self._longest + key.shape[2] <= self._max_length
+        is_captured = is_step and self._max_length == math.inf and is_capturing(key.device)
+        has_room = is_step and not is_captured and self._longest + key.shape[2] <= self._max_length
         checks = partial(self._check_append, key, value, sharder, padding_mask)
         self._begin("KVCache.append", key, checks, _kinds(key, value) if has_room else None)
-        before = None if sharder is None else self._lengths_on_cpu(len(key))
-        if self._pages is None:
-            self._pages = Pages(self._group, self._max_length, self._page_size, key, value)
-            self.lengths = torch.zeros(len(key), dtype=torch.int64, device=key.device)
-        self._prompt = None
-        if sharder is None or before is None:
+        if sharder is None:
             valid = None if padding_mask is None else _valid(key, padding_mask)
-            self._newest = self._pages.write_whole(key, value, valid, self.lengths)
-            self._longest += key.shape[2]
+            self._require_whole(key, value, valid)
+            self._prompt, self._longest = None, self._longest + key.shape[2]
+            self._newest = self._pages_with_room(key, value).write_whole(key, value, valid, self.lengths)
             return
+        before = self._lengths_on_cpu(len(key))
         self._newest = turn = _turn(sharder._sharding, before)
+        self._prompt, self._longest = None, int(turn.lengths.max())
+        self._pages_with_room(key, value).write_shards(key, value, turn.sharding, before)
         self.lengths.copy_(torch.from_numpy(turn.lengths))
-        self._pages.write_shards(key, value, turn.sharding, before)
-        self._longest = int(turn.lengths.max())
         if not before.any():
             # A caller who attends by other means must not be left with every layer's prompt twice.
             if (holder := _prompt_holder.get()) and (other := holder()):
@@ -138,7 +137,8 @@ class KVCache:
     ) -> Tensor:
         """Causal attention for the tokens that were appended last.
 
-        For whole tokens, only outputs and LSEs travel. For shards it is `attention` across the ranks.
+        For up to 64 whole tokens, only outputs and LSEs travel. For more, and for shards, it is
+        `attention` across the ranks.
 
         Args:
             query: Whole or sharded, as their keys were. For GQA it has a multiple of the keys' heads.
@@ -168,7 +168,55 @@ class KVCache:
             return attention(query, *prompt, is_causal=True, window_size=window_size, **options)
         if isinstance(self._newest, _Turn):
             return self._attend_shards(query, self._pages, self._newest, window_size=window_size, **options)
+        if query.shape[2] > LONGEST_STEP and not is_capturing(query.device):
+            return self._attend_long(query, self._pages, self._newest, window_size=window_size, **options)
         return self._pages.attend(query, self._newest, check.window(window_size)[0], **options)
+
+    def _pages_with_room(self, key: Tensor, value: Tensor) -> Pages:
+        """For `_longest` tokens."""
+        if self._pages is None or self._pages.max_length < min(self._longest, self._max_length):
+            one_page_each = self._page_size * self._group.size
+            enough = max(-(-self._longest // one_page_each), 1) * one_page_each
+            room = enough if self._max_length == math.inf else int(self._max_length)
+            with torch.inference_mode(False):  # Or only calls in that mode could write to them.
+                pages = Pages(self._group, room, self._page_size, key, value)
+                if self._pages is None:
+                    self.lengths = torch.zeros(len(key), dtype=torch.int64, device=key.device)
+                else:
+                    pages.copy_from(self._pages)
+            self._pages = pages
+        return self._pages
+
+    def _require_whole(self, key: Tensor, value: Tensor, valid: Tensor | None) -> None:
+        """Raise on every rank if they hold different tokens. Decoding steps are spared the wait."""
+        tokens = key.shape[2]
+        is_decoding = tokens in self._compared_steps or (tokens == 1 and self._pages is not None)
+        if is_decoding or self._group.size == 1 or is_capturing(key.device):
+            return
+        stride = -(-tokens // 16)
+        for name, tensor in (("key", key), ("value", value)):
+            sample = tensor[:, :, ::stride].float()
+            if valid is not None:
+                sample = sample.where(valid[:, None, ::stride, None], 0)
+            samples = self._group.all_gather(sample.flatten())
+            # The bound leaves room for kernels that round differently on each rank.
+            if ((samples - samples[0]).norm(dim=1) > 0.1 * samples[0].norm()).any():
+                raise ValueError(
+                    f"{name} differs between the ranks. Pass shards with their sharder, or the same whole "
+                    "tokens on every rank."
+                )
+        if tokens <= LONGEST_STEP:
+            self._compared_steps.add(tokens)
+
+    def _attend_long(self, query: Tensor, pages: Pages, positions: Tensor, **options: Any) -> Tensor:
+        """Many whole tokens are sharded, since a step's mask would grow with the square of their number."""
+        valid, order = (positions >= 0).sort(dim=1, descending=True, stable=True)  # Padding goes last.
+        samples = torch.arange(len(query), device=query.device)[:, None]
+        sharder = ZigzagSharder(self._mesh, query.shape[2])
+        turn = _Turn(sharder._sharding, valid.numpy(force=True), self._lengths_on_cpu(len(query)))
+        shard = query[samples, :, sharder.shard(order, 1)].transpose(1, 2)
+        out = sharder.unshard(self._attend_shards(shard, pages, turn, **options), 2)
+        return out[samples, :, order.argsort(1)].transpose(1, 2)
 
     def _attend_shards(self, query: Tensor, pages: Pages, turn: _Turn, **options: Any) -> Tensor:
         """Cross-attention in which each sample is three documents: padding, its valid tokens, and padding."""
@@ -182,7 +230,7 @@ class KVCache:
             replicated=sharding.sequence.replicated,
             link_speed=sharding.link_speed or None,
         )
-        keys, values, ranges = pages.as_shards(self._longest)
+        keys, values, ranges = pages.as_shards(int(turn.lengths.max()))
         documents = [[0, 0, length, ranges[-1][-1][1]] for length in turn.lengths]
         kv_sharder = Sharder.from_ranges(self._mesh, ranges, cu_seqlens=documents)
         return attention(
@@ -235,6 +283,8 @@ class KVCache:
         check.check_sharders(sharder, None)
         check.check_optional(Tensor, "a tensor", padding_mask=padding_mask)
         self._check_usable(key=key, value=value)
+        if self._max_length == math.inf and is_capturing(key.device):
+            raise ValueError("A CUDA graph cannot capture a cache that grows. Give the cache a max_length.")
         forms = _form(key), _form(value)
         if (
             key.shape[2] != value.shape[2]

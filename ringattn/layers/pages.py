@@ -29,7 +29,7 @@ from ringattn.sharders.sharding import Sharding
 from ringattn.tensors import merge_stacked, protect_tables, upload
 from ringattn.tensors.triton_support import is_tested_in_triton
 
-_DECODED = 64  # More new tokens than this go to the attention kernels, whose tiles are larger.
+LONGEST_STEP = 64  # More new tokens than this go to the attention kernels, whose tiles are larger.
 
 
 class _Route(NamedTuple):
@@ -46,7 +46,7 @@ _routes: WeakKeyDictionary[Sharding, _Route] = WeakKeyDictionary()
 
 class Pages:
     def __init__(self, group: Group, max_length: int, size: int, key: Tensor, value: Tensor) -> None:
-        self._group, self._size, self._max_length = group, size, max_length
+        self._group, self._size, self.max_length = group, size, max_length
         self._count = -(-max_length // (size * group.size))
         self._shape = self._count, *key.shape[:2], size
         # A row is one head of one token. The last is a spare, for what a rank writes and does not keep.
@@ -62,6 +62,9 @@ class Pages:
         self._is_fused = max(key.shape[3], value.shape[3]) <= 256 and is_tested_in_triton(
             key.device, key.dtype
         )
+
+    def copy_from(self, fewer: "Pages") -> None:
+        self.keys[: fewer._count], self.values[: fewer._count] = fewer.keys, fewer.values
 
     def write_whole(self, key: Tensor, value: Tensor, valid: Tensor | None, lengths: Tensor) -> Tensor:
         """A rank keeps its own of all the tokens. It advances `lengths`, and returns their positions.
@@ -95,7 +98,7 @@ class Pages:
         One that is past the cache's end gets NaN.
         """
         if (decoder := self._decoder(query)) and requested("auto") == "auto":
-            return decoder.attend(query, positions, self._max_length, left, sinks=sinks, **options)
+            return decoder.attend(query, positions, self.max_length, left, sinks=sinks, **options)
         heads, pages = self.keys.shape[2], self._count
         distance = positions[None, :, :, None] - self._positions[:, None, None, :]
         visible = distance >= 0 if left < 0 else (distance >= 0) & (distance <= left)
@@ -115,7 +118,7 @@ class Pages:
         out, lse = merge_stacked(parts[..., :-1], parts[..., -1])
         if sinks is not None:  # A sink takes a share of the softmax, and has no value.
             out = out * (lse - sinks[:, None]).sigmoid().nan_to_num()[..., None]
-        return out.to(query.dtype).masked_fill((positions >= self._max_length)[:, None, :, None], torch.nan)
+        return out.to(query.dtype).masked_fill((positions >= self.max_length)[:, None, :, None], torch.nan)
 
     def as_shards(self, length: int) -> tuple[Tensor, Tensor, list[list[Range]]]:
         """The keys and values up to at least this position, and each rank's ranges of positions."""
@@ -132,7 +135,7 @@ class Pages:
         tokens = new.shape[2]
         if (
             not self._is_fused
-            or tokens > _DECODED
+            or tokens > LONGEST_STEP
             or (new.is_cuda and new.get_device() != torch.cuda.current_device())
         ):
             return None
