@@ -121,6 +121,49 @@ def test_sampling_streaming_and_stopping(mesh):
 
 
 @on_ranks(2)
+def test_the_cache_lasts_however_the_length_is_set(mesh):
+    reference, model, cp = pair(mesh, "llama")
+    for own in (reference, model):
+        own.generation_config.update(max_new_tokens=2, eos_token_id=None)
+    for options in (
+        {"stopping_criteria": [zoo.transformers.MaxLengthCriteria(80)]},
+        {"max_new_tokens": None, "max_length": 27},
+    ):
+        expected = reference.generate(**prompts(mesh, 7), **options)
+        assert expected.shape[1] in (27, 80)
+        assert torch.equal(cp.generate(**prompts(mesh, 7), **options), expected)
+
+
+@on_ranks(2)
+def test_callbacks_cannot_part_the_ranks(mesh):
+    reference, model, cp = pair(mesh, "llama")
+    rank, inputs = mesh.get_rank(), prompts(mesh) | LENGTH
+    for options in (
+        {"prefix_allowed_tokens_fn": (lambda *_: [7]) if rank else None},
+        {"logits_processor": [lambda _, scores: scores.roll(rank, 1)]},
+        {
+            "do_sample": True,
+            "logits_processor": [lambda _, s: s + 0 * torch.rand(99 * rank, device=s.device).sum()],
+        },
+    ):
+        with pytest.raises(ValueError, match="chose different tokens"):
+            cp.generate(**inputs, **options)
+    assert "_get_stopping_criteria" not in vars(model)
+    shared = {"prefix_allowed_tokens_fn": lambda *_: [7, 8, 9]}
+    assert torch.equal(cp.generate(**inputs, **shared), reference.generate(**inputs, **shared))
+    stop = [zoo.transformers.MaxLengthCriteria(43 + 2 * rank)]
+    assert torch.equal(cp.generate(**inputs, stopping_criteria=stop), reference.generate(**inputs)[:, :43])
+    assert cp.generate(**inputs, max_time=1e-9).shape[1] == 42
+
+
+@on_ranks(1, 2)
+def test_recurrent_models_in_a_group_of_any_size(mesh):
+    for name in ("Mamba2ForCausalLM", "MambaForCausalLM", "Qwen3NextForCausalLM"):
+        reference, _, cp = pair(mesh, name)
+        assert_same(reference, cp, prompts(mesh, 70))
+
+
+@on_ranks(2)
 def test_under_autocast(mesh):
     reference, _, cp = pair(mesh, "llama")
     with torch.autocast(mesh.device_type, torch.bfloat16):
@@ -146,7 +189,7 @@ def test_what_is_refused(mesh):
         ({"cache_implementation": "static"}, "cache_implementation"),
         ({"repetition_penalty": 1.0 + mesh.get_rank()}, "disagree on repetition_penalty"),
         ({"attention_mask": prompts(mesh)["attention_mask"].flip(1)}, "padded on the left only"),
-        ({"max_time": 1.0}, "MaxTimeCriteria"),
+        ({"synced_gpus": bool(mesh.get_rank())}, "disagree on synced_gpus"),
         ({"max_new_tokens": 1 + mesh.get_rank()}, "disagree on max_new_tokens"),
         ({"input_ids": prompts(mesh)["input_ids"] + mesh.get_rank()}, "disagree on the batch's input_ids"),
     ]:

@@ -6,12 +6,13 @@ transformers' own cache is left with the small states of recurrent and convoluti
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MaxTimeCriteria, StoppingCriteria, StoppingCriteriaList
+from transformers import StoppingCriteriaList
 
 from ringattn.comm import Group, agree
 from ringattn.integrations.dropout import default_generator
@@ -24,8 +25,7 @@ from ringattn.layers import KVCache
 if TYPE_CHECKING:
     from ringattn.integrations.transformers.model import TransformersModel
 
-_CACHE_KEYS = ("cache", "past_key_values")  # Its name differs between releases.
-_DEFAULT_NEW_TOKENS = 20  # transformers' own.
+_CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # Its name differs between releases.
 # Settings that generation from a sharded cache cannot honour, and their values that change nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
     "num_beams": (1,),
@@ -36,7 +36,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
         ["assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"], (False,)
     ),
     **dict.fromkeys(["dola_layers", "custom_generate", "prefill_chunk_size", "output_attentions"], (False,)),
-    **dict.fromkeys(["max_time", "token_healing", *_CACHE_KEYS], (False,)),
+    **dict.fromkeys(["token_healing", *_CACHE_KEYS], (False,)),
 }
 
 current: ContextVar["Generation | None"] = ContextVar("generation", default=None)
@@ -55,26 +55,26 @@ def generate(
         raise TypeError("With context parallelism, generate takes everything but the prompt by keyword.")
 
     def setting(name: str) -> Any:
+        if name in options:  # Even None overrides the configs.
+            return options[name]
         configs = options.get("generation_config"), model.generation_config
-        values = options.get(name), *(getattr(config, name, None) for config in configs)
+        values = (getattr(config, name, None) for config in configs)
         return next((value for value in values if value is not None), None)
 
     settings = {name: setting(name) for name in model.generation_config.to_dict() if not name.startswith("_")}
     fields = {
         name: str(value.tolist() if isinstance(value, Tensor) else value) for name, value in settings.items()
     }
-    for name in ("stopping_criteria", "logits_processor"):
-        fields[name] = str([type(each).__name__ for each in options.get(name) or ()])
+    fields["logits_processor"] = str([type(each).__name__ for each in options.get("logits_processor") or ()])
+    fields["synced_gpus"] = str(options.get("synced_gpus"))
     agree(group, fields, _refusal(model, setting), device)
     if setting("do_sample"):
         generator = default_generator(device)
         generator.set_state(group.broadcast(generator.get_state().to(group.control_device(device))).cpu())
-    if criteria := options.get("stopping_criteria"):
-        shared = [own if _is_deterministic(own) else _OnAnyRank(own, group) for own in criteria]
-        options = options | {"stopping_criteria": StoppingCriteriaList(shared)}
-    token = current.set(Generation(cp, setting("max_new_tokens"), setting("max_length")))
+    token = current.set(Generation(cp))
     try:
-        output = ordinary(*args, **options)
+        with _ending_steps_together(model, group):
+            output = ordinary(*args, **options)
     finally:
         current.reset(token)
     if isinstance(output, Tensor):
@@ -87,37 +87,52 @@ def _refusal(model: Any, setting: Callable[[str], Any]) -> ValueError | None:
         if (value := setting(name)) is not None and not (
             isinstance(value, int | float | str) and value in harmless
         ):
-            hint = "Pass a MaxTimeCriteria in stopping_criteria" if name == "max_time" else "Drop it"
-            return ValueError(f"{name} does not work with a sharded KV cache. {hint}, or use cp.disabled().")
+            return ValueError(f"{name} does not work with a sharded KV cache. Drop it, or use cp.disabled().")
     if "chunked_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
         return ValueError("Chunked attention does not work with a sharded KV cache. Use cp.disabled().")
     return None
 
 
-def _is_deterministic(criterion: Any) -> bool:
-    return type(criterion).__module__.startswith("transformers.") and not isinstance(
-        criterion, MaxTimeCriteria
-    )
+@contextmanager
+def _ending_steps_together(model: Any, group: Group) -> Iterator[None]:
+    """This method of transformers builds the final stopping criteria, which are called after each step."""
+    build, replaced = model._get_stopping_criteria, vars(model).get("_get_stopping_criteria")
+    model._get_stopping_criteria = lambda *args, **kwargs: _GroupCriteria(build(*args, **kwargs), group)
+    try:
+        yield
+    finally:
+        del model._get_stopping_criteria
+        if replaced:
+            model._get_stopping_criteria = replaced
 
 
-class _OnAnyRank(StoppingCriteria):
-    """A user's criterion may look at a clock or a flag, and so differ between the ranks."""
+class _GroupCriteria(StoppingCriteriaList):
+    """Whatever the callbacks do, the ranks leave a step with the same tokens and the same samples stopped."""
 
-    def __init__(self, criterion: Callable[..., Any], group: Group) -> None:
-        self._criterion, self._group = criterion, group
+    def __init__(self, criteria: StoppingCriteriaList, group: Group) -> None:
+        super().__init__(criteria)
+        self._group = group
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
-        done = torch.as_tensor(self._criterion(input_ids, scores, **kwargs), device=input_ids.device)
-        return self._group.all_reduce(done.expand(len(input_ids)).int()) > 0
+        own = torch.stack([input_ids[:, -1], super().__call__(input_ids, scores, **kwargs)])
+        device = self._group.control_device(own.device) if self._group.size > 1 else own.device
+        tokens, is_done = self._group.all_gather(own.to(device)).unbind(1)
+        if (tokens != tokens[0]).any():
+            raise ValueError(
+                f"The ranks chose different tokens at position {input_ids.shape[1] - 1}: {tokens.tolist()}. "
+                "Pass the same prefix_allowed_tokens_fn and logits processors on every rank, and let no "
+                "callback draw random numbers on some ranks only."
+            )
+        return is_done.any(0).to(own.device)
 
 
 class Generation:
     """The state of one call of `generate`."""
 
-    def __init__(self, cp: "TransformersModel", max_new_tokens: int | None, max_length: int | None) -> None:
-        self.cp, self._max_new_tokens, self._max_length = cp, max_new_tokens, max_length or 0
+    def __init__(self, cp: "TransformersModel") -> None:
+        self.cp = cp
         self.is_running = False  # Whether a forward is.
-        self._length = self._capacity = 0
+        self._length = self._page_size = 0
         self._caches: list[KVCache] = []  # In the order of the calls, since some models repeat a layer.
         self._layer = 0
         self._padding_mask: Tensor | None = None
@@ -167,12 +182,11 @@ class Generation:
                 "With context parallelism, a prompt is one document, padded on the left only. Set the "
                 "tokenizer's padding_side='left', and pass no position_ids that jump."
             )
-        self._capacity = max(
-            shard.seq_len + (self._max_new_tokens or _DEFAULT_NEW_TOKENS),
-            0 if self._max_new_tokens else self._max_length,
-        )
+        ranks = self.cp._group.size
+        self._page_size = _page_size(shard.seq_len, ranks)
         last_rank, tail = _tail(shard)
-        if tail < _convolution_width(self.cp._mixers):  # So short a prompt runs whole.
+        # A prompt runs whole if it is too short to shard, or if no scan's state has to cross ranks.
+        if tail < _convolution_width(self.cp._mixers) or (self.cp._mixers and ranks == 1):
             self._padding_mask = torch.from_numpy(valid)
             return run_whole(**batch, **cache)
         shard.fills_cache = True
@@ -191,20 +205,20 @@ class Generation:
             raise ValueError(
                 f"{name_of(module)} cannot decode from a sharded KV cache, which is causal only."
             )
-        if (
-            self._length >= self._capacity
-        ):  # With synced_gpus a finished group runs on, and drops the results.
-            return query.new_zeros(*query.shape[:3], value.shape[3])
         cache = self._next_cache()
         cache.append(key, value, padding_mask=self._padding_mask)
         return cache.attend(query, window_size=mask.window_size, **options)
 
     def _next_cache(self) -> KVCache:
         if not self._length:
-            page_size = min(256, -(-self._capacity // (4 * self.cp._group.size)))
-            self._caches.append(KVCache(self.cp._mesh, self._capacity, page_size=page_size))
+            self._caches.append(KVCache(self.cp._mesh, page_size=self._page_size))
         self._layer += 1
         return self._caches[self._layer - 1]
+
+
+def _page_size(prompt_length: int, ranks: int) -> int:
+    """A short prompt gets small pages, so that it too is spread over the ranks."""
+    return next((size for size in (256, 64) if 4 * size * ranks <= prompt_length), 16)
 
 
 def _tail(shard: Shard) -> tuple[int, int]:
