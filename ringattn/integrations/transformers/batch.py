@@ -1,5 +1,6 @@
 """Turn what a collator gives into this rank's shard of it."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ringattn.comm import Group
+from ringattn.integrations.transformers.source import forwards_of
 from ringattn.masks.reading import pattern_of
 from ringattn.sharders import Sharder
 
@@ -19,10 +21,14 @@ LOSS_KEYS = ("labels", "shift_labels", "num_items_in_batch")  # In any model, th
 
 # They describe the whole sequence to other kernels, and the sharder replaces them.
 _SUPERSEDED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "cache_position")
+# How the names begin of a multimodal model's inputs that have the batch's shape only by chance.
+_MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features", "feature_")
+_READ_FROM_KEYWORDS = {"token_type_ids", "mm_token_type_ids", "block_sequence_ids", "position_ids"}
 _MASKS = {"attention_mask", "block_mask"}  # With either, positions that restart are only positions.
 _REFUSED = (
     "past_key_values",
     "cache",
+    "cache_params",
     "use_cache",
     "output_attentions",
     "encoder_hidden_states",
@@ -58,17 +64,26 @@ class WholeBatch:
         if (labels := targets(given, shift)) is not None:
             given |= {"labels": labels, "shift_labels": labels} if shift else {"labels": labels}
         given = {name: value for name, value in given.items() if name not in _SUPERSEDED}
+        # A multimodal model takes its own inputs whole, and they are sharded at its language model.
+        taken_whole = _stock_inputs(model) if is_multimodal else set()
         # Each is `[batch, seq_len, ...]`, even M-RoPE's positions: see `for_model`.
         self.tokens = {
             name: value
             for name, value in given.items()
             if isinstance(value, Tensor) and value.shape[:2] == self.shape
-            if not (is_multimodal and name.startswith(("pixel_", "image_", "video_")))
+            if not (name in taken_whole and name.startswith(_MEDIA))
         }
         self.rest = {name: value for name, value in given.items() if name not in self.tokens} | sample_labels
+        # The user's own tensors, such as a teacher's scores, belong beside a multimodal model's local logits.
+        self.extras = self.tokens.keys() - taken_whole - set(LOSS_KEYS) if is_multimodal else set()
+        self._sharder: Sharder | None = None
 
     def for_model(self, tokens: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
-        """The model's keywords, with these in place of `tokens`."""
+        """The model's keywords, with these in place of `tokens`. A sharder, if built, cuts `extras`."""
+        if self._sharder is not None:
+            tokens = tokens | {
+                name: take(self._sharder, tokens[name], 1, filler_of(name)) for name in self.extras
+            }
         if "position_ids" in tokens and tokens["position_ids"].dim() == 3:
             tokens = tokens | {"position_ids": tokens["position_ids"].movedim(-1, 0)}
         moved = self.rest | tokens if self.is_multimodal else tokens
@@ -100,6 +115,7 @@ class WholeBatch:
             if not isinstance(sharder, Sharder) or sum(sharder._sharding.counts) != length:
                 raise TypeError(f"sharder must build a Sharder that holds each of {length} tokens once.")
             if min(sharder._sharding.counts) >= least:
+                self._sharder = sharder
                 return sharder
         raise ValueError(f"{sharder} leaves a rank without tokens enough: this model needs {least} on each.")
 
@@ -111,6 +127,11 @@ def one_document_a_sample(tensor: Tensor, documents: list[list[int]] | None, fil
     samples = zip(tensor, documents, strict=True)
     parts = [sample[a:b] for sample, edges in samples for a, b in pairwise(edges) if a < b]
     return pad_sequence(parts, batch_first=True, padding_value=filler)
+
+
+def take(sharder: Sharder, tensor: Tensor, dim: int, filler: int) -> Tensor:
+    """This rank's tokens of a whole tensor, which may lack the sharder's filler tokens."""
+    return sharder.shard(filled(tensor, sharder.seq_len, dim, filler), dim)
 
 
 def filled(tensor: Tensor, length: int, dim: int = 1, filler: int = 0) -> Tensor:
@@ -132,6 +153,14 @@ def targets(batch: Mapping[str, Any], shift: bool) -> Tensor | None:
     if labels is None or not shift or _has_sample_labels(batch):
         return labels
     return F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+
+
+def _stock_inputs(model: nn.Module) -> set[str]:
+    """The names that transformers' own code takes, in this model or in any model inside it."""
+    kinds = {type(module) for module in model.modules() if hasattr(module, "base_model_prefix")}
+    forwards = (f for kind in kinds for f in forwards_of(kind) if f.__module__.startswith("transformers."))
+    named = {name for forward in forwards for name in inspect.signature(forward).parameters}
+    return named | _READ_FROM_KEYWORDS
 
 
 def _has_sample_labels(batch: Mapping[str, Any]) -> bool:
@@ -160,7 +189,8 @@ def _checked(batch: Mapping[str, Any], is_multimodal: bool) -> dict[str, Any]:
     if ("input_ids" in given) == ("inputs_embeds" in given):
         raise ValueError(f"A batch needs either input_ids or inputs_embeds; it has {sorted(given)}.")
     first = "input_ids" if "input_ids" in given else "inputs_embeds"
-    for name in (first, "labels", "shift_labels", "attention_mask", "position_ids", "token_type_ids"):
+    per_token = ("labels", "shift_labels", "attention_mask", "position_ids", "token_type_ids", "seq_idx")
+    for name in (first, *per_token):
         if name not in given or (name == "labels" and _has_sample_labels(given)):
             continue
         if not isinstance(tensor := given[name], Tensor):
@@ -193,29 +223,35 @@ def _check_block_mask(block_mask: Any, batch_size: int, seq_len: int) -> None:
 
 def _documents(batch: dict[str, Any], batch_size: int, seq_len: int) -> list[list[int]] | None:
     """Each sample's document boundaries, or None if no sample is packed."""
-    if "cu_seq_lens_q" in batch:
-        edges = torch.as_tensor(batch["cu_seq_lens_q"]).flatten().tolist()
-        starts = range(0, batch_size * seq_len + 1, seq_len)
-        if (
-            edges != sorted(edges)
-            or not set(starts) <= set(edges)
-            or (edges[0], edges[-1]) != (0, starts[-1])
-        ):
-            raise ValueError(
-                f"cu_seq_lens_q is {edges}; expected boundaries that rise from 0 to {starts[-1]}, "
-                "with one at the end of each row."
-            )
-        if torch.as_tensor(batch.get("cu_seq_lens_k", edges)).flatten().tolist() != edges:
-            raise ValueError("cu_seq_lens_k differs from cu_seq_lens_q; self-attention needs them equal.")
-        documents = [
-            [edge - start for edge in edges if start <= edge <= stop] for start, stop in pairwise(starts)
-        ]
+    documents = [[0, seq_len]] * batch_size
+    if batch.keys() & {"cu_seq_lens_q", "cu_seq_lens_k"}:
+        documents = _by_sample(batch, batch_size, seq_len)
     elif (positions := _text_positions(batch)) is not None and not batch.keys() & _MASKS:
-        jumps = (positions.diff() != 1).cpu().expand(batch_size, -1)
-        documents = [[0, *(sample.nonzero().flatten() + 1).tolist(), seq_len] for sample in jumps]
-    else:
-        return None
+        documents = _split(documents, positions.diff() != 1)
+    if "seq_idx" in batch:
+        documents = _split(documents, batch["seq_idx"].diff() != 0)
     return documents if any(len(edges) > 2 for edges in documents) else None
+
+
+def _split(documents: list[list[int]], is_last: Tensor) -> list[list[int]]:
+    """With a further boundary behind each token for which `is_last` is true."""
+    samples = zip(documents, is_last.cpu().expand(len(documents), -1), strict=True)
+    return [sorted({*edges, *(own.nonzero().flatten() + 1).tolist()}) for edges, own in samples]
+
+
+def _by_sample(batch: dict[str, Any], batch_size: int, seq_len: int) -> list[list[int]]:
+    """FlashAttention's boundaries count in the flattened batch."""
+    name = "cu_seq_lens_q" if "cu_seq_lens_q" in batch else "cu_seq_lens_k"
+    edges = torch.as_tensor(batch[name]).flatten().tolist()
+    starts = range(0, batch_size * seq_len + 1, seq_len)
+    if edges != sorted(edges) or not set(starts) <= set(edges) or (edges[0], edges[-1]) != (0, starts[-1]):
+        raise ValueError(
+            f"{name} is {edges}; expected boundaries that rise from 0 to {starts[-1]}, "
+            "with one at the end of each row."
+        )
+    if torch.as_tensor(batch.get("cu_seq_lens_k", edges)).flatten().tolist() != edges:
+        raise ValueError("cu_seq_lens_k differs from cu_seq_lens_q; self-attention needs them equal.")
+    return [[edge - start for edge in edges if start <= edge <= stop] for start, stop in pairwise(starts)]
 
 
 def _text_positions(batch: dict[str, Any]) -> Tensor | None:

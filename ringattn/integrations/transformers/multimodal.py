@@ -1,6 +1,6 @@
-"""Shard a vision-language model where it calls its language model.
+"""Shard a vision-language or audio-language model where it calls its language model.
 
-Up to there every rank runs the whole batch. So the model's own code places the image features, and works
+Up to there every rank runs the whole batch. So the model's own code places the towers' features, and works
 out M-RoPE positions and which tokens form an image.
 """
 
@@ -14,19 +14,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS, default_positions, one_document_a_sample
+from ringattn.integrations.transformers.batch import KEY, default_positions, one_document_a_sample
 from ringattn.integrations.transformers.shard import Shard, find_shard
 from ringattn.layers.call import uncompiled
 
+# Any other audio-language model takes whole batches, which only its language model shards.
+_AUDIO_LANGUAGE_MODELS = ("voxtral",)
+
 
 class Multimodal(NamedTuple):
-    owner: nn.Module  # It encodes the images, and calls the language model.
+    owner: nn.Module  # It encodes the images or sounds, and calls the language model.
     language_model: Any
 
 
 def multimodal_parts(model: Any) -> Multimodal | None:
     # Other models have a text model too, but CLIP, for one, pools its output.
-    if model.config.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+    if model.config.model_type not in (*MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, *_AUDIO_LANGUAGE_MODELS):
         return None
     for owner in (model, model.base_model):
         for name, child in owner.named_children():
@@ -71,7 +74,7 @@ def _local_inputs(
             return {key: take(name, each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(take(name, each) for each in value)
-        if not isinstance(value, Tensor) or not value.dim() or name in LOSS_KEYS:
+        if not isinstance(value, Tensor) or not value.dim() or name in shard.local_keys:
             return value
         if name == "deepstack_visual_embeds":  # It has a row for each image token.
             marked = whole["visual_pos_masks"].reshape(shape)

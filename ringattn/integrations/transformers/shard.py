@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ringattn._torch.recomputation import Scope
 from ringattn.comm import Group
-from ringattn.integrations.transformers.batch import KEY, WholeBatch, filled
+from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS, WholeBatch, filled, take
 from ringattn.layers.call import uncompiled
 from ringattn.sharders import Sharder
 
@@ -36,6 +36,7 @@ class Shard:
         self.seq_len = batch.seq_len  # Without the filler tokens that `WholeBatch.sharder` may add.
         self.sharder, self.options, self.groups, self.mesh = sharder, options, groups, batch.mesh
         self.is_multimodal, self.documents = batch.is_multimodal, batch.documents
+        self.local_keys = (*LOSS_KEYS, *batch.extras)  # Even a multimodal model gets these sharded.
         self.has_positions = "position_ids" in batch.tokens
         self.last_position = batch.tokens["position_ids"].max() if self.has_positions else None
 
@@ -61,7 +62,7 @@ class Shard:
 
     def take(self, tensor: Tensor, dim: int = 1, filler: int = 0) -> Tensor:
         """This rank's tokens of a whole tensor."""
-        return self.sharder.shard(filled(tensor, self.sharder.seq_len, dim, filler), dim)
+        return take(self.sharder, tensor, dim, filler)
 
     def unshard(self, tensor: Tensor, dim: int = 1) -> Tensor:
         return self.sharder.unshard(tensor, dim, sum_grad=True).narrow(dim, 0, self.seq_len)

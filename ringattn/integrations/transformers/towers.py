@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS
+from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.shard import Shard, find_shard, running
 from ringattn.layers.call import uncompiled
 from ringattn.sharders import Sharder
@@ -41,7 +41,7 @@ def shared_encoding(encode: Any, /, *args: Any, **kwargs: Any) -> Any:
         return encode(*args, **kwargs)
     parameters = list(inspect.signature(encode).parameters)
     given = dict(zip(parameters, args, strict=False)) | kwargs
-    given = {name: value for name, value in given.items() if name not in (KEY, *LOSS_KEYS)}
+    given = {name: value for name, value in given.items() if name not in (KEY, *shard.local_keys)}
     with running(None):  # A video's frames may be encoded as images, and must not be split again.
         if any(isinstance(value, Tensor) for name, value in given.items() if name not in parameters):
             return encode(**given)  # Precomputed tables describe all the images together.
