@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from ringattn import layers
-from ringattn._torch.private import before_each_call
+from ringattn._torch.private import before_each_call, unseen_by_modes
 from ringattn.integrations.parallel_model import wrap_forward
 from ringattn.integrations.transformers import generation
+from ringattn.integrations.transformers.fused_mamba import mamba1_layer, mamba2_layer
 from ringattn.integrations.transformers.shard import NAME, find_shard, name_of, require_shard
 from ringattn.integrations.transformers.source import forwards_of
 from ringattn.layers.call import uncompiled
@@ -89,10 +90,6 @@ def _mamba1(local: Function, sharder: Sharder, *inputs: Tensor, **given: Any) ->
     ).mT
 
 
-def _decline(*_: Any, **__: Any) -> None:
-    """In place of a kernel for the whole mixer, which then takes its convolution and scan one by one."""
-
-
 SEAMS: dict[str, Function] = {
     "causal_conv1d_fn": _convolution,
     "torch_chunk_gated_delta_rule": partial(_delta_rule, layers.chunk_gated_delta_rule),
@@ -100,7 +97,11 @@ SEAMS: dict[str, Function] = {
     "mamba2_chunk_scan": _mamba2,
     "mamba_selective_scan": _mamba1,
 }
-_DECLINED = dict.fromkeys(["mamba2_split_conv1d_scan_combined", "mamba_inner_fn"], _decline)
+# Kernels for a whole mixer. Without its kernel such a function returns None, and the mixer calls the seams.
+_WHOLE_LAYERS: dict[str, Function] = {
+    "mamba2_split_conv1d_scan_combined": mamba2_layer,
+    "mamba_inner_fn": mamba1_layer,
+}
 _FINAL_STATE = ("output_final_state", "return_final_states", "return_last_state")  # Keywords that ask for it.
 _STATES = ("initial_state", "initial_states", "cu_seqlens", "seq_idx")  # Keywords that a shard cannot take.
 # Functions through which a mixer reaches a seam.
@@ -149,6 +150,7 @@ def _ensure_wrapped(mixer: nn.Module, config: Any) -> None:
 class _Run(NamedTuple):
     mixer: nn.Module
     sharder: Sharder
+    namespace: dict[str, Any]
     reached: set[str]
 
 
@@ -158,24 +160,34 @@ _run: ContextVar[_Run | None] = ContextVar("mixer", default=None)
 class _Seam:
     def __init__(self, name: str, original: Function) -> None:
         self._name, self.__wrapped__ = name, original
+        self._has_kernel: dict[str, bool] = {}  # By the type of device.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Context-parallel mixers are never compiled, so this is another model's call if it is being traced.
         if torch.compiler.is_dynamo_compiling() or (run := _run.get()) is None:
             return self.__wrapped__(*args, **kwargs)
-        if self._name in SEAMS and any(kwargs.get(name) is not None for name in _STATES):
+        if self._name in _WHOLE_LAYERS:
+            return self._whole_layer(run, args, kwargs)
+        if any(kwargs.get(name) is not None for name in _STATES):
             raise ValueError(f"{self._name} got a cache or document boundaries, which do not fit a shard.")
         run.reached.add(self._name)
         token = _run.set(None)  # The original may hide an earlier seam, if someone else has wrapped that.
         try:
-            sharded = partial((SEAMS | _DECLINED)[self._name], self.__wrapped__, run.sharder, *args, **kwargs)
-            if self._name in _DECLINED or not any(map(kwargs.get, _FINAL_STATE)):
+            sharded = partial(SEAMS[self._name], self.__wrapped__, run.sharder, *args, **kwargs)
+            if not any(map(kwargs.get, _FINAL_STATE)):
                 return sharded()
             with final_states() as states:
                 result = sharded()
             return result[0] if isinstance(result, tuple) else result, states[0]
         finally:
             _run.reset(token)
+
+    def _whole_layer(self, run: _Run, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+        """Do as one device would. Only a call shows whether there is a kernel behind the function."""
+        if (device := args[0].device.type) not in self._has_kernel:
+            with torch.no_grad(), unseen_by_modes():  # A recomputation will not repeat this call.
+                self._has_kernel[device] = self.__wrapped__(*args, **kwargs) is not None
+        return _WHOLE_LAYERS[self._name](run.namespace, *args, **kwargs) if self._has_kernel[device] else None
 
 
 def _install_seam(namespace: dict[str, Any], name: str) -> None:
@@ -193,10 +205,11 @@ def sharded_mixer(mixer: nn.Module, config: Any, forward: Function, /, *args: An
     is_wrapped_twice = (outer := _run.get()) and outer.mixer is mixer
     if config._attn_implementation != NAME or is_decoding or is_wrapped_twice:
         return forward(*args, **kwargs)
-    run, seams = _Run(mixer, require_shard(mixer, kwargs).sharder, set()), seams_of(type(mixer))
+    seams = seams_of(type(mixer))
     assert seams is not None
+    run = _Run(mixer, require_shard(mixer, kwargs).sharder, seams.namespace, set())
     # On every call, since the model may have been unpickled, or the function replaced.
-    for name in (SEAMS.keys() | _DECLINED.keys()) & seams.namespace.keys():
+    for name in (SEAMS.keys() | _WHOLE_LAYERS.keys()) & seams.namespace.keys():
         _install_seam(seams.namespace, name)
     token = _run.set(run)
     try:
