@@ -99,7 +99,9 @@ def _with_halos(call: Call, x: Tensor, y: Tensor, reach: int, local: Callable[[T
     if fragments.cut:
         halos = across_ranks(call, ends.mT, partial(_halos, tables)).mT
     halos = F.pad(halos, (0, 0, 0, 0, 0, len(starts) - len(halos)))  # Whole fragments come last.
-    corrected = tables.corrected(local(torch.cat([halos, starts], dim=1))[:, reach:].flatten(0, 1))
+    # As one sample, since a fused convolution may compile for each batch size. No start sees past its halo.
+    windows = local(torch.cat([halos, starts], dim=1).flatten(0, 1)[None]).reshape(len(starts), 2 * reach, -1)
+    corrected = tables.corrected(windows[:, reach:].flatten(0, 1))
     return y.flatten(0, 1).to(corrected.dtype).index_copy(0, tables.places.index, corrected).view(y.shape)
 
 

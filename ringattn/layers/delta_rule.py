@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringattn.layers import plain
+from ringattn.layers.batch_sizes import in_powers_of_two
 from ringattn.layers.call import begin, require_multiple, uncompiled
-from ringattn.layers.scan import Recurrence, Started, sharded_scan
+from ringattn.layers.scan import Recurrence, Started, check_final_state, sharded_scan
 from ringattn.layers.staged import StagedDeltaRule, check_staged
 from ringattn.sharders import Sharder
 from ringattn.tensors import accum_dtype
@@ -64,7 +65,8 @@ def chunk_gated_delta_rule(
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: The shapes do not fit each other or the sharder, or the ranks disagree.
+        ValueError: The shapes do not fit each other or the sharder, the ranks disagree, or the final
+            state of `scan` has no gradient.
 
     Example:
         sharder = ringattn.ZigzagSharder(mesh, 100, cu_seqlens=[0, 70, 100])
@@ -146,26 +148,39 @@ def _delta_rule(
         out = sharded_scan(call, StagedDeltaRule(), q, k, v, g, beta)
     else:
         local = partial(scan or plain.delta_rule, use_qk_l2norm_in_kernel=normalize)
-        out = sharded_scan(call, _DeltaRule(local), *inputs)
+        out = sharded_scan(call, _DeltaRule(local, is_plain=scan is None), *inputs)
     # Some scans take a scale and ignore it, so they are all left at the default.
     return (out if scale is None else out * (scale * q.shape[-1] ** 0.5)), None
 
 
 class _DeltaRule(Recurrence):
-    def __init__(self, scan: Scan) -> None:
-        self._scan = scan
+    def __init__(self, scan: Scan, is_plain: bool) -> None:
+        self._scan, self._is_plain = scan, is_plain
 
     def whole(self, *inputs: Tensor) -> Tensor:
-        q, k, v, g, beta = inputs
-        return self._scan(q, k, v, g=g, beta=beta, initial_state=None, output_final_state=False)[0]
+        return self._run(self._from_zeros, inputs)[0]
 
-    def start(self, *inputs: Tensor) -> Started:
-        q, k, v, g, beta = inputs
+    def _run(
+        self, function: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
+        heads = inputs[2].shape[2]
+        return function(*inputs) if self._is_plain else in_powers_of_two(function, inputs, heads)
+
+    def _from_zeros(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+        return self._scan(q, k, v, g=g, beta=beta, initial_state=None, output_final_state=False)[:1]
+
+    def _widened(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
         key_size, (count, _, heads, value_size) = k.shape[-1], v.shape
         identity = torch.eye(key_size, dtype=accum_dtype(v.dtype), device=v.device)
         initial = F.pad(identity, (value_size, 0)).repeat(count, heads, 1, 1)
         wide = F.pad(v, (0, key_size))
         wide, final = self._scan(q, k, wide, g=g, beta=beta, initial_state=initial, output_final_state=True)
+        check_final_state(final, k, v, g, beta)
+        return wide, final
+
+    def start(self, *inputs: Tensor) -> Started:
+        key_size, value_size = inputs[1].shape[-1], inputs[2].shape[-1]
+        wide, final = self._run(self._widened, inputs)
         out, from_state = wide.split([value_size, key_size], dim=-1)
         final_state, transition = final.split([value_size, key_size], dim=-1)
 

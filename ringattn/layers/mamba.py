@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ringattn.layers import plain
 from ringattn.layers.call import Call, begin, require_multiple, uncompiled
-from ringattn.layers.scan import Recurrence, Started, sharded_scan
+from ringattn.layers.scan import Recurrence, Started, check_final_state, sharded_scan
 from ringattn.sharders import Sharder
 from ringattn.tensors import accum_dtype
 
@@ -143,6 +143,7 @@ class _Mamba2(Recurrence):
     def start(self, *inputs: Tensor) -> Started:
         x, dt, B, C = inputs
         y, final_state = self._scan(x, dt, self._A, B, C, return_final_states=True)
+        check_final_state(final_state, x, dt, self._A, B)
         decay = (dt * self._A).cumsum(1).exp()[..., None]
 
         def finish(state: Tensor) -> Tensor:

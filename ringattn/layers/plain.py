@@ -53,23 +53,30 @@ def _chunked(
     outputs = []
     with torch.autocast(v.device.type, enabled=False):
         for i, (q, k, v, g) in enumerate(zip(*chunks, strict=True)):
-            g = g.cumsum(2)
+            decay, from_start = _decays(g), g.cumsum(2).exp()
             if rates is not None:
                 # A token writes only what the state, with the earlier tokens' writes, fails to predict.
-                errors = rates[i] * (v - (k * g.exp()) @ state)
+                errors = rates[i] * (v - (k * from_start) @ state)
                 v = torch.linalg.solve_triangular(
-                    rates[i] * _scores(k, k, g), errors, upper=False, unitriangular=True
+                    rates[i] * _scores(k, k, decay), errors, upper=False, unitriangular=True
                 )
-            outputs.append((q * g.exp()) @ state + _scores(q, k, g) @ v)
-            total = g[:, :, -1:]
-            state = total.exp().mT * state + (k * (total - g).exp()).mT @ v
+            outputs.append((q * from_start) @ state + _scores(q, k, decay) @ v)
+            state = from_start[:, :, -1:].mT * state + (k * decay[:, :, -1]).mT @ v
     return torch.cat(outputs, dim=2).transpose(1, 2).to(out_dtype), state
 
 
-def _scores(q: Tensor, k: Tensor, g: Tensor) -> Tensor:
-    """Causal dot products, each decayed from the key's token to the query's. `g` is cumulative."""
-    future = torch.ones(g.shape[2], g.shape[2], dtype=torch.bool, device=g.device).triu(1)
-    decay = (g[:, :, :, None] - g[:, :, None]).masked_fill(future[..., None], -torch.inf).exp()
-    if g.shape[-1] == 1:
+def _decays(g: Tensor) -> Tensor:
+    """`[batch, heads, queries, keys, gates]`: the decay from a key to a query, or zero for a later key.
+
+    Each pair sums its own gates. A difference of running sums would be lost behind a gate of -1e9 or -inf.
+    """
+    pairs = torch.ones(g.shape[2], g.shape[2], dtype=torch.bool, device=g.device)
+    sums = g[:, :, :, None].where(pairs.tril(-1)[..., None], 0).cumsum(2)
+    return sums.exp() * pairs.tril()[..., None]
+
+
+def _scores(q: Tensor, k: Tensor, decay: Tensor) -> Tensor:
+    """Causal dot products, each times its decay."""
+    if decay.shape[-1] == 1:
         return q @ k.mT * decay[..., 0]
     return (q[:, :, :, None] * k[:, :, None] * decay).sum(-1)

@@ -50,6 +50,16 @@ class Recurrence(ABC):
         return transition * state
 
 
+def check_final_state(state: Tensor | None, *inputs: Tensor) -> None:
+    """Every rank scans a cut fragment if any does, so they all raise."""
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    if state is None or (trains and not state.requires_grad):
+        raise ValueError(
+            f"scan returned {'no final state' if state is None else 'a final state without a gradient'}, but "
+            "a document's later shards depend on it. Pass a scan whose final state is differentiable."
+        )
+
+
 _final_states: ContextVar[list[Tensor] | None] = ContextVar("final_states", default=None)
 
 
