@@ -101,7 +101,11 @@ def test_inputs_past_the_limits_are_refused():
 
 @pytest.mark.parametrize(
     "arguments",
-    [["8", "--ranks", "65536"], [str(10**30), "--ranks", "2"], [*["40000"] * 200, "--ranks", "16384"]],
+    [
+        ["8", "--ranks", "65536"],
+        [str(10**30), "--ranks", "2"],
+        [*["40000"] * 200, "--ranks", "16384", "--sharders", "zigzag_per_document"],
+    ],
     ids=["ranks", "tokens", "ranges"],
 )
 def test_the_command_line_refuses_without_a_traceback(arguments, capsys):

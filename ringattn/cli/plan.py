@@ -29,6 +29,7 @@ _SHARDERS = {
     "zigzag_per_document": placements.zigzag_per_document,
     "balanced": balanced,
 }
+_QUICK_RANGES = 1 << 15  # Planning so many token ranges takes about a second.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +74,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=BETWEEN_NODES,
         help="GB/s of hybrid's ring, whose Ulysses runs at --link-speed; default: %(default)g",
     )
-    parser.add_argument("--sharders", nargs="+", choices=_SHARDERS, default=list(_SHARDERS))
+    parser.add_argument(
+        "--sharders", nargs="+", choices=_SHARDERS, help="default: all that are quick to plan"
+    )
     parser.add_argument("--picture", metavar="FILE", help="draw the mask coloured by rank; needs matplotlib")
 
 
@@ -95,10 +98,13 @@ def run(arguments: argparse.Namespace) -> int:
     if not mask.blocks:
         raise ValueError("The mask shows no pair of tokens, so there is nothing to plan.")
     heads = Heads(a.batch, a.heads, a.key_heads, a.head_size, a.head_size, common.dtype(a))
-    plans = {}
-    if "zigzag_per_document" in a.sharders:  # Refused before the others are planned.
+    plans, sharders = {}, a.sharders or list(_SHARDERS)
+    ranges = sum(min(tokens, 2 * a.ranks) for tokens in documents)
+    if leaves_out := not a.sharders and len(documents) > 1 and ranges > _QUICK_RANGES:
+        sharders.remove("zigzag_per_document")
+    elif "zigzag_per_document" in sharders:  # Refused before the others are planned.
         placements.document_segments(sequence, a.ranks)
-    for name in a.sharders:
+    for name in sharders:
         placement = _place(name, mask, a.ranks)
         plans[name] = Plan(mask, placement, placement)
     if a.picture:
@@ -107,6 +113,8 @@ def run(arguments: argparse.Namespace) -> int:
         draw(plans, a.picture)
 
     print(f"{sequence.length} tokens in {len(documents)} document(s) on {a.ranks} rank(s).")
+    if leaves_out:
+        print(f"zigzag_per_document would cut them into {ranges:,} ranges. Name it in --sharders to plan it.")
     print("Work is visible pairs over the ranks' mean. MiB are sent, in forward and backward together.")
     for name, plan in plans.items():
         print(f"\n{name}\n{_ranks(plan, heads)}")
@@ -116,7 +124,7 @@ def run(arguments: argparse.Namespace) -> int:
         shape = a.ranks // a.ulysses_ranks, a.ulysses_ranks
         links = Links(shape, (a.ring_link_speed * 1e9, a.link_speed * 1e9))
         print(f"\nPredicted for hybrid on a mesh of shape {shape}, its ring at {a.ring_link_speed:g} GB/s.")
-        print(_hybrid(mask, a.sharders, heads, links))
+        print(_hybrid(mask, sharders, heads, links))
     return 0
 
 

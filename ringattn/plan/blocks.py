@@ -1,10 +1,9 @@
 """Banded rectangles of the score matrix, and their geometry."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Literal, NamedTuple
-
-import numpy as np
 
 UNBOUNDED = 1 << 62
 
@@ -93,15 +92,29 @@ def tight(
 
 
 def first_overlap(blocks: list[Block]) -> tuple[int, int] | None:
-    """The numbers of two blocks that share a pair, if any do."""
-    table = np.array(blocks, dtype=np.int64).reshape(-1, 6)
-    order = table[:, 0].argsort()
-    q_start, q_stop, k_start, k_stop = table[order, :4].T
-    for i, last in enumerate(q_start.searchsorted(q_stop).tolist()):
-        later = slice(i + 1, last)  # Those that start among this one's queries.
-        for j in order[later][(k_start[later] < k_stop[i]) & (k_start[i] < k_stop[later])].tolist():
-            if blocks[order[i]].intersect(blocks[j]):
-                return int(order[i]), j
+    """The numbers of two blocks that share a pair, if any do.
+
+    It sweeps down the rows. Until two blocks meet, those that cross a row keep their order from left to
+    right, so only neighbours need to be compared.
+    """
+
+    def place(block: int, row: int) -> int:
+        def first_key(i: int) -> int:
+            return max(blocks[i].k_start, row + blocks[i].low)
+
+        return bisect_left(crossing, first_key(block), key=first_key)
+
+    crossing: list[int] = []
+    starts = [(block.q_start, False, i) for i, block in enumerate(blocks)]
+    for row, is_last_row, i in sorted(starts + [(b.q_stop - 1, True, i) for i, b in enumerate(blocks)]):
+        at = place(i, row)
+        if is_last_row:
+            del crossing[at]
+        else:
+            crossing.insert(at, i)
+        for left, right in pairwise(crossing[max(at - 1, 0) : at + 2]):
+            if blocks[left].intersect(blocks[right]):
+                return left, right
     return None
 
 

@@ -1,5 +1,6 @@
 """One batch's sequence, and the mask that two of them make."""
 
+from collections import abc
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -151,10 +152,14 @@ class Mask:
                 blocks += self._shifted(pattern[sample % len(pattern)], sample)
                 continue
             by_query = Intervals([d.q_start for d in documents], [d.q_stop for d in documents])
+            by_key = Intervals([d.k_start for d in documents], [d.k_stop for d in documents])
             shared = (
                 block.intersect(documents[i])
                 for block in pattern[sample % len(pattern)]
-                for i in by_query.meeting(block.q_start, block.q_stop)
+                # Documents are in order both ways, so those that meet a block both ways are one run of them.
+                for i in _common(
+                    by_query.meeting(block.q_start, block.q_stop), by_key.meeting(block.k_start, block.k_stop)
+                )
             )
             blocks += self._shifted(list(filter(None, shared)), sample)
         return blocks
@@ -162,3 +167,8 @@ class Mask:
     def _shifted(self, blocks: list[Block], sample: int) -> list[Block]:
         bases = sample * self.queries.length, sample * self.keys.length
         return [block.shift(*bases) for block in blocks] if sample else blocks
+
+
+def _common(first: abc.Sequence[int], second: abc.Sequence[int]) -> range:
+    """The numbers in both of two runs of successive numbers."""
+    return range(max(first[0], second[0]), min(first[-1], second[-1]) + 1) if first and second else range(0)
