@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ringattn._torch.private import never_compiled
+
+DROPOUT_LAYERS = (nn.Dropout, nn.AlphaDropout)  # Those that draw for each element.
 _NOISE = ("dropout", "jitter", "noise")  # In the names of the settings of layers that draw their own.
 
 
@@ -17,7 +20,7 @@ def draws_per_token(model: nn.Module, device: torch.device) -> bool:
         if module.training and rates:
             if "layerdrop" in rates and device.type == "cpu":  # All ranks must skip the same layers.
                 return False
-            found |= "Dropout" in type(module).__name__ or any(
+            found |= isinstance(module, DROPOUT_LAYERS) or any(
                 word in name for name in rates for word in _NOISE
             )
     return found
@@ -26,14 +29,28 @@ def draws_per_token(model: nn.Module, device: torch.device) -> bool:
 def with_own_generator(
     rank: int, device: torch.device, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Every rank's generator advances by one draw, whatever the size of its shard."""
-    seed, generator = int(torch.randint(1 << 62, (), device="cpu")), default_generator(device)
-    state = generator.get_state()
-    generator.manual_seed(seed + rank)
+    """Every rank's generator advances by one draw, whatever the size of its shard.
+
+    A graph cannot reseed a generator, so `torch.compile` breaks its graph before and after `forward`.
+    """
+    shared_state = _reseed(rank, device)
     try:
         return forward(*args, **kwargs)
     finally:
-        generator.set_state(state)
+        _restore(shared_state, device)
+
+
+@never_compiled
+def _reseed(rank: int, device: torch.device) -> Tensor:
+    seed, generator = int(torch.randint(1 << 62, (), device="cpu")), default_generator(device)
+    shared_state = generator.get_state()
+    generator.manual_seed(seed + rank)
+    return shared_state
+
+
+@never_compiled
+def _restore(shared_state: Tensor, device: torch.device) -> None:
+    default_generator(device).set_state(shared_state)
 
 
 def default_generator(device: torch.device) -> torch.Generator:

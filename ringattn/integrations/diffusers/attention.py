@@ -2,20 +2,17 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringattn._torch.private import unseen_by_modes
 from ringattn.comm import Group
 from ringattn.integrations.diffusers.amendments import TextSide
 from ringattn.integrations.diffusers.hooks import hooks_of
-from ringattn.integrations.diffusers.plans import Plan
+from ringattn.integrations.diffusers.replicas import gathered_counts, is_whole
 from ringattn.integrations.diffusers.shards import Shards
 from ringattn.integrations.sdpa import Reroute, sharded_sdpa
 from ringattn.sharders import Sharder
 
-_SAMPLES = 16  # Tokens whose keys the ranks compare.
 _BY_HAND = "Shard the model yourself, with ringattn.context_parallel."
 
 
@@ -26,14 +23,14 @@ class BlockAttention:
     the guess, and finds the text, by which keys are the same on all ranks.
     """
 
-    def __init__(self, plan: Plan, group: Group, options: dict[str, Any]) -> None:
-        self._plan, self._group, self._options = plan, group, options
+    def __init__(self, group: Group, options: dict[str, Any]) -> None:
+        self._group, self._options = group, options
         self._checked: set[str] = set()
         self._text_sides: dict[str, TextSide] = {}
 
     def run(self, shards: Shards, name: str, module: Any, forward: Any, args: tuple, kwargs: dict) -> Any:
         """Call an attention module's `forward`."""
-        kind = self._plan.attention[name]
+        kind = shards.plan.attention[name]
         is_local = kind == "local"
         if (is_local and name in self._checked) or (kind == "sharded" and _is_perturbed(module, kwargs)):
             return forward(*args, **kwargs)
@@ -74,24 +71,24 @@ class BlockAttention:
         image = shards.sharder()
         assert image is not None
         text = key.shape[2] - image.local_len
-        if self._plan.is_guessed and name not in self._checked:
+        if shards.plan.is_guessed and name not in self._checked:
             self._check_lengths(name, query, key, text)
-        is_last = text > 0 and self._text_side(name, key, text) == "last"
+        is_last = text > 0 and self._text_side(shards, name, key, text) == "last"
         queries = keys = shards.sharder((0, text) if is_last else (text, 0))
         assert queries is not None and keys is not None
         options = self._options
-        if self._plan.attention[name] == "whole queries":
+        if shards.plan.attention[name] == "whole queries":
             queries, options = shards.replicated(query.shape[2]), options | {"kv_sharder": keys}
         if attn_mask is not None:
             attn_mask = _local_rows(attn_mask, len(query), queries, keys)
         return sharded_sdpa(queries, options, query, key, value, attn_mask, *args, **kwargs)
 
-    def _text_side(self, name: str, key: Tensor, text: int) -> TextSide:
-        if side := self._plan.amendment.text or self._text_sides.get(name):
+    def _text_side(self, shards: Shards, name: str, key: Tensor, text: int) -> TextSide:
+        if side := shards.plan.amendment.text or self._text_sides.get(name):
             return side
         if self._group.size == 1:  # Nothing moves, so either side is right.
             return "first"
-        first, last = self._is_whole(key[:, :, :text]), self._is_whole(key[:, :, -text:])
+        first, last = is_whole(self._group, key[:, :, :text]), is_whole(self._group, key[:, :, -text:])
         if first == last:
             raise ValueError(
                 f"{name} attends to {text} tokens beside the sharded ones, and it does not show whether they "
@@ -101,26 +98,15 @@ class BlockAttention:
         return self._text_sides[name]
 
     def _check_lengths(self, name: str, query: Tensor, key: Tensor, text: int) -> None:
-        lengths = self._gathered(torch.tensor([text, query.shape[2] - key.shape[2]], device=key.device))
-        if text < 0 or (lengths != lengths.new_tensor([text, 0])).any():
+        texts, surplus = gathered_counts(self._group, key.device, text, query.shape[2] - key.shape[2])
+        if text < 0 or len(set(texts)) > 1 or any(surplus):
             raise ValueError(
                 f"{name} was taken for self-attention over the sharded tokens, and is not. {_BY_HAND}"
             )
 
     def _check_whole(self, name: str, key: Tensor) -> None:
-        if not self._is_whole(key):
+        if not is_whole(self._group, key):
             raise ValueError(f"{name} was taken for attention to text, but its keys are sharded. {_BY_HAND}")
-
-    def _is_whole(self, key: Tensor) -> bool:
-        """Whether these keys are the same on every rank, but for rounding."""
-        with unseen_by_modes():
-            tokens = torch.linspace(0, key.shape[-2] - 1, _SAMPLES, device=key.device).long()
-            samples = self._gathered(key.detach()[..., tokens, :].float())
-            return bool((samples - samples[0]).abs().max() <= 0.02 * samples.abs().max())
-
-    def _gathered(self, tensor: Tensor) -> Tensor:
-        with unseen_by_modes():  # A selective checkpoint must see the same operators in recomputation.
-            return self._group.all_gather(tensor.flatten().to(self._group.control_device(tensor.device)))
 
 
 def _is_perturbed(module: Any, kwargs: dict[str, Any]) -> bool:

@@ -1,82 +1,148 @@
 """What runs around a diffusers model and its layers."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from numbers import Number
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from ringattn._torch.private import never_compiled
+from ringattn._torch.private import before_each_call, never_compiled
 from ringattn._torch.recomputation import Scope
 from ringattn.comm import Group, Mesh
 from ringattn.integrations.diffusers.attention import BlockAttention
+from ringattn.integrations.diffusers.dropout import ShardedDropout
 from ringattn.integrations.diffusers.hooks import Caches, wrap_inside_hooks
-from ringattn.integrations.diffusers.plans import Plan, Rule, modules_of, parameter_names
+from ringattn.integrations.diffusers.plans import Plan, modules_of, parameter_names
 from ringattn.integrations.diffusers.shards import Shards, sharders
+from ringattn.integrations.dropout import DROPOUT_LAYERS
 from ringattn.integrations.same_inputs import require_same_inputs
 from ringattn.sharders import Sharder
 
 
 class ForwardWrappers:
-    """One model's wrappers. Its layers take no extra keywords, so a scope gives them the forward's shards."""
+    """One model's wrappers. Its layers take no extra keywords, so a scope gives them the forward's shards.
+
+    Offloading puts an old `forward` back, and an adapter puts another module in a layer's place. So each
+    call wraps whatever has no wrapper. If that gives a module two, only the outer one acts.
+    """
 
     def __init__(
-        self, plan: Plan, mesh: Mesh, options: dict[str, Any], build: Callable[..., Sharder]
+        self, model: nn.Module, mesh: Mesh, options: dict[str, Any], build: Callable[..., Sharder]
     ) -> None:
-        self.plan, self.group, self.enabled = plan, Group.of(mesh), True
+        _check_own_parallelism(model)
+        self.plan, self.group, self.enabled = Plan(model), Group.of(mesh), True
         self._shards: Scope[Shards] = Scope()
         self._sharders = sharders(mesh, build)
-        self._attention = BlockAttention(plan, self.group, options)
+        self._attention = BlockAttention(self.group, options)
+        self._dropout = ShardedDropout(self.group)
         self._caches = Caches(self.group, self._shards.get)
 
     def __deepcopy__(self, memo: object) -> "ForwardWrappers":
         return self
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A context-parallel diffusers model cannot be pickled, since its mesh belongs to this process. "
+            "Use save_pretrained or its state dict."
+        )
+
     def install(self, model: nn.Module) -> None:
-        modules = modules_of(model)
-        for name, kind in self.plan.attention.items():
-            if kind != "local" or self.plan.is_guessed:
-                wrap_inside_hooks(modules[name], self.attention, name, modules[name])
+        self.wrap(model)
+        before_each_call(model, partial(self.wrap, model))
+
+    @never_compiled
+    def wrap(self, model: nn.Module) -> None:
         wrap_inside_hooks(model, self.model, model)
 
     def model(self, model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._shards.set(self._begin(model, args, kwargs) if self.enabled else None):
+        if not self.enabled or self._is_running(model):
+            return forward(*args, **kwargs)
+        with self._shards.set(self._begin(model, args, kwargs)):
             args, kwargs = self.before(model, args, kwargs)
             return self.after(model, args, forward(*args, **kwargs))
 
     @never_compiled
     def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        if (shards := self._shards.get()) and (rule := shards.rules.get(id(module))) and rule.inputs:
+        if (shards := self._shards.get()) and (rule := shards.rules.get(module)) and rule.inputs:
             return shards.shard_arguments(rule, args, kwargs)
         return args, kwargs
 
     @never_compiled
     def after(self, module: nn.Module, args: tuple, results: Any) -> Any:
         shards = self._shards.get()
-        if shards and (rule := shards.rules.get(id(module))) and (rule.outputs or rule.gathered):
+        if shards and (rule := shards.rules.get(module)) and (rule.outputs or rule.gathered):
             return shards.shard_or_gather_results(rule, results)
         return results
 
     @never_compiled
-    def attention(self, name: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (shards := self._shards.get()) is None or shards.sharder() is None:
+    def layer(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Around an attention module or a dropout layer."""
+        shards = self._shards.get()
+        if shards is None or shards.sharder() is None or module in shards.running:
             return forward(*args, **kwargs)
-        return self._attention.run(shards, name, module, forward, args, kwargs)
+        shards.running.add(module)
+        try:
+            if module in shards.attention:
+                return self._attention.run(shards, shards.attention[module], module, forward, args, kwargs)
+            if self._drops(module):
+                return self._dropout.run(shards, module, forward, *args, *kwargs.values())
+            return forward(*args, **kwargs)
+        finally:
+            shards.running.remove(module)
+
+    @never_compiled
+    def _is_running(self, model: nn.Module) -> bool:
+        return (shards := self._shards.get()) is not None and model in shards.running
 
     @never_compiled
     def _begin(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Shards:
         """Check a call, on all ranks together."""
-        inputs = dict(zip(parameter_names(model), args, strict=False)) | kwargs
-        device = next((value.device for value in inputs.values() if isinstance(value, Tensor)), None)
-        error, facts = None, {}
+        given = dict(zip(parameter_names(model), args, strict=False)) | kwargs
+        inputs = {
+            name + keystr(path): leaf
+            for name, value in given.items()
+            for path, leaf in tree_leaves_with_path(value)
+        }
+        tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+        numbers = sorted((name, value) for name, value in inputs.items() if isinstance(value, Number))
+        error, facts, modules = None, {"the model's other arguments": str(numbers)}, modules_of(model)
+        dropouts = {name: module for name, module in modules.items() if self._drops(module)}
         try:
-            self._check(inputs)
+            self._check(model, given)
+            if list(modules) != self.plan.module_names:
+                self.plan = Plan(model, self.plan)
             facts["the model's caches"] = self._caches.adopt(model)
+            facts["the number of active dropout layers"] = str(len(dropouts))
         except (TypeError, ValueError) as caught:
             error = caught
-        require_same_inputs(self.group, inputs, error, facts, device)
-        return Shards(self._sharders, self.plan.amendment, self._hook_modules(model), device)
+        require_same_inputs(self.group, inputs, error, facts, tensors[0].device if tensors else None)
 
-    def _check(self, inputs: dict[str, Any]) -> None:
+        shards = Shards(self._sharders, self.plan, tensors)
+        shards.running.add(model)
+        shards.rules = {model.get_submodule(name): rule for name, rule in self.plan.rules.items()}
+        shards.attention = {
+            modules[name]: name
+            for name, kind in self.plan.attention.items()
+            if kind != "local" or self.plan.is_guessed
+        }
+        for module in (*shards.attention, *dropouts.values()):
+            wrap_inside_hooks(module, self.layer, module)
+        for module, rule in shards.rules.items():
+            if module is not model and "_ringattn_hooked" not in vars(module):
+                vars(module)["_ringattn_hooked"] = True
+                if rule.inputs:
+                    module.register_forward_pre_hook(self.before, with_kwargs=True)
+                if rule.outputs or rule.gathered:
+                    module.register_forward_hook(self.after)
+        return shards
+
+    def _drops(self, module: nn.Module) -> bool:
+        return isinstance(module, DROPOUT_LAYERS) and module.training and module.p > 0 and self.group.size > 1
+
+    def _check(self, model: nn.Module, inputs: dict[str, Any]) -> None:
+        _check_own_parallelism(model)
         if "hidden_states" in inputs and not isinstance(inputs["hidden_states"], Tensor):
             raise TypeError("The model needs hidden_states, whole, as a tensor.")
         for name in self.plan.amendment.refused:
@@ -85,16 +151,7 @@ class ForwardWrappers:
                     f"{name} does not work on a sharded sequence. Drop it, or use cp.disabled()."
                 )
 
-    def _hook_modules(self, model: nn.Module) -> dict[int, Rule]:
-        """On each call, since loading a LoRA, or wrapping a block, puts another module in its place."""
-        rules = {}
-        for name, rule in self.plan.rules.items():
-            module = model.get_submodule(name)
-            rules[id(module)] = rule
-            if module is not model and "_ringattn_hooked" not in vars(module):
-                vars(module)["_ringattn_hooked"] = True
-                if rule.inputs:
-                    module.register_forward_pre_hook(self.before, with_kwargs=True)
-                if rule.outputs or rule.gathered:
-                    module.register_forward_hook(self.after)
-        return rules
+
+def _check_own_parallelism(model: nn.Module) -> None:
+    if getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None) is not None:
+        raise ValueError("The model also uses diffusers' own context parallelism. Use one of the two.")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ringattn.comm import Group
 from ringattn.integrations.diffusers.shards import Shards
-from ringattn.integrations.parallel_model import wrap_forward
+from ringattn.integrations.parallel_model import is_wrapped, wrap_forward
 
 # These decide from the step's number or its timestep, or from the model's whole inputs.
 _EXACT_ON_SHARDS = (
@@ -37,8 +37,11 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 
 def wrap_inside_hooks(module: nn.Module, wrapper: Callable[..., Any], *args: Any) -> None:
-    """As `wrap_forward`. Outside the hooks, the wrapper would be lost when one of them is removed."""
-    if not (hooks := hooks_of(module)):
+    """As `wrap_forward`, if it has no wrapper yet. A cache's hook may then skip the wrapper."""
+    if is_wrapped(module):
+        return None
+    hooks = hooks_of(module)
+    if not hooks or not _calls_hooks(module.forward, hooks[-1]):
         return wrap_forward(module, wrapper, *args)
     reference = hooks[0].fn_ref
     slot = "forward" if reference.original_forward is None else "original_forward"
@@ -46,6 +49,15 @@ def wrap_inside_hooks(module: nn.Module, wrapper: Callable[..., Any], *args: Any
     wrap_forward(inner, wrapper, *args)
     setattr(reference, slot, inner.forward)
     vars(module.forward).update(ringattn=True)  # For `is_wrapped`.
+
+
+def _calls_hooks(forward: Any, outermost: Any) -> bool:
+    """A registry keeps its hooks even after someone has put an older `forward` back."""
+    inner = outermost.fn_ref.original_forward or outermost.fn_ref.forward
+    while (forward := getattr(forward, "__wrapped__", None)) is not None:
+        if forward == inner:
+            return True
+    return False
 
 
 class Caches:

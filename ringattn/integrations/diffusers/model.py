@@ -7,7 +7,6 @@ from diffusers import ModelMixin
 from torch import Tensor
 
 from ringattn.integrations.diffusers.forward import ForwardWrappers
-from ringattn.integrations.diffusers.plans import Plan
 from ringattn.integrations.parallel_model import ContextParallelModel, Run, backward, probe_loss
 from ringattn.sharders import EquipartitionSharder
 
@@ -18,14 +17,8 @@ class DiffusersModel(ContextParallelModel):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._inner: Any = next(m for m in self._model.modules() if isinstance(m, ModelMixin))
-        plan = Plan(self._inner)
-        if (
-            getattr(getattr(self._inner, "_parallel_config", None), "context_parallel_config", None)
-            is not None
-        ):
-            raise ValueError("The model already uses diffusers' own context parallelism. Use one of the two.")
         self._wrappers = ForwardWrappers(
-            plan, self._mesh, self._options, self._sharder or EquipartitionSharder
+            self._inner, self._mesh, self._options, self._sharder or EquipartitionSharder
         )
 
     def _install(self) -> None:

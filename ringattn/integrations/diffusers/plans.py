@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import diffusers
 from torch import nn
 
 from ringattn.integrations.diffusers.amendments import AMENDMENTS, Amendment
@@ -39,14 +40,20 @@ class Rule:
 
 
 class Plan:
-    """`rules` and `attention` are by the names that `modules_of` gives."""
+    """`rules` and `attention` are by the names that `modules_of` gives.
 
-    def __init__(self, model: nn.Module) -> None:
-        known = [AMENDMENTS[base.__name__] for base in type(model).__mro__ if base.__name__ in AMENDMENTS]
+    `earlier` is the plan from before the model's modules changed.
+    """
+
+    def __init__(self, model: nn.Module, earlier: "Plan | None" = None) -> None:
+        known = [
+            entry for name, entry in AMENDMENTS.items() if isinstance(model, getattr(diffusers, name, ()))
+        ]
         self.amendment = amendment = known[0] if known else Amendment()
         self.is_guessed = not known  # Its attention is then checked on the first call.
         self.rules: dict[str, Rule] = {}
         modules = modules_of(model)
+        self.module_names = list(modules)
 
         if amendment.replaces_plan:
             self._rule("proj_out", modules).gathered[0] = 1
@@ -58,6 +65,8 @@ class Plan:
             for name in _matching(pattern, modules):
                 for key, dim in dims.items():
                     _set_split(self._rule(name, modules), key, None if dim is None else Split(dim))
+        if earlier:  # An adapter or a wrapper in a module's place hides the names of its parameters.
+            self.rules |= {name: rule for name, rule in earlier.rules.items() if name in modules}
 
         self.attention = {
             name: self._kind(name, module) for name, module in modules.items() if hasattr(module, "processor")

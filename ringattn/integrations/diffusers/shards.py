@@ -6,11 +6,10 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ringattn.comm import Group, Mesh
-from ringattn.integrations.diffusers.amendments import Amendment
-from ringattn.integrations.diffusers.plans import Rule, Split
+from ringattn.integrations.diffusers.plans import Plan, Rule, Split
 from ringattn.sharders import Sharder
 
 # From the lengths of the sequence's parts, and the numbers of whole tokens before and after them.
@@ -46,14 +45,23 @@ def sharders(mesh: Mesh, build: Callable[..., Sharder]) -> Sharders:
 
 
 class Shards:
-    """`rules` are by the id of the module that they apply to in this forward."""
+    """The state of one forward."""
 
-    def __init__(
-        self, sharders: Sharders, amendment: Amendment, rules: dict[int, Rule], device: torch.device | None
-    ) -> None:
-        self.rules, self.device, self._sharders, self._amendment = rules, device, sharders, amendment
+    def __init__(self, sharders: Sharders, plan: Plan, inputs: list[Tensor]) -> None:
+        self.plan, self._sharders, self._amendment = plan, sharders, plan.amendment
+        self.device = inputs[0].device if inputs else torch.device("cpu")
+        # The batch size and the text's length are among these.
+        self.input_lengths = {size for x in inputs if x.dim() <= 3 for size in x.shape[:-1] or x.shape}
+        self.rules: dict[nn.Module, Rule] = {}
+        self.attention: dict[nn.Module, str] = {}  # Each attention module's name.
+        self.running: set[nn.Module] = set()  # The modules whose wrappers have been entered.
         self._parts: tuple[int, ...] = ()
         self._is_sharded = False
+
+    @property
+    def local_len(self) -> int:
+        """This rank's image or video tokens."""
+        return self._sharders(self._parts, NO_TEXT).local_len
 
     def sharder(self, text: tuple[int, int] = NO_TEXT) -> Sharder | None:
         """None until a tensor has been split, and if a rank would get no token: the model then runs whole."""
