@@ -1,9 +1,12 @@
 """For tests that run other projects' Triton kernels."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 from unittest.mock import patch
 
 import pytest
+import torch
+from packaging.version import Version
 
 
 def require(**packages):
@@ -11,6 +14,12 @@ def require(**packages):
     for module, package in packages.items():
         if not find_spec(module):
             pytest.skip(f"needs the package {package}")
+
+
+def require_fla():
+    require(fla="fla-core")
+    if torch.cuda.get_device_capability()[0] == 9 and Version(version("triton")) < Version("3.7.1"):
+        pytest.skip("needs the package triton at 3.7.1 or later, as fla's gated backward does on Hopper")
 
 
 def first_configuration():

@@ -12,7 +12,7 @@ from ringattn import layers
 from ringattn.layers import plain
 from ringattn.testing import run_on_ranks
 from tests.cases import ON_GPU, on_ranks
-from tests.fused import first_configuration, require
+from tests.fused import first_configuration, require_fla
 from tests.test_recurrent_layers import LAYERS, _inputs, _padding, _random, _sharded_delta
 
 
@@ -117,5 +117,5 @@ def _with_fla(mesh, name):
 @pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_kda"])
 def test_with_fla(name):
-    require(fla="fla-core")
+    require_fla()
     run_on_ranks(_with_fla, 2, name, timeout=600)

@@ -9,7 +9,7 @@ from ringattn.testing import run_on_ranks
 from scripts.census.batches import KINDS, make_batches
 from scripts.census.compare import mean_over_ranks, step, worst_error
 from tests.cases import ON_GPU
-from tests.fused import first_configuration, require
+from tests.fused import first_configuration, require_fla
 from tests.models.families import Pair
 
 SCANS = {
@@ -44,5 +44,5 @@ def _with_fla(mesh, name):
 @pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 @pytest.mark.parametrize("name", SCANS)
 def test_with_fla(name):
-    require(fla="fla-core")
+    require_fla()
     run_on_ranks(_with_fla, 2, name, timeout=600)
