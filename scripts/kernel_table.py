@@ -5,11 +5,12 @@ from pathlib import Path
 
 import torch
 
-from ringattn.kernels import registry, trust
+from ringattn.kernels import registry
 from ringattn.kernels.contract import OPTIONS, Kernel, Problem, describe_sizes
 
 PAGE = Path(__file__).parents[1] / "docs" / "kernels.md"
 
+_NEVER_RUN = ("flash_attn_3",)  # Its adapter has met only a stand-in.
 _DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 _CALLS = {"causal": "one tile", "varlen": "many documents", "blocks": "any mask"}
 _ON_CPU = Problem(device=torch.device("cpu"), dtype=torch.float32, head_size=64, value_size=64)
@@ -36,7 +37,7 @@ def _row(name: str, kernel: Kernel) -> dict[str, str]:
     if len(missing := [option for option in OPTIONS if option not in s.options]) < len(s.options):
         options = f"all but {', '.join(missing)}" if missing else "all"
     return {
-        "Kernel": f"`{name}`" + " †" * (name in trust.NEVER_RUN),
+        "Kernel": f"`{name}`" + " †" * (name in _NEVER_RUN),
         "Devices": ", ".join(cuda if device == "cuda" else device for device in s.devices),
         "Dtypes": ", ".join(_DTYPES[dtype] for dtype in s.dtypes),
         "Head sizes": describe_sizes(kernel) + "; the value's may differ" * s.value_size,

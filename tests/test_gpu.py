@@ -8,9 +8,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ringattn
 from ringattn.kernels import registry
-from ringattn.kernels.conformance import first_fault
 from ringattn.kernels.contract import Problem
-from ringattn.kernels.faults import known_fault
+from ringattn.kernels.vetting.conformance import first_fault
 from ringattn.tensors import TokenIndex, eight_bit
 from ringattn.tensors.message import Field, Message
 from ringattn.testing import reference, run_on_ranks
@@ -160,7 +159,7 @@ def test_large_heads(kernel, sizes):
     problem = Problem(
         device=torch.device("cuda"), dtype=torch.bfloat16, head_size=sizes[0], value_size=sizes[1]
     )
-    if fault := known_fault(kernel, problem):
+    if fault := registry.built_in(kernel).known_fault(problem):
         pytest.skip(f"needs another GPU or release: {fault}")
     assert first_fault(registry.choose(kernel, problem), problem) is None
     case = BF16.but(kernel=kernel, sizes=sizes, options=CAUSAL)

@@ -1,4 +1,4 @@
-"""Refuse a user's kernel that depends on which heads or tokens it has, if the call gives it only some.
+"""Refuse a user's kernel that depends on which samples, heads or tokens it has, and gets only some.
 
 Everything here follows from the whole plan, so all ranks come to the same answer.
 """
@@ -6,7 +6,7 @@ Everything here follows from the whole plan, so all ranks come to the same answe
 from bisect import bisect_right
 
 from ringattn.kernels.contract import Kernel, Problem
-from ringattn.kernels.dependence import depends_on
+from ringattn.kernels.vetting.dependence import depends_on
 from ringattn.plan.blocks import rectangles_and_triangles
 from ringattn.plan.ranges import Range, coalesce
 from ringattn.plan.steps import Plan
@@ -20,7 +20,9 @@ def check_cuts(kernel: Kernel, problem: Problem, job: Job, choice: Choice) -> No
     plan = on_zigzag_shards(job.plan, job.links) if reshards(choice.strategy, job) else job.plan
     plan = plan.pooled(ulysses_ranks) if ulysses_ranks > 1 else plan
     in_chunks = choice.tuning.head_chunks > 1 and job.heads.key_heads > 1 and bool(plan.distances)
-    cut = ["heads"] * (job.heads.heads > 1 and (ulysses_ranks > 1 or in_chunks))
+    cut = ["samples"] if plan.mask.samples > 1 else []
+    if job.heads.heads > 1 and (ulysses_ranks > 1 or in_chunks):
+        cut.append("heads")
     is_tiled = plan.mask.pattern is not None or any(
         [shape for shape, *_ in rectangles_and_triangles(block)] not in (["full"], ["lower"])
         for block in plan.mask.blocks
@@ -32,7 +34,10 @@ def check_cuts(kernel: Kernel, problem: Problem, job: Job, choice: Choice) -> No
     for what in cut:
         if not depends_on(what, kernel, problem, job.heads.heads, tokens):
             continue
-        if what == "heads":
+        if what == "samples":
+            reason = "which sample it is given, and samples whose masks differ reach it one at a time"
+            hint = "Use score_mod, which is told each sample's number, with a built-in kernel."
+        elif what == "heads":
             reason = f"which heads it is given, and strategy {choice.strategy!r} gives it only some at a time"
             hint = "Use alibi_slopes, or score_mod, which is told each head's number, with a built-in kernel."
         else:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -142,10 +142,6 @@ class Kernel:
     _most_blocks_a_query: int | None = None  # In one call of a "blocks" kernel.
     # Pairs of key and value head sizes that it takes besides those in `supports`.
     _large_heads: tuple[tuple[int, int], ...] = ()
-    # From the benchmark on an H100: its speed by head sizes, in rising order, and the
-    # share of its time that each option adds.
-    _tflops: ClassVar[dict[tuple[int, int], float]] = {}
-    _option_costs: ClassVar[dict[str, float]] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """`forward(q, k, v, *, is_causal, scale)`: attend to these keys, which may be only some of all.
@@ -201,11 +197,11 @@ class Kernel:
         """
 
     def current(self) -> "Kernel":
-        """Asked on every call. A kernel that follows outside state gives one object for each state."""
+        """Asked on every call. A kernel that follows outside state keeps one object for each state."""
         return self
 
     def specialize(self, problem: Problem) -> "Kernel":
-        """The kernel that does the work, for one that stands for several."""
+        """The kernel that does the work, for one that stands for several. It must keep that alive."""
         return self
 
     def unsupported_reason(self, problem: Problem) -> str | None:
@@ -230,22 +226,14 @@ class Kernel:
             return "it is not deterministic"
         return None
 
-    def trusted(self, problem: Problem) -> bool:
-        """Whether `kernel="auto"` may take it. Asked last, so it may run a test."""
-        return True
-
     def seconds(self, problem: Problem) -> float:
         """A rough time, good only for ranking kernels."""
         calls = {"causal": problem.tiles, "varlen": problem.layers, "blocks": 1}[self.supports.masks]
-        tflops = self.supports.tflops
-        if self._tflops:  # A head takes as long as the next larger one that was measured.
-            larger = (
-                own for own in self._tflops if problem.head_size <= own[0] and problem.value_size <= own[1]
-            )
-            sizes = next(larger, max(self._tflops))
-            tflops = self._tflops[sizes] * min(sum(problem.sizes) / sum(sizes), 1)
-        cost = 1 + sum(self._option_costs.get(option, 0) for option in problem.options)
-        return cost * problem.flops / (tflops * 1e12) + calls * self.supports.call_seconds
+        return problem.flops / (self._speed(problem) * 1e12) + calls * self.supports.call_seconds
+
+    def _speed(self, problem: Problem) -> float:
+        """In TFLOP/s."""
+        return self.supports.tflops
 
 
 @cache

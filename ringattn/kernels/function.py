@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ringattn._torch.private import outside_operator
 from ringattn.kernels.contract import Kernel, Problem, Support
-from ringattn.kernels.isolated import isolated
-from ringattn.kernels.probe import probe
+from ringattn.kernels.vetting.probe import probe
+from ringattn.kernels.vetting.verdicts import remembered
 from ringattn.tensors import accum_dtype
 
 
@@ -43,8 +43,6 @@ class Function(Kernel):
     def __init__(self, source: Callable[[], Any]) -> None:
         self.source, function = source, source()
         self.name = getattr(function, "__name__", type(function).__name__)
-        self._by_state: dict[tuple[bool, ...], Function] = {}
-        self._probed: dict[Any, _Probed] = {}
 
     def current(self) -> Kernel:
         """A module may turn random or trainable between calls, and must then be probed again."""
@@ -53,21 +51,20 @@ class Function(Kernel):
         if not isinstance(module, torch.nn.Module):
             return self
         state = *(m.training for m in module.modules()), *(p.requires_grad for p in module.parameters())
-        return self._by_state.setdefault(state, Function(self.source))
+        return remembered(self, state, lambda: Function(self.source))
 
     def specialize(self, problem: Problem) -> Kernel:
-        key = problem.device, problem.dtype, problem.head_size, problem.value_size, problem.backward
-        if key not in self._probed:
-            self._probed[key] = _Probed(self.name, self.source, problem)
-        return self._probed[key]
+        question = "probe", problem.device, problem.dtype, problem.sizes, problem.backward
+        return remembered(self, question, lambda: _Probed(self.name, self.source, problem))
 
 
 class _Probed(Kernel):
     def __init__(self, name: str, source: Callable[[], Any], problem: Problem) -> None:
         self.name, self.source = name, source
-        self._found = isolated(problem.device, lambda: probe(source(), problem))
+        self._found = probe(source(), problem)
         self.no_lse_reason = self._found.no_lse_reason or self.no_lse_reason
-        self.supports = Support(devices=(problem.device.type,), lse=self._found.lse, deterministic=True)
+        has_lse = self._found.no_lse_reason is None
+        self.supports = Support(devices=(problem.device.type,), lse=has_lse, deterministic=True)
 
     def unsupported_reason(self, problem: Problem) -> str | None:
         dropped = " and ".join(name for name in problem.keywords if name in self._found.dropped)

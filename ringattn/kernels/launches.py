@@ -67,6 +67,11 @@ class Launch:
     keys: TokenIndex
     mask: dict[str, Any]
 
+    @property
+    def any_stream(self) -> bool:
+        """Whether it may run beside other calls, on the stream that is current."""
+        return self.kernel._any_stream
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers) -> tuple[Tensor, Tensor | None]:
         out, lse = self.kernel.forward(
             self.queries.take(q), *self._keys(q, k, v), **self._keywords(modifiers)

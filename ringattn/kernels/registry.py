@@ -2,24 +2,24 @@
 
 import itertools
 import math
-import weakref
+import warnings
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
-from inspect import ismethod, signature
+from inspect import signature
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from ringattn._torch.recomputation import Scope
-from ringattn.kernels import trust
+from ringattn.kernels.adapters.base import Adapter
 from ringattn.kernels.contract import Kernel, Problem
-from ringattn.kernels.faults import known_fault
 from ringattn.kernels.function import Function
-from ringattn.kernels.probe import OWN_PARAMETERS
-from ringattn.kernels.slowdown import warn_if_slow
-from ringattn.kernels.weak import weak
+from ringattn.kernels.vetting.conformance import first_fault
+from ringattn.kernels.vetting.probe import OWN_PARAMETERS
+from ringattn.kernels.vetting.verdicts import remembered, verdicts
 
 KernelLike: TypeAlias = str | Kernel | Callable[..., Any]
 
@@ -39,10 +39,10 @@ BUILT_IN = {
     "sage": "Sage",
 }
 
+_SEVERAL_TIMES = 3
+_NOTICEABLE = 1e11  # FLOPs a step: about a millisecond on a slow kernel.
+
 _registered: dict[str, Kernel] = {}
-_adapted: dict[Hashable, Kernel] = {}
-_ADAPTED_CACHED = 256
-_identities: dict[int, int] = {}  # By id, for as long as the kernel lives.
 _numbers = itertools.count()
 _override: Scope[KernelLike] = Scope()
 
@@ -90,10 +90,7 @@ def generation() -> tuple[Hashable, ...]:
 
 def identity(kernel: object) -> int:
     """For the keys of caches that do not hold the kernel: unlike its id, no later kernel gets it."""
-    if id(kernel) not in _identities:
-        _identities[id(kernel)] = next(_numbers)
-        weakref.finalize(kernel, _identities.pop, id(kernel), None).atexit = False
-    return _identities[id(kernel)]
+    return remembered(kernel, "identity", lambda: next(_numbers))
 
 
 def configure(name: str, /, **settings: Any) -> Kernel:
@@ -157,10 +154,7 @@ def requested(kernel: KernelLike) -> KernelLike:
         kernel = override
     if isinstance(kernel, str) and kernel not in names():
         return kernel
-    kernel = _object(kernel)
-    if (current := kernel.current()) is not kernel:
-        vars(kernel)["_current"] = current  # Caches do not hold it, and it may be new.
-    return current
+    return _object(kernel).current()
 
 
 def names() -> list[str]:
@@ -198,14 +192,10 @@ def judge(kernel: KernelLike, problem: Problem) -> Verdict:
         return Verdict(name, kernel, OWN_PARAMETERS)
     # The declaration comes first, so that no package is imported for a problem it cannot take.
     kernel = kernel.specialize(problem)
-    return Verdict(name, kernel, declined(kernel, problem) or _unavailable_reason(kernel))
-
-
-def declined(kernel: Kernel, problem: Problem) -> str | None:
-    """Why the kernel's declaration, or a known fault on this machine, rules the problem out."""
     reason = kernel.unsupported_reason(problem)
-    # The class has the built-in name, even if the object was given another.
-    return reason or (known_fault(type(kernel).name, problem) if is_built_in(kernel) else None)
+    if not reason and isinstance(kernel, Adapter):
+        reason = kernel.known_fault(problem)
+    return Verdict(name, kernel, reason or remembered(kernel, "load", partial(_load, kernel)))
 
 
 def fastest(problem: Problem) -> Verdict:
@@ -218,7 +208,7 @@ def fastest(problem: Problem) -> Verdict:
     for name in sorted(seconds, key=seconds.__getitem__):
         if seconds[name] < math.inf:
             verdict = judge(name, problem)
-            if not verdict.reason and _is_trusted(verdict.kernel, problem):
+            if not verdict.reason and not _fails_self_check(verdict.kernel, problem):
                 return verdict
     return judge("math", problem)
 
@@ -232,8 +222,8 @@ def choose(kernel: KernelLike, problem: Problem) -> Kernel:
             f"The kernel {verdict.name!r} cannot take this call: {verdict.reason}. "
             f"These can: {', '.join(map(repr, fitting)) or 'none'}."
         )
-    if automatic and verdict.name in BUILT_IN:
-        warn_if_slow(verdict.kernel, problem, partial(_candidates, problem), partial(_passed_over, problem))
+    if automatic and isinstance(verdict.kernel, Adapter) and problem.device.type == "cuda":
+        _warn_if_slow(verdict.kernel, problem)
     return verdict.kernel
 
 
@@ -246,25 +236,59 @@ def _candidates(problem: Problem) -> dict[str, Kernel]:
     }
 
 
-def _is_trusted(kernel: Kernel, problem: Problem) -> bool:
-    return trust.is_trusted(kernel, problem) if is_built_in(kernel) else kernel.trusted(problem)
+def _load(kernel: Kernel) -> str | None:
+    try:
+        kernel.load()
+    except Exception as error:  # Broken installs raise anything.
+        return f"it is unavailable ({type(error).__name__}: {error})"
+    return None
 
 
-def _passed_over(problem: Problem, name: str) -> str | None:
-    """Why `"auto"` could not take this kernel."""
-    _, kernel, reason = judge(name, problem)
-    return reason or ("it failed its self-check" if trust.has_failed(kernel, problem) else None)
+def _fails_self_check(kernel: Kernel, problem: Problem) -> bool:
+    """Where a built-in kernel has never been run, `"auto"` first holds it to the contract."""
+
+    def fails() -> bool:
+        if fault := first_fault(kernel, _configuration(problem)):
+            message = f"kernel='auto' leaves out {kernel.name!r}, which failed its self-check: {fault}"
+            warnings.warn(message, stacklevel=2)
+        return fault is not None
+
+    is_untried = isinstance(kernel, Adapter) and kernel.needs_self_check(problem)
+    return is_untried and remembered(kernel, _configuration(problem), fails)
 
 
-def _unavailable_reason(kernel: Kernel) -> str | None:
-    own = vars(kernel)  # A user's kernel may be a dataclass: frozen, or with no hash.
-    if "_unavailable_reason" not in own:
-        try:
-            kernel.load()
-            own["_unavailable_reason"] = None
-        except Exception as error:  # Broken installs raise anything.
-            own["_unavailable_reason"] = f"it is unavailable ({type(error).__name__}: {error})"
-    return own["_unavailable_reason"]
+def _configuration(problem: Problem) -> Problem:
+    """Without what changes from batch to batch."""
+    return replace(problem, keywords=(), flops=0, tiles=1, layers=1, ragged=False)
+
+
+def _warn_if_slow(chosen: Adapter, problem: Problem) -> None:
+    """Once for each configuration, if the kernel is several times slower than usual on this GPU."""
+    question, is_plain = ("speed", problem.dtype, problem.sizes, problem.options), chosen.name == "math"
+    if question in verdicts(chosen) or not (is_plain or problem.flops >= _NOTICEABLE):
+        return
+    speed = verdicts(chosen)[question] = chosen.flops_per_second(problem)
+    usual = replace(problem, head_size=128, value_size=128, options=(), deterministic=False)
+    reasons, missing = [], []
+    for name, kernel in _candidates(problem).items():
+        if isinstance(kernel, Adapter) and (
+            (is_plain and name in ("triton", "flex", "efficient"))
+            or (
+                not kernel.unsupported_reason(usual)
+                and kernel.flops_per_second(usual) >= _SEVERAL_TIMES * speed
+                and not kernel.known_fault(usual)
+            )
+        ):
+            has_failed = verdicts(kernel).get(_configuration(problem))
+            if reason := "it failed its self-check" if has_failed else judge(name, problem).reason:
+                reasons.append(f"{name}: {reason}")
+                missing += [kernel.package] if kernel.package and "unavailable" in reason else []
+    news = f"This call falls to the kernel {chosen.name!r}, several times slower than the usual ones"
+    if is_plain:
+        news = "No fused kernel takes this call, so it runs slowly in plain torch"
+    if reasons:
+        advice = f" To speed it up, install {' or '.join(missing)}." if missing else ""
+        warnings.warn(f"{news} ({'; '.join(reasons)}).{advice}", stacklevel=2)
 
 
 def _object(kernel: KernelLike) -> Kernel:
@@ -272,15 +296,8 @@ def _object(kernel: KernelLike) -> Kernel:
         return _registered.get(kernel) or built_in(kernel)
     if isinstance(kernel, Kernel):
         return kernel
-    # Kept, so that a function is probed once. A method is a new object each time that it is looked up.
-    key = (id(kernel.__self__), id(kernel.__func__)) if ismethod(kernel) else id(kernel)
-    if key not in _adapted:
-        if len(_adapted) >= _ADAPTED_CACHED:
-            _adapted.clear()
-        adapted = _adapted
-        source = weak(kernel, lambda _: adapted.pop(key, None))
-        _adapted[key] = Function(source) if is_function(kernel) else _Wrapped(source)
-    return _adapted[key]
+    wrapper = Function if is_function(kernel) else _Wrapped
+    return remembered(kernel, "wrapper", partial(wrapper, verdicts(kernel)["reference"]))
 
 
 def source_of(kernel: Kernel) -> Any:
@@ -289,7 +306,7 @@ def source_of(kernel: Kernel) -> Any:
 
 
 def is_built_in(kernel: Kernel) -> bool:
-    return type(kernel).__module__.startswith("ringattn.kernels.adapters.")
+    return isinstance(kernel, Adapter)
 
 
 def is_function(kernel: Any) -> bool:

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from ringattn.kernels import conformance, registry
+from ringattn.kernels import registry
 from ringattn.kernels.contract import Problem, usable_device
+from ringattn.kernels.vetting import conformance
 
 
 def check_kernel(

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 
-from ringattn.kernels import contract, slowdown
+from ringattn.kernels import contract
 from ringattn.tensors import hardware, triton_support
 
 
@@ -55,7 +55,6 @@ def pretend(name, releases=None):
             (torch.backends.cudnn, "version", lambda: releases["cudnn"]),
             (hardware, "metadata", SimpleNamespace(**vars(metadata) | {"version": version})),
             (triton_support, "_usable", {}),
-            (slowdown, "_compared", set()),
         ):
             stack.enter_context(patch.object(owner, attribute, value))
         caches = hardware.gpu, hardware.release, hardware.is_tested, triton_support.unavailable_reason

@@ -145,3 +145,13 @@ def test_rounding_is_no_dependence(dtype):
     qkv = random_qkv(300, batch=1, size=32, dtype=dtype)
     out = ringattn.attention(*qkv, window_size=(100, 0), kernel=in_16_bits)
     assert_equal(out.double(), reference(*qkv, window_size=(100, 0)), 0.05)
+
+
+def test_one_that_depends_on_the_sample():
+    def temperature_by_sample(q, k, v, **mask):
+        return with_lse(q * torch.arange(1, len(q) + 1, device=q.device).view(-1, 1, 1, 1), k, v, **mask)
+
+    call(ringattn.ZigzagSharder(None, TOKENS), temperature_by_sample)
+    sharder = ringattn.ZigzagSharder(None, TOKENS, cu_seqlens=[[0, 5, TOKENS], [0, TOKENS]])
+    with pytest.raises(ValueError, match="depends on which sample"):
+        call(sharder, temperature_by_sample)

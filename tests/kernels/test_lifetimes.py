@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import ringattn
+from ringattn.kernels.vetting import verdicts
 from ringattn.testing import check_kernel, reference
 from tests.cases import DEVICE, ON_GPU, assert_equal, leaves, random_qkv, with_gradients
 from tests.kernels.samples import Plain, TwoMethods, with_lse
@@ -30,24 +31,12 @@ def holding(kernel, model):
     return kernel
 
 
-class Specializing(ringattn.Kernel):
-    def specialize(self, problem):
-        return holding(Plain(), self.model)
-
-
-class Following(ringattn.Kernel):
-    def current(self):
-        return holding(Plain(), self.model)
-
-
 KERNELS = {
     "module": lambda model: model,
     "method": lambda model: model.forward,
     "closure": lambda model: lambda *qkv, **mask: model(*qkv, **mask),
     "object": lambda model: holding(TwoMethods(), model),
     "subclass": lambda model: holding(Plain(), model),
-    "specialized": lambda model: holding(Specializing(), model),
-    "current": lambda model: holding(Following(), model),
 }
 
 
@@ -90,3 +79,14 @@ def test_a_new_kernel_at_a_dead_ones_address_is_not_taken_for_it(qkv):
         ringattn.attention(*qkv, kernel=kernel)
         assert kernel.forwards == 1
         del kernel
+
+
+def test_a_kernel_carries_no_verdict_and_the_table_forgets_it(qkv):
+    kernel = Plain()
+    state = set(vars(kernel))
+    ringattn.attention(*qkv, window_size=(3, 0), kernel=kernel)
+    key = id(kernel)
+    assert set(vars(kernel)) == state and "load" in verdicts._table[key]
+    del kernel
+    gc.collect()
+    assert key not in verdicts._table

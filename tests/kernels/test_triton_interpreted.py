@@ -16,8 +16,9 @@ import numpy as np
 import pytest
 import torch
 
-from ringattn.kernels import configure, conformance
+from ringattn.kernels import configure
 from ringattn.kernels.contract import Problem
+from ringattn.kernels.vetting import conformance, trials
 from ringattn.layers import pages
 from ringattn.tensors import merge, message, triton_support
 from ringattn.testing import ranks, run_on_ranks
@@ -155,7 +156,7 @@ def last_trial_of_the_self_check():
     with triton_on_the_cpu():
         kernel.load()
         *_, trial = conformance._trials(kernel, problem)
-        conformance._run(kernel, problem, trial)
+        conformance._run(kernel, trial, trials.Inputs(problem))
     return trial.options
 
 

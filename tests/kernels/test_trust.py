@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import ringattn
-from ringattn.kernels import configure, conformance, registry, trust
+from ringattn.kernels import configure, registry
 from ringattn.kernels.adapters.triton.tilings import _HOPPER, _SMALL, tilings
 from ringattn.kernels.contract import OPTIONS, Problem
 from ringattn.kernels.modifiers import Modifiers
+from ringattn.kernels.vetting import conformance
 from ringattn.runtime.compute import Compute
 from ringattn.tensors import hardware, triton_support
 from ringattn.testing import run_on_ranks
@@ -57,7 +58,7 @@ def machine(gpu, releases=None, installed=(), failing=(), compiler=True, headers
     with (
         pretend(gpu, releases),
         patch.object(registry, "built_in", built_in),
-        patch.object(trust, "first_fault", first_fault),
+        patch.object(registry, "first_fault", first_fault),
         patch.object(triton_support, "import_module", lambda name: SimpleNamespace(driver=driver)),
         patch.object(triton_support, "shutil", SimpleNamespace(which=lambda name: compiler and name)),
     ):

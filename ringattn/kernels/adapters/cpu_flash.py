@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from ringattn.kernels.contract import Kernel, Support
+from ringattn.kernels.adapters.base import Adapter
+from ringattn.kernels.contract import Support
 
 
-class CpuFlash(Kernel):
+class CpuFlash(Adapter):
     name = "torch_flash"
     supports = Support(devices=("cpu",), value_size=False, grouped_heads=True, deterministic=True, tflops=0.1)
 

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringattn.kernels.adapters.base import Adapter
 from ringattn.kernels.adapters.torch_flash import TorchFlash
-from ringattn.kernels.contract import HALF, Kernel, Problem, Support, capability
-from ringattn.kernels.varlen import aligned_lse
+from ringattn.kernels.adapters.varlen import aligned_lse
+from ringattn.kernels.contract import HALF, Problem, Support, capability
 from ringattn.tensors import TokenIndex, copy_into, empty_output, upload
+from ringattn.tensors.hardware import Gpu, numbers, release
 from ringattn.tensors.merge import merge
 
 # torch caches a backward plan by the bytes of its arguments, but leaves out the strides of `out` and
@@ -29,7 +31,7 @@ _ANY_SHAPE = 0, 0
 _calls: Counter[tuple[int, int]] = Counter()
 
 
-class Cudnn(Kernel):
+class Cudnn(Adapter):
     """After the first calls, new lengths that are not round run in buckets, which seldom need a new plan.
 
     Queries are padded, and so are keys under a causal mask, which hides the padding. Otherwise the
@@ -37,6 +39,8 @@ class Cudnn(Kernel):
     """
 
     name = "cudnn"
+    releases = ("cudnn",)
+    rocm_fault = "it does not run on ROCm"
     _any_stream = True
     _large_heads = ((256, 256), (192, 128))
     _tflops: ClassVar = {(64, 64): 440, (96, 96): 435, (128, 128): 560, (192, 128): 515, (256, 256): 435}
@@ -49,6 +53,17 @@ class Cudnn(Kernel):
         grouped_heads=True,
         tflops=570,
     )
+
+    def _cuda_fault(self, gpu: Gpu, problem: Problem) -> str | None:
+        if gpu.capability[0] == 12:
+            return "torch does not use cuDNN's attention on compute capability 12"
+        if problem.head_size > 128 and not gpu.is_hopper:
+            return "ringattn gives it heads above 128 only on compute capability 9"
+        if (found := release("cudnn")) is None:
+            return "this torch has no cuDNN"
+        if numbers(found) < (9, 15, 1):
+            return f"cuDNN is {found}, and its attention needs 9.15.1; install a torch built for a newer CUDA"
+        return None
 
     def seconds(self, problem: Problem) -> float:
         # Before Hopper it is no faster than flash attention, which needs no planning.

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringattn.kernels.contract import HALF, Kernel, Support
-from ringattn.kernels.varlen import aligned_lse
+from ringattn.kernels.adapters.base import Adapter
+from ringattn.kernels.adapters.varlen import aligned_lse
+from ringattn.kernels.contract import HALF, Problem, Support
+from ringattn.tensors.hardware import Gpu
 
 
-class Efficient(Kernel):
+class Efficient(Adapter):
     name = "efficient"
+    rocm_fault = "on ROCm it lays out its log-sum-exp differently"
     _tflops: ClassVar = {
         (64, 64): 97,
         (96, 96): 102,
@@ -27,6 +30,11 @@ class Efficient(Kernel):
         deterministic=True,
         tflops=130,
     )
+
+    def _cuda_fault(self, gpu: Gpu, problem: Problem) -> str | None:
+        if problem.dtype == torch.bfloat16 and gpu.capability < (8, 0):
+            return "it has no bfloat16 kernel before compute capability 8.0; use float16"
+        return None
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float

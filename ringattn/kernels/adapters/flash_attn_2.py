@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringattn.kernels.adapters.varlen import Flash2Kernel, Layout
 from ringattn.kernels.contract import HALF, Support
-from ringattn.kernels.varlen import Layout, VarlenKernel
 
 
-class FlashAttn2(VarlenKernel):
+class FlashAttn2(Flash2Kernel):
     name = "flash_attn_2"
+    releases = None
+    package = "flash-attn"
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),

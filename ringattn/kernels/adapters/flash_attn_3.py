@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringattn.kernels.adapters.varlen import Layout, VarlenKernel
 from ringattn.kernels.contract import HALF, Support
-from ringattn.kernels.varlen import Layout, VarlenKernel
 
 
 class FlashAttn3(VarlenKernel):
     """`forward_settings` and `backward_settings` go to its two functions as keywords, such as `sm_margin`."""
 
     name = "flash_attn_3"
+    releases = None
+    rocm_fault = "it does not run on ROCm"
     supports = Support(
         devices=("cuda",),
         capabilities=(9, 9),

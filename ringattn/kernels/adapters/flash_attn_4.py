@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from ringattn.kernels.adapters.varlen import Layout, VarlenKernel
 from ringattn.kernels.contract import HALF, Problem, Support
-from ringattn.kernels.varlen import Layout, VarlenKernel
+from ringattn.tensors.hardware import Gpu, numbers, release
 
 # It compiles apart for sequences that fit in one tile. A stated maximum may be too high, so keep it above.
 _LEAST_MAXIMUM = 512
@@ -18,6 +19,9 @@ class FlashAttn4(VarlenKernel):
     """`forward_settings` and `backward_settings` go to its two functions as keywords, such as `pack_gqa`."""
 
     name = "flash_attn_4"
+    releases = ("flash-attn-4",)
+    package = "flash-attn-4"
+    rocm_fault = "it does not run on ROCm"
     _any_stream = True
     _large_heads = ((256, 256), (192, 128))
     _tflops: ClassVar = {(64, 64): 515, (96, 96): 540, (128, 128): 630, (192, 128): 545, (256, 256): 365}
@@ -42,6 +46,13 @@ class FlashAttn4(VarlenKernel):
         backward_settings: dict[str, Any] | None = None,
     ) -> None:
         self._forward_settings, self._backward_settings = forward_settings or {}, backward_settings or {}
+
+    def _cuda_fault(self, gpu: Gpu, problem: Problem) -> str | None:
+        found = release("flash-attn-4") or ""
+        is_early = found.startswith("4.0.0b") and numbers(found)[3] <= 8
+        if is_early and problem.backward and "softcap" in problem.options:
+            return f"flash-attn-4 {found} ignores softcap in backward; upgrade it to 4.0.0b43 or later"
+        return None
 
     def seconds(self, problem: Problem) -> float:
         return super().seconds(problem) + _GATHERS * problem.ragged * problem.layers

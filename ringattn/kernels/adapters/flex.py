@@ -10,23 +10,25 @@ from torch import Tensor
 
 from ringattn._torch.private import many_compiles, outside_operator
 from ringattn._torch.redirect import original
-from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
+from ringattn.kernels.adapters.base import Adapter
+from ringattn.kernels.contract import HALF, OPTIONS, Problem, Support
 from ringattn.kernels.function import backward_by_autograd
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import HIDING_SCORE, Modifiers, hiding_entry
 from ringattn.plan.blocks import Block
 from ringattn.plan.tokens import INDEX, MASK_ROW, POSITION, SAMPLE
-from ringattn.tensors import upload
+from ringattn.tensors import triton_support, upload
 
 _TILE = 128
 # Integers, because the compiler may turn a float that a callback reads into a tensor on the CPU.
 _HIDING, _HIDING_FP16 = int(HIDING_SCORE), int(hiding_entry(torch.float16))
 
 
-class Flex(Kernel):
+class Flex(Adapter):
     """`kernel_options` go to `flex_attention`. Its backward repeats the forward, to use public calls only."""
 
     name = "flex"
+    releases = ("triton",)
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 99),
@@ -47,6 +49,12 @@ class Flex(Kernel):
 
     def load(self) -> None:
         import triton  # noqa: F401
+
+    def known_fault(self, problem: Problem) -> str | None:
+        return triton_support.unavailable_reason(problem.device) if problem.device.type == "cuda" else None
+
+    def flops_per_second(self, problem: Problem) -> float:
+        return 400e12  # Measured. `tflops` is lower, to rank it last.
 
     def unsupported_reason(self, problem: Problem) -> str | None:
         if problem.deterministic and "attn_mask gradient" in problem.options:

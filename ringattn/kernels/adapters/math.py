@@ -8,7 +8,8 @@ from einops import einsum
 from torch import Tensor
 
 from ringattn._torch.private import outside_operator
-from ringattn.kernels.contract import OPTIONS, Kernel, Support
+from ringattn.kernels.adapters.base import Adapter
+from ringattn.kernels.contract import OPTIONS, Problem, Support
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import HIDING_SCORE, Modifiers, hiding_entry, pick
 from ringattn.plan.blocks import Block
@@ -16,7 +17,7 @@ from ringattn.plan.tokens import INDEX, MASK_ROW, POSITION, SAMPLE
 from ringattn.tensors import accum_dtype, merge_stacked
 
 
-class Math(Kernel):
+class Math(Adapter):
     """`tile` is the side of the largest square of scores that it holds for a head."""
 
     name = "math"
@@ -32,6 +33,9 @@ class Math(Kernel):
 
     def __init__(self, tile: int = 512) -> None:
         self.tile = tile
+
+    def needs_self_check(self, problem: Problem) -> bool:
+        return False  # Plain torch is what the self-check compares with.
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, blocks: Blocks, modifiers: Modifiers

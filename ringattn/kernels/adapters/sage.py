@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringattn.kernels.contract import HALF, Kernel, Support
+from ringattn.kernels.adapters.base import Adapter
+from ringattn.kernels.contract import HALF, Problem, Support
+from ringattn.tensors.hardware import Gpu, numbers, release
 
 _QUERY_TILE, _KEY_TILE = 128, 64  # Of release 1.
 _OURS = {"q", "k", "v", "tensor_layout", "is_causal", "sm_scale", "return_lse", "attn_mask", "kwargs"}
 
 
-class Sage(Kernel):
+class Sage(Adapter):
     """`variant` names a function of the package, such as "sageattn_qk_int8_pv_fp8_cuda", and `settings` are
     its keywords. Release 1 has only "sageattn", and returns no log-sum-exp.
     """
 
     name = "sage"
+    rocm_fault = "it does not run on ROCm"
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),
@@ -34,6 +37,11 @@ class Sage(Kernel):
 
     def __init__(self, *, variant: str = "sageattn", **settings: Any) -> None:
         self._variant, self._settings = variant, settings
+
+    def _cuda_fault(self, gpu: Gpu, problem: Problem) -> str | None:
+        if gpu.capability[0] == 10 and numbers(release("sageattention") or "0") >= (2,):
+            return "sageattention 2 has no kernel for compute capability 10"
+        return None
 
     def load(self) -> None:
         self._attend = getattr(import_module("sageattention"), self._variant)

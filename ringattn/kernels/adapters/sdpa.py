@@ -3,25 +3,31 @@
 That function returns no log-sum-exp, so the kernel's own adapter does the work.
 """
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend
 
 from ringattn._torch.private import sdpa_priority
+from ringattn.kernels.adapters.base import Adapter
+from ringattn.kernels.adapters.cudnn import Cudnn
+from ringattn.kernels.adapters.efficient import Efficient
+from ringattn.kernels.adapters.math import Math
+from ringattn.kernels.adapters.torch_flash import TorchFlash
 from ringattn.kernels.contract import Kernel, Problem
-from ringattn.kernels.registry import built_in, declined
 
-_BACKENDS = {
-    SDPBackend.CUDNN_ATTENTION.value: ("cudnn", backends.cudnn_sdp_enabled),
-    SDPBackend.FLASH_ATTENTION.value: ("torch_flash", backends.flash_sdp_enabled),
-    SDPBackend.EFFICIENT_ATTENTION.value: ("efficient", backends.mem_efficient_sdp_enabled),
-    SDPBackend.MATH.value: ("math", backends.math_sdp_enabled),
+_BACKENDS: dict[int, tuple[Any, Callable[[], bool]]] = {
+    SDPBackend.CUDNN_ATTENTION.value: (Cudnn(), backends.cudnn_sdp_enabled),
+    SDPBackend.FLASH_ATTENTION.value: (TorchFlash(), backends.flash_sdp_enabled),
+    SDPBackend.EFFICIENT_ATTENTION.value: (Efficient(), backends.mem_efficient_sdp_enabled),
+    SDPBackend.MATH.value: (Math(), backends.math_sdp_enabled),
 }
 
 
-class Sdpa(Kernel):
+class Sdpa(Adapter):
     name = "sdpa"
 
     def current(self) -> Kernel:
@@ -30,11 +36,12 @@ class Sdpa(Kernel):
     def specialize(self, problem: Problem) -> Kernel:
         # Where an adapter takes less than its kernel does, the next in torch's order steps in.
         backends = [*_dispatched(problem), *sorted(_enabled(), key=SDPBackend.MATH.value.__eq__)]
-        kernels = [built_in(_BACKENDS[backend][0]).specialize(problem) for backend in backends]
-        return next((kernel for kernel in kernels if not declined(kernel, problem)), self)
+        kernels = [_BACKENDS[backend][0].specialize(problem) for backend in backends]
+        fitting = (k for k in kernels if not (k.unsupported_reason(problem) or k.known_fault(problem)))
+        return next(fitting, self)
 
     def unsupported_reason(self, problem: Problem) -> str | None:
-        enabled = ", ".join(_BACKENDS[backend][0] for backend in _enabled()) or "none"
+        enabled = ", ".join(_BACKENDS[backend][0].name for backend in _enabled()) or "none"
         return f"no back end that sdpa_kernel leaves on ({enabled}) takes it"
 
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.adapters.cpu_flash import CpuFlash
+from ringattn.kernels.adapters.varlen import Flash2Kernel, Layout
 from ringattn.kernels.contract import HALF, Kernel, Problem, Support
-from ringattn.kernels.varlen import Layout, VarlenKernel
 
 
-class TorchFlash(VarlenKernel):
+class TorchFlash(Flash2Kernel):
     name = "torch_flash"
+    rocm_fault = "on ROCm it lays out its log-sum-exp differently"
     _any_stream = True
     _tflops: ClassVar = {(64, 64): 275, (96, 96): 270, (128, 128): 300, (192, 192): 275, (256, 256): 275}
     supports = Support(

@@ -5,14 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ringattn.kernels.contract import HALF, Kernel, Support
-from ringattn.kernels.varlen import aligned_lse
+from ringattn.kernels.adapters.base import Adapter
+from ringattn.kernels.adapters.varlen import aligned_lse
+from ringattn.kernels.contract import HALF, Support
 
 
-class XFormers(Kernel):
+class XFormers(Adapter):
     """`op` is a pair of its forward and backward operators, such as `MemoryEfficientAttentionCutlassOp`."""
 
     name = "xformers"
+    releases = None
     supports = Support(
         devices=("cuda",),
         capabilities=(8, 12),

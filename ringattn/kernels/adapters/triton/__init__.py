@@ -9,20 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringattn.kernels.adapters.base import Adapter
 from ringattn.kernels.adapters.triton.tables import modifier_tensors, run_length
 from ringattn.kernels.adapters.triton.tilings import Tiling, Tilings, is_tuned, tilings, width
 from ringattn.kernels.adapters.triton.work import work_tables
-from ringattn.kernels.contract import HALF, OPTIONS, Kernel, Problem, Support
+from ringattn.kernels.contract import HALF, OPTIONS, Problem, Support
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.tensors import empty_output, hardware, is_aligned, upload
+from ringattn.tensors import empty_output, hardware, is_aligned, triton_support, upload
 from ringattn.tensors.triton_launcher import Site
 
 
-class Triton(Kernel):
+class Triton(Adapter):
     """`tilings` overrides the tile sizes, which are tuned for the H100."""
 
     name = "triton"
+    releases = ("triton",)
     _any_stream = True
     _tflops: ClassVar = {(64, 64): 415, (128, 128): 470, (192, 128): 325, (256, 256): 310, (512, 512): 100}
     _option_costs: ClassVar = {
@@ -50,6 +52,9 @@ class Triton(Kernel):
 
     def load(self) -> None:
         self._programs = import_module(f"{__name__}.programs")
+
+    def known_fault(self, problem: Problem) -> str | None:
+        return triton_support.unavailable_reason(problem.device) if problem.device.type == "cuda" else None
 
     def unsupported_reason(self, problem: Problem) -> str | None:
         if problem.deterministic and "attn_mask gradient" in problem.options:

@@ -10,37 +10,23 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.contract import Kernel, Problem
-from ringattn.kernels.isolated import isolated
 from ringattn.kernels.launches import Launch, launches
 from ringattn.kernels.modifiers import Modifiers
+from ringattn.kernels.vetting.trials import Fault, Inputs, run_trial, tolerance
 from ringattn.plan.blocks import Block, tight
 from ringattn.tensors import TokenIndex, accum_dtype, merge_stacked
 
-_TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_APPROXIMATE = 0.1
 _BATCH, _HEADS = 2, 4
 _QUERIES, _KEYS = 72, 200  # Not round, so that a tile's padding shows.
 _BY_TOKEN = ("alibi_slopes", "attn_mask gradient", "holes", "dropout")  # They share one trial.
 
 
-def tolerance(kernel: Kernel, dtype: torch.dtype) -> float:
-    return _APPROXIMATE if kernel.supports.approximate else _TOLERANCE[dtype]
-
-
 def first_fault(kernel: Kernel, problem: Problem) -> str | None:
     """How a loaded kernel breaks the contract, if it does. Each trial adds one demand to the earlier ones."""
     for trial in _trials(kernel, problem):
-        try:
-            isolated(problem.device, partial(_run, kernel, problem, trial))
-        except _Fault as fault:
-            return f"{trial.name}: {fault}."
-        except Exception as error:
-            return f"{trial.name}: it raised {error!r}."
+        if failure := run_trial(partial(_run, kernel, trial), problem):
+            return f"{trial.name}: {'it ' if failure.raised else ''}{failure.reason}."
     return None
-
-
-class _Fault(Exception):
-    pass
 
 
 class _Trial(NamedTuple):
@@ -91,18 +77,17 @@ def _token_tables() -> tuple[np.ndarray, np.ndarray]:
     return q, k
 
 
-def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
-    generator = torch.Generator().manual_seed(0)
+def _run(kernel: Kernel, trial: _Trial, draws: Inputs) -> None:
+    problem = draws.problem
 
     def random(heads: int, tokens: int, size: int) -> Tensor:
-        tensor = torch.randn(_BATCH, heads, tokens, size, generator=generator)
-        return _laid_out(tensor.to(problem.device, problem.dtype), trial.strided)
+        return _laid_out(draws.normal(_BATCH, heads, tokens, size), trial.strided)
 
     q, grad_out = random(_HEADS, _QUERIES, problem.head_size), random(_HEADS, _QUERIES, problem.value_size)
     key_heads = 2 if kernel.supports.grouped_heads else _HEADS  # A repeated copy would hide changes to it.
     k, v = random(key_heads, _KEYS, problem.head_size), random(key_heads, _KEYS, problem.value_size)
     grad_lse = 8 * grad_out[..., 0].to(accum_dtype(q.dtype)) if trial.lse_gradient else None
-    modifiers = _modifiers(problem, trial.options, generator)
+    modifiers = _modifiers(trial.options, draws)
 
     out, lse, grads = _dense(q, k, v, grad_out, grad_lse, trial.blocks, modifiers)
     inputs = {"q": q, "k": k, "v": v, "grad_out": grad_out}
@@ -115,7 +100,7 @@ def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
 
     def check_unchanged(method: str) -> None:
         if changed := [name for name, tensor in inputs.items() if not torch.equal(tensor, before[name])]:
-            raise _Fault(f"{method} changed its input {' and '.join(changed)}")
+            raise Fault(f"{method} changed its input {' and '.join(changed)}")
 
     with torch.no_grad():
         own_out, own_lse = _forward(trial.launches, q, k, v, modifiers)
@@ -141,10 +126,8 @@ def _run(kernel: Kernel, problem: Problem, trial: _Trial) -> None:
             _compare("attn_mask's gradient", modifiers.mask_grad, grads[3], limit)
 
 
-def _modifiers(problem: Problem, options: tuple[str, ...], generator: torch.Generator) -> Modifiers:
-    def uniform(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator).to(problem.device)
-
+def _modifiers(options: tuple[str, ...], draws: Inputs) -> Modifiers:
+    problem, uniform = draws.problem, draws.uniform
     given: dict[str, Any] = {}
     if "softcap" in options:
         given["softcap"] = 2.0
@@ -224,7 +207,7 @@ def _forward(
             _check_shape("the LSE", lse, whole_lse[:, :, rows])
             assert lse is not None
             if lse.dtype not in (torch.float32, torch.float64):
-                raise _Fault(f"the LSE is {lse.dtype}; expected float32 or wider")
+                raise Fault(f"the LSE is {lse.dtype}; expected float32 or wider")
             whole_lse[:, :, rows] = lse.double()
     # A lone call's results reach the user as they are, so no merge may clean them up.
     return (outs[0], lses[0]) if len(calls) == 1 else merge_stacked(outs, lses)
@@ -232,23 +215,23 @@ def _forward(
 
 def _check_shape(name: str, result: Tensor | None, like: Tensor) -> None:
     if not isinstance(result, Tensor):
-        raise _Fault(f"{name} is {result!r}; expected a tensor")
+        raise Fault(f"{name} is {result!r}; expected a tensor")
     if result.shape != like.shape:
-        raise _Fault(f"{name} has shape {list(result.shape)}; expected {list(like.shape)}")
+        raise Fault(f"{name} has shape {list(result.shape)}; expected {list(like.shape)}")
 
 
 def _compare(name: str, result: Tensor, truth: Tensor, limit: float) -> None:
     error = ((result - truth).abs().max() / truth.abs().max()).item()
     if not error <= limit:
-        raise _Fault(f"{name} is off by {error:.2g} of its largest entry, where {limit:g} is allowed")
+        raise Fault(f"{name} is off by {error:.2g} of its largest entry, where {limit:g} is allowed")
 
 
 def _compare_lse(lse: Tensor, truth: Tensor, limit: float) -> None:
     empty = truth == -math.inf
     if (lse[empty] != -math.inf).any():
-        raise _Fault(f"a row that sees no key has an LSE of {lse[empty].max().item():g}; expected -inf")
+        raise Fault(f"a row that sees no key has an LSE of {lse[empty].max().item():g}; expected -inf")
     error, in_base_2 = ((lse * factor - truth)[~empty].abs().max().item() for factor in (1, math.log(2)))
     if in_base_2 <= limit:
-        raise _Fault("the LSE is in base 2; multiply it by ln 2")
+        raise Fault("the LSE is in base 2; multiply it by ln 2")
     if not error <= limit:
-        raise _Fault(f"the LSE is off by {error:.2g}, where {limit:g} is allowed")
+        raise Fault(f"the LSE is off by {error:.2g}, where {limit:g} is allowed")

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringattn.kernels.contract import Kernel, Problem
+from ringattn.kernels.adapters.base import Adapter
+from ringattn.kernels.contract import Problem
 from ringattn.kernels.launches import Sequences
+from ringattn.tensors.hardware import Gpu
 
 
 class Layout(NamedTuple):
@@ -28,7 +30,7 @@ class Layout(NamedTuple):
         return self.left == -1 and self.right == 0
 
 
-class VarlenKernel(Kernel):
+class VarlenKernel(Adapter):
     """A subclass writes `flash_forward` and `flash_backward`. No row it is given is without keys.
 
     If it declares `value_size`, the smaller of the key's and the value's head size is zero-padded for it.
@@ -85,6 +87,15 @@ class VarlenKernel(Kernel):
     def _padded_size(self, k: Tensor, v: Tensor) -> int | None:
         differ = k.shape[3] != v.shape[3]
         return max(k.shape[3], v.shape[3]) if differ and self.supports.value_size else None
+
+
+class Flash2Kernel(VarlenKernel):
+    """FlashAttention-2, inside torch or as a package."""
+
+    def _cuda_fault(self, gpu: Gpu, problem: Problem) -> str | None:
+        if problem.backward and 192 < max(problem.sizes) <= 224 and not gpu.has_large_shared_memory:
+            return "it has no backward for head sizes 200 to 224 on this GPU"
+        return None
 
 
 def aligned_lse(lse: Tensor) -> Tensor:
