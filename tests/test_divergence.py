@@ -5,8 +5,10 @@ DRAWS and DRAWS_SEED in the environment make a longer or another run of the prop
 
 import multiprocessing
 import os
+import socket
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import cache, partial
@@ -21,16 +23,16 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import ringattn
-from ringattn._torch.private import default_store
 from ringattn.api import arguments, lockstep, shapes
 from ringattn.api import cache as call_cache
-from ringattn.comm import history
+from ringattn.comm import lockstep as comm_lockstep
 from ringattn.runtime.compute import Compute
 from ringattn.runtime.executor import Executor
 from ringattn.sharders import unshard
 from ringattn.testing import reference, run_on_ranks
 from ringattn.testing.ranks import join_world
 from tests.cases import (
+    ON_GPU,
     STRATEGIES,
     assert_shards_equal,
     checkerboard,
@@ -59,42 +61,71 @@ def next_batch(mesh, strategy="ulysses"):
     assert_shards_equal(sharder, with_gradients(attend(), qkv), with_gradients(reference(*whole), whole))
 
 
-def raised_by_now(mesh, pattern, check_every_call, deviate):
-    """At once with `check_every_call`, and otherwise by the next batch. The group is then usable again."""
-    if not check_every_call:
-        deviate()
-    with pytest.raises(ValueError, match=pattern):
-        deviate() if check_every_call else next_batch(mesh)
+def as_on_a_gpu():
+    """No rank waits for the stamps, even on the CPU."""
+    return patch.object(comm_lockstep, "_FREE_TO_READ", ())
+
+
+def raised_by_now(mesh, pattern, mode, deviate, strategy="ulysses"):
+    """By the next batch, or at once if the ranks wait. Until then all is NaN. The group is then usable."""
+    with as_on_a_gpu() if mode == "no waiting" else nullcontext(), pytest.raises(ValueError, match=pattern):
+        results = deviate()
+        assert mode != "check_every_call" and (ON_GPU or mode == "no waiting")
+        assert all(result.isnan().all() for result in results)
+        next_batch(mesh, strategy)
+    next_batch(mesh, strategy)
+
+
+every_mode = pytest.mark.parametrize("mode", ["default", "no waiting", "check_every_call"])
+
+
+@every_mode
+@pytest.mark.parametrize("strategy", ["ulysses", "hybrid"])
+@on_ranks(4)
+def test_a_later_call_disagrees(mesh, strategy, mode):
+    for name, value in (("scale", 0.5), ("mask_mod", checkerboard), ("layer_idx", 1)):
+        _, _, attend = problem(mesh, strategy, check_every_call=mode == "check_every_call")
+        attend()
+        later = partial(attend, **{name: value} if mesh.get_rank() == 3 else {})
+        pattern = f"disagree on {name}: .* on ranks 0, 1, 2; .* on rank 3"
+        raised_by_now(mesh, pattern, mode, lambda later=later: [later()], strategy)
+
+
+@pytest.mark.parametrize("strategy", ["auto", "ring"])
+@on_ranks(2)
+def test_on_the_cpu_a_later_call_with_other_messages_raises_before_it_sends_them(mesh, strategy):
+    sharder, x = ringattn.ZigzagSharder(cpu_group(), TOKENS), torch.ones(1, 2, TOKENS // 2, 8)
+    attend = partial(ringattn.attention, x, x, x, sharder, strategy=strategy)
+    attend()
+    for is_causal in (bool(mesh.get_rank()), False):  # It goes on raising, since the ranks may have slipped.
+        with pytest.raises(ValueError, match="is_causal: False on rank 0; True on rank 1"):
+            attend(is_causal=is_causal)
+    torch.testing.assert_close(ringattn.attention(x, x, x, ringattn.ZigzagSharder(cpu_group(), TOKENS)), x)
+
+
+@every_mode
+@on_ranks(2)
+def test_a_later_unshard_disagrees(mesh, mode):
+    sharder, (q, _, _), _ = problem(mesh, check_every_call=mode == "check_every_call")
+    sharder.unshard(q, 2)
+    odd = q.transpose(0, 1) if mesh.get_rank() else q
+    raised_by_now(mesh, "disagree on shape", mode, lambda: [sharder.unshard(odd, 2)])
+
+
+@on_ranks(2)
+def test_an_unshard_of_integers_waits_since_they_have_no_nan(mesh):
+    sharder, _, _ = problem(mesh)
+    sharder.unshard(sharder.indices, 0)
+    with as_on_a_gpu(), pytest.raises(ValueError, match="disagree on shape"):
+        sharder.unshard(sharder.indices.view((-1, 1) if mesh.get_rank() else -1), 0)
     next_batch(mesh)
 
 
-both_modes = pytest.mark.parametrize("check_every_call", [False, True])
-
-
-@both_modes
-@on_ranks(2)
-def test_a_later_call_disagrees(mesh, check_every_call):
-    for name, value in (("is_causal", True), ("scale", 0.5), ("mask_mod", checkerboard)):
-        _, _, attend = problem(mesh, check_every_call=check_every_call)
-        attend()
-        later = partial(attend, **{name: value} if mesh.get_rank() else {})
-        raised_by_now(mesh, f"disagree on {name}: .* on rank 0; .* on rank 1", check_every_call, later)
-
-
-@both_modes
-@on_ranks(2)
-def test_a_later_unshard_disagrees(mesh, check_every_call):
-    sharder, (q, _, _), _ = problem(mesh, check_every_call=check_every_call)
-    sharder.unshard(q, 2)
-    later = partial(sharder.unshard, q.transpose(0, 1) if mesh.get_rank() else q, 2)
-    raised_by_now(mesh, "disagree on shape", check_every_call, later)
-
-
-@both_modes
+@every_mode
 @pytest.mark.parametrize("kind", ["eager", "compiled", "unshard"])
 @on_ranks(2)
-def test_backwards_in_different_orders(mesh, kind, check_every_call):
-    sharder, qkv, _ = problem(mesh, check_every_call=check_every_call)
+def test_backwards_in_different_orders(mesh, kind, mode):
+    sharder, qkv, _ = problem(mesh, check_every_call=mode == "check_every_call")
 
     def layer(q, k, v):
         if kind == "unshard":
@@ -107,10 +138,82 @@ def test_backwards_in_different_orders(mesh, kind, check_every_call):
     losses = [layer(*qkv).sum() for _ in range(2)]
 
     def backwards():
-        for loss in losses[::-1] if mesh.get_rank() else losses:
-            loss.backward()
+        return [
+            torch.autograd.grad(loss, qkv[0])[0] for loss in (losses[::-1] if mesh.get_rank() else losses)
+        ]
 
-    raised_by_now(mesh, "disagree on which forward this backward is of", check_every_call, backwards)
+    raised_by_now(mesh, "disagree on which forward this backward is of", mode, backwards)
+
+
+@pytest.mark.parametrize("mode", ["default", "no waiting"])
+@on_ranks(2)
+def test_a_rank_that_goes_on_after_a_refusal_gives_no_rank_a_number(mesh, mode):
+    sharder, qkv, attend = problem(mesh)
+    for _ in range(3):
+        attend()
+    if mesh.get_rank():
+        with pytest.raises(TypeError, match="int64"):
+            ringattn.attention(qkv[0].long(), *qkv[1:], sharder)
+    pattern = "the call: attention on rank 0; one that raised on rank 1"
+    raised_by_now(mesh, pattern, mode, lambda: [attend() for _ in range(5)])
+
+
+@pytest.mark.parametrize("mode", ["default", "no waiting"])
+@on_ranks(2)
+def test_ranks_that_drop_different_layers(mesh, mode):
+    _, _, attend = problem(mesh)
+    attend(layer_idx=0)
+    kept = [(1, 3), (2, 3)][mesh.get_rank()]
+    raised_by_now(mesh, "disagree on layer_idx", mode, lambda: [attend(layer_idx=i) for i in kept])
+
+
+@pytest.mark.parametrize("mode", ["default", "no waiting"])
+@on_ranks(2)
+def test_threads_that_take_turns_in_different_orders(mesh, mode):
+    _, _, attend = problem(mesh)
+    attend()
+
+    def in_threads(names):
+        pools = [ThreadPoolExecutor(1, name) for name in names]
+        return [pool.submit(attend).result() for pool in pools]
+
+    assert all(out.isfinite().all() for out in in_threads("ab"))
+    raised_by_now(mesh, "disagree on the thread", mode, partial(in_threads, ["ab", "ba"][mesh.get_rank()]))
+
+
+@on_ranks(4)
+def test_every_rank_raises_before_the_optimizers_step(mesh):
+    """Only neighbours exchange anything, so in forward only rank 2 can tell that rank 3 differs."""
+    sharder = ringattn.EquipartitionSharder(mesh, TOKENS, link_speed=10)
+    qkv = leaves(random_qkv(TOKENS), sharder)
+    attend = partial(ringattn.attention, *qkv, sharder, window_size=(1, 0), strategy="ring")
+    optimizer, before, truth = torch.optim.SGD(qkv, lr=1), qkv[0].detach().clone(), attend()
+    with as_on_a_gpu():
+        out = attend(scale=0.9 if mesh.get_rank() == 3 else None)
+        assert out.isnan().all() if mesh.get_rank() >= 2 else torch.equal(out, truth)
+        out.sum().backward()
+    assert all(leaf.grad.isnan().all() for leaf in qkv)
+    with pytest.raises(ValueError, match="parted ways"):
+        optimizer.step()
+    assert torch.equal(qkv[0], before)
+    with pytest.raises(ValueError, match="disagree on scale"):
+        next_batch(mesh)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+@on_ranks(2)
+def test_a_later_call_that_fails_on_one_rank_sends_nan(mesh, strategy):
+    _, _, attend = problem(mesh, strategy)
+    attend()
+    if mesh.get_rank():
+        with patch.object(Executor, "run", fail), pytest.raises(RuntimeError, match="Broken"):
+            attend()
+    else:
+        assert attend().isnan().any(3).any(1).all()
+    with pytest.raises(ValueError, match="none on rank 0; one that raised on rank 1"):
+        next_batch(mesh)
+    next_batch(mesh)
 
 
 @on_ranks(2)
@@ -124,6 +227,17 @@ def test_a_skipped_call_that_sends_nothing(mesh):
 
 
 @on_ranks(2)
+def test_a_rank_that_runs_ahead_into_the_next_batch_ends_the_group(mesh):
+    """If both caught the error and went on, each batch would meet the other rank's next."""
+    group, x = dist.new_group(backend="gloo"), torch.ones(1, 2, TOKENS // 2, 8)
+    sharder = ringattn.ZigzagSharder(group, TOKENS)
+    ringattn.attention(x, x, x, sharder)
+    for is_new in (mesh.get_rank(), True, True):
+        with pytest.raises(ValueError, match="of no further use"):
+            ringattn.attention(x, x, x, ringattn.ZigzagSharder(group, TOKENS) if is_new else sharder)
+
+
+@on_ranks(2)
 def test_a_skipped_backward_raises_at_once_with_the_switch_on(mesh):
     _, _, attend = problem(mesh, check_every_call=True)
     loss = attend().sum()
@@ -133,54 +247,21 @@ def test_a_skipped_backward_raises_at_once_with_the_switch_on(mesh):
 
 
 @on_ranks(2)
-def test_one_sharder_for_ever_raises_within_256_calls(mesh):
-    _, _, attend = problem(mesh)
-    attend()
-    attend(is_causal=bool(mesh.get_rank()))
-    with pytest.raises(ValueError, match=r"(?s)parted ways at call 1 .*is_causal: False on rank 0; True"):
-        for _ in range(256):
-            attend()
-    next_batch(mesh)
-
-
-@on_ranks(2)
-def test_a_long_run_has_no_barrier_and_leaves_nothing_in_the_store(mesh, tmp_path):
-    """The late rank stays almost a block behind until the other has finished."""
-    sharder = ringattn.EquipartitionSharder(mesh, TOKENS, cu_seqlens=[0, TOKENS // 2, TOKENS])
-    attend = partial(ringattn.attention, *leaves(random_qkv(TOKENS), sharder), sharder, strategy="ring")
-    with patch.object(history, "BLOCK", 4):
-        attend()
-        for _ in range(13 if mesh.get_rank() else 16):
-            attend()
-        if not mesh.get_rank():
-            (tmp_path / "finished").touch()
-        deadline = time.monotonic() + 30
-        while not (tmp_path / "finished").exists():
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
-        for _ in range(3 * mesh.get_rank()):
-            attend()
-    keys = list(sharder._sharding.group.history._keys)
-    assert len(keys) == 2 and default_store().check(keys)
-    next_batch(mesh)
-    assert not any(default_store().check([key]) for key in keys)
-
-
-@on_ranks(2)
 def test_one_rank_may_replay_a_graph_of_calls_that_another_runs(mesh):
     """The capture is pretended. A replay is, to Python, no call, and these calls send nothing."""
     options = {"cu_seqlens": [0, TOKENS // 2, TOKENS]}
     sharder = ringattn.EquipartitionSharder(mesh, TOKENS, **options)
     attend = partial(ringattn.attention, *leaves(random_qkv(TOKENS), sharder), sharder, strategy="ring")
-    with patch.object(history, "BLOCK", 4):
+    attend(scale=0.123)
+    with patch.object(comm_lockstep, "_is_capturing", lambda _: bool(mesh.get_rank())):
         attend(scale=0.123)
-        with patch.object(lockstep, "is_capturing", lambda _: bool(mesh.get_rank())):
+    for _ in range(2):
+        for _ in range(0 if mesh.get_rank() else 10):
             attend(scale=0.123)
-        for _ in range(2):
-            for _ in range(0 if mesh.get_rank() else 10):
-                attend(scale=0.123)
-            next_batch(mesh)
-    raised_by_now(mesh, "disagree on scale", False, partial(attend, scale=1.0 + mesh.get_rank()))
+        next_batch(mesh)
+    attend(scale=1.0 + mesh.get_rank())
+    with pytest.raises(ValueError, match="disagree on scale"):
+        next_batch(mesh)
 
 
 @on_ranks(2)
@@ -306,7 +387,7 @@ def deviate_at_random(mesh, number):
     layers, change = random.randint(2, 5), random.choice(changes)
     where, is_odd = random.randrange(1, layers), random.randrange(mesh.size()) == mesh.get_rank()
     deviation = kind if is_odd else "none"
-    block, extra_calls = random.choice([2, 3, 128]), random.choice([0, 6])
+    waits, extra_calls = random.random() < 0.5, random.choice([0, 6])
     sharder, qkv, attend = problem(mesh, strategy, check_every_call=at_once)
     whole, results = leaves(random_qkv(TOKENS)), {}
 
@@ -326,18 +407,18 @@ def deviate_at_random(mesh, number):
             attend()
         next_batch(mesh, strategy)
 
-    with patch.object(history, "BLOCK", block):
+    with nullcontext() if waits else as_on_a_gpu():
         if kind == "none":
             run()
         else:
             with pytest.raises(ValueError, match=r"ranks disagree|align is 'middle'"):
                 run()
     next_batch(mesh, strategy)
-    if kind == "none" or at_once:  # Whatever was returned is right.
-        for layer, result in results.items():
-            assert_shards_equal(
-                sharder, result, with_gradients(reference(*whole, scale=1 / (2 + layer)), whole)
-            )
+    for layer, result in results.items():  # Whatever was returned is right, or NaN.
+        truth = with_gradients(reference(*whole, scale=1 / (2 + layer)), whole)
+        for own, true in zip(result, truth, strict=True):
+            if kind == "none" or not own.isnan().all():
+                assert_shards_equal(sharder, [own], [true])
 
 
 @seed(int(os.environ.get("DRAWS_SEED", "0")))
@@ -354,6 +435,69 @@ def test_a_rank_that_deviates_at_a_random_call_is_caught(ranks, number):
 
 
 GROUP_TIMEOUT, DIED, RAISED = 10, 7, 8
+
+
+def start_ranks(target, size, *arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor"])
+    processes = [context.Process(target=target, args=(rank, size, *arguments)) for rank in range(size)]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def exit_codes(processes, seconds):
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+    codes = [process.exitcode for process in processes]
+    for process in processes:
+        process.kill()
+        process.join()
+    return codes
+
+
+def end_after_a_call_that_differs(rank, size, store):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    _, _, attend = problem(join_world(rank, size, rank, size, init_method=f"file://{store}"))
+    attend()
+    with as_on_a_gpu():
+        attend(is_causal=bool(rank))
+    dist.barrier()
+    dist.destroy_process_group()
+    store.with_name(f"finished{rank}").touch()
+
+
+def test_a_program_that_ends_after_a_call_that_differs_fails(tmp_path):
+    assert exit_codes(start_ranks(end_after_a_call_that_differs, 2, tmp_path / "store"), 180) == [1, 1]
+    assert len(list(tmp_path.glob("finished*"))) == 2
+
+
+def outlive_the_store(rank, size, port, ended):
+    """Rank 0 hosts the store, as it does without torchrun, and is not in the other two's group."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
+    group, x = dist.new_group([1, 2]), torch.ones(1, 2, TOKENS // 2, 8)
+    dist.barrier()
+    if rank == 0:
+        os._exit(0)
+    assert ended.wait(180)
+    sharder = ringattn.ZigzagSharder(group, TOKENS)
+    for _ in range(300):
+        out = ringattn.attention(x, x, x, sharder, strategy="ulysses")
+    torch.testing.assert_close(out, x)
+    dist.barrier(group)
+    os._exit(0)
+
+
+def test_ranks_go_on_after_the_one_with_the_store_has_ended():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    ended = multiprocessing.get_context("forkserver").Event()
+    first, *others = start_ranks(outlive_the_store, 3, port, ended)
+    codes = exit_codes([first], 180)
+    ended.set()
+    assert codes + exit_codes(others, 180) == [0, 0, 0]
 
 
 def run_until_rank_1_dies(rank, size, store, ready):
@@ -383,24 +527,11 @@ def run_until_rank_1_dies(rank, size, store, ready):
 
 def test_a_rank_that_dies_fails_the_others_within_the_groups_timeout(tmp_path):
     """gloo raises. NCCL raises too, or its watchdog aborts the process."""
-    context, size = multiprocessing.get_context("forkserver"), 3
-    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor"])
-    ready = context.Barrier(size + 1, timeout=180)
-    processes = [
-        context.Process(target=run_until_rank_1_dies, args=(rank, size, tmp_path / "store", ready))
-        for rank in range(size)
-    ]
-    for process in processes:
-        process.start()
+    ready = multiprocessing.get_context("forkserver").Barrier(4, timeout=180)
+    processes = start_ranks(run_until_rank_1_dies, 3, tmp_path / "store", ready)
     try:
         ready.wait()
-        deadline = time.monotonic() + 3 * GROUP_TIMEOUT  # Ending a process that holds a GPU takes a while.
-        for process in processes:
-            process.join(max(deadline - time.monotonic(), 0))
-        codes = [process.exitcode for process in processes]
     finally:
-        for process in processes:
-            process.kill()
-            process.join()
+        codes = exit_codes(processes, 3 * GROUP_TIMEOUT)  # Ending a process that holds a GPU takes a while.
     assert codes.pop(1) == DIED
     assert all(code == RAISED or (torch.cuda.is_available() and code and code < 0) for code in codes), codes

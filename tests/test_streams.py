@@ -180,3 +180,36 @@ def test_reduce_overhead_replays_each_sharders_own_graph(mesh, strategy):
 def test_sends_and_receives_hold_no_more_memory_than_all_to_alls(mesh):
     all_to_all, send_and_receive = pinned.measure(mesh, tokens=2048, layers=3, repeats=1).values()
     assert send_and_receive["active"] <= 1.1 * all_to_all["active"]
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+@on_ranks(2)
+def test_a_later_call_does_not_wait_for_the_gpu(mesh, strategy):
+    sharder = ringattn.EquipartitionSharder(mesh, 1024, link_speed=40)
+    shards = leaves(bf16_qkv(1024), sharder)
+    for _ in range(3):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(1_000_000_000)
+        slept = torch.cuda.current_stream().record_event()
+        with_gradients(ringattn.attention(*shards, sharder, strategy=strategy, **WINDOW), shards)
+    assert not slept.query()
+    torch.cuda.synchronize()
+
+
+@on_ranks(2)
+def test_one_rank_may_replay_what_another_runs(mesh):
+    sharder, whole = ringattn.ZigzagSharder(mesh, 1024), bf16_qkv(1024)
+    shards, graph = leaves(whole, sharder), torch.cuda.CUDAGraph()
+
+    def step():
+        return with_gradients(ringattn.attention(*shards, sharder, scale=0.07), shards)
+
+    stream("a").wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream("a")):
+        step()
+    with torch.cuda.graph(graph):
+        results = step()
+    for _ in range(2):
+        results = graph.replay() or results if mesh.get_rank() else step()
+        assert_close(results, truth_of(whole, scale=0.07), sharder)
+        attend(whole, ringattn.ZigzagSharder(mesh, 1024))

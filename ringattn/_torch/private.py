@@ -197,11 +197,6 @@ def add_flop_formulas(formulas: dict[Any, Callable[..., int]]) -> None:
                 owner.flop_registry.setdefault(operator, formula)
 
 
-def default_store() -> Any:
-    """The key-value store that all ranks were started with."""
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
 class _KeepingHooks:
     def __init__(self, pack: Any, unpack: Any, is_kept: Callable[[torch.Tensor], bool]) -> None:
         self._pack, self._unpack, self._is_kept = pack, unpack, is_kept

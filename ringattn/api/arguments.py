@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ringattn.api.callbacks import Captures, Replay
+from ringattn.comm.history import UNKNOWN
 from ringattn.kernels.contract import FLOATS
 from ringattn.kernels.registry import KernelLike
 from ringattn.plan.limits import integer
@@ -56,7 +57,7 @@ class Config(NamedTuple):
     first_head: int  # Where tensor parallelism has left this rank only some heads.
     gradients: int  # A bit for each of `DIFFERENTIABLE` that needs one.
     compiled: bool
-    eight_bit: bool = False  # Whether there is a `transport_dtype`.
+    eight_bit: bool  # Whether there is a `transport_dtype`.
 
     @property
     def window(self) -> tuple[int, int]:
@@ -180,6 +181,12 @@ def window(window_size: Any) -> tuple[int, int]:
             f"window_size is {window_size}; expected each side to be at least 0, or -1 for no bound."
         )
     return min(left, 1 << 40), min(right, 1 << 40)
+
+
+def layer(layer_idx: Any) -> int:
+    if layer_idx is not None and not isinstance(layer_idx, int):
+        raise TypeError(f"layer_idx must be an integer or None; got {type(layer_idx).__name__}.")
+    return UNKNOWN if layer_idx is None else layer_idx
 
 
 def softcap(value: Any) -> float | None:

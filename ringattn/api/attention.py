@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     kernel: KernelLike
     layout: str
     transport_dtype: torch.dtype | None
+    layer_idx: int | None
 
 
 @overload
@@ -90,6 +91,7 @@ def attention(  # type: ignore[misc]
     layout: str = "bhsd",
     return_lse: bool = False,
     transport_dtype: torch.dtype | None = None,
+    layer_idx: int | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a whole sequence, from this rank's shards of query, key and value.
 
@@ -132,6 +134,8 @@ def attention(  # type: ignore[misc]
         return_lse: Also return the log-sum-exp (LSE) of each query's scores.
         transport_dtype: `torch.float8_e4m3fn` sends query, key, value and output in eight bits, with
             scales. The result is then approximate. Gradients travel as they are.
+        layer_idx: The calling layer's number. Ranks that skip different layers, as under LayerDrop, then
+            raise even if those layers' calls are alike.
 
     Returns:
         This rank's shard of the output. With `return_lse`, `(out, lse)`, where `lse` is a natural
@@ -141,7 +145,7 @@ def attention(  # type: ignore[misc]
         TypeError: An argument has the wrong type, or is under `torch.func` or forward-mode autograd.
         ValueError: The shapes do not fit the sharder, the kernel cannot take the call, or the ranks
             disagree. On a sharder's first call, every rank raises if one does. Ranks that differ in a
-            later call raise at the next sharder's first call, or within 256 calls.
+            later call get NaN or an error, and raise before the optimizer's next step.
 
     Example:
         q, k, v = (torch.randn(1, heads, 100, 32, device=device) for heads in (8, 2, 2))
@@ -174,6 +178,7 @@ def attention(  # type: ignore[misc]
             layout=layout,
             return_lse=return_lse,
             transport_dtype=transport_dtype,
+            layer_idx=layer_idx,
         )
     except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
         sharders = _handles(sharder, kv_sharder)
@@ -199,6 +204,7 @@ class Prepared(NamedTuple):
     callbacks: Callbacks | None
     block_mask: Any
     distributed: Distributed | None
+    layer: int
 
 
 def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, **given: Any) -> Prepared:
@@ -249,7 +255,9 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         check.eight_bit(given["transport_dtype"]),
     )
     tensors = Inputs(inputs[0], inputs[1], inputs[2], mask, sinks, alibi, None)
-    return Prepared(tensors, config, callbacks, given["block_mask"], distributed)
+    return Prepared(
+        tensors, config, callbacks, given["block_mask"], distributed, check.layer(given["layer_idx"])
+    )
 
 
 def with_callbacks(prepared: Prepared) -> Prepared:
@@ -267,7 +275,7 @@ def with_callbacks(prepared: Prepared) -> Prepared:
 
 
 def _with_block_mask(prepared: Prepared) -> Callbacks:
-    inputs, config, callbacks, block_mask, distributed = prepared
+    inputs, config, callbacks, block_mask, distributed, _ = prepared
     callbacks = (callbacks or Callbacks())._replace(pattern=pattern_of(block_mask))
     heads = (distributed or inputs.query).shape[config.layout.index("h")]
     own, given = mask_mod_of(block_mask, heads, inputs.query.device), callbacks.mask_mod
@@ -298,6 +306,7 @@ def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None
         None if sharder is None else sharder._anchor,
         None if kv_sharder is None else kv_sharder._anchor,
         held,
+        prepared.layer,
     )
     if not config.compiled and (q.is_meta or is_fake(q)):
         return without_data(references, config, q, k, v, mask, sinks, alibi, seed)

@@ -51,8 +51,7 @@ class EagerAttention(torch.autograd.Function):
                     f"ringattn.attention does not support {transform}. Run one backward for each gradient."
                 )
         except RuntimeError as error:
-            if forward.check_every_call:
-                compare_backward(forward, error)
+            compare_backward(forward, error)
             raise
         if grad_out is None:
             grad_out = torch.zeros(ctx.out_shape, dtype=forward.call.dtype, device=forward.call.device)
@@ -91,6 +90,7 @@ class CompiledAttention(torch.autograd.Function):
             (references.sharder, references.kv_sharder),
             config,
         )
+        ctx.layer = references.layer
         held = references.sharder_anchor, references.kv_sharder_anchor, references.callbacks
         ctx.save_for_backward(out, lse, anchor, *tensors, *held)
         return out, lse
@@ -100,7 +100,7 @@ class CompiledAttention(torch.autograd.Function):
         out, lse, anchor, *tensors, sharder_anchor, kv_sharder_anchor, callbacks = ctx.saved_tensors
         operators, config = torch.ops.ringattn.attention_backward, ctx.config
         operator = operators.default if ctx.capturable else operators.uncaptured
-        references = *ctx.sharders, sharder_anchor, kv_sharder_anchor, callbacks
+        references = *ctx.sharders, sharder_anchor, kv_sharder_anchor, callbacks, ctx.layer
         dq, dk, dv, *learned = operator(out, lse, anchor, grad_out, grad_lse, *tensors, *references, *config)
         mask_grad = learned[0] if config.needs_gradient("attn_mask") else None
         sinks_grad = learned[-1] if config.needs_gradient("sinks") else None

@@ -1,5 +1,6 @@
 """Find the `Call` for some arguments, and have the ranks compare them when they must."""
 
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -35,22 +36,17 @@ def resolve(
     keys = keys or queries
     compares = compare and must_compare(queries, keys)
     saves_received = queries.saves_received if queries.has_agreed("attention") else not config.compiled
-    error, fields = None, {}
-    if compares:
-        queries.group.meet(inputs.query.device)
-    try:
+    with (
+        queries.agreement("attention", inputs.query.device, compares)
+        if compare
+        else nullcontext({}) as fields
+    ):
         callbacks = Callbacks(registry.requested(callbacks.kernel or config.kernel), *callbacks[1:])
         if compares:
-            fields = shapes.fields(inputs.in_bhsd(config.layout), queries, keys, config, callbacks)
+            fields.update(shapes.fields(inputs.in_bhsd(config.layout), queries, keys, config, callbacks))
         call = _cached(inputs, queries, keys, config, callbacks, saves_received)
         if queries.group.size > 1 and call not in _signatures:
             _signatures[call] = _signature(inputs, queries, keys, config, callbacks)
-    except Exception as caught:  # Of any kind: the other ranks are waiting to hear.
-        if not compares:
-            raise
-        error = caught
-    if compares:
-        queries.compare("attention", fields, error, inputs.query.device)
     return call, queries.group
 
 
@@ -65,10 +61,10 @@ def mark_agreed(queries: Sharding, keys: Sharding, config: Config) -> None:
 def signature_of(call: Call, callbacks: Callbacks) -> str:
     """What the group's history notes of a call."""
     if callbacks.mask_mod is None and callbacks.score_mod is None:
-        return _signatures[call]
+        return _signatures.get(call, "")
     functions = {"mask_mod": callbacks.mask_mod, "score_mod": callbacks.score_mod}
     names = {name: getattr(f, "__qualname__", type(f).__qualname__) for name, f in functions.items() if f}
-    return _signatures[call] + signature(names)
+    return _signatures.get(call, "") + signature(names)
 
 
 def _signature(

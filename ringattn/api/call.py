@@ -25,8 +25,9 @@ from ringattn.kernels.registry import KernelLike
 from ringattn.plan.sequence import Mask
 from ringattn.plan.steps import Plan
 from ringattn.runtime.compute import Compute
-from ringattn.runtime.executor import Executor
+from ringattn.runtime.executor import Executor, running
 from ringattn.runtime.schedule import Attend, Buffer, Operands, Schedule
+from ringattn.runtime.state import State
 from ringattn.sharders.sharding import Sharding
 from ringattn.strategies import choice
 from ringattn.strategies.job import Heads, Job, Links
@@ -112,6 +113,7 @@ class Call:
         outputs = self.forward_schedule.outputs
         self.saved_names = [name for name in outputs if name not in Operands._fields]
         self._saves_shards = "q" in outputs
+        self.sends, self.peers = self.forward_schedule.sends(), self.forward_schedule.peers()
 
         self._padded = [_padded(sharding, q.device) for sharding in (queries, keys)]
         scale = q.shape[3] ** -0.5 if config.scale is None else config.scale
@@ -144,7 +146,10 @@ class Call:
         self, inputs: Inputs, callbacks: Callbacks, group: Group
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The output, the LSE if it is needed, and what forward received that backward needs too."""
-        results = self._forward.run(self._buffers(inputs), group, self._modifiers(inputs, callbacks))
+        with running(self.forward_schedule, group, self.device) as state:
+            state.buffers, state.modifiers = self._buffers(inputs), self._modifiers(inputs, callbacks)
+            self._forward.run(state)
+        results = state.buffers
         if callbacks.replay:
             callbacks.replay.after_forward()
         out = self._unflatten(results["out"])
@@ -171,6 +176,17 @@ class Call:
         group: Group,
     ) -> list[Tensor | None]:
         """Gradients of query, key, value, attn_mask and sinks, from what `to_save` gave."""
+        with running(self.backward_schedule, group, self.device) as state:
+            return self._gradients(state, grad_out, grad_lse, saved, callbacks)
+
+    def _gradients(
+        self,
+        state: State,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        saved: Sequence[Any],
+        callbacks: Callbacks,
+    ) -> list[Tensor | None]:
         inputs, (out, lse, *received) = Inputs(*saved[:7]), saved[7:]
         layout, modifiers = self.config.layout, self._modifiers(inputs, callbacks)
         if modifiers.sinks is not None and self.config.needs_gradient("sinks"):
@@ -189,10 +205,12 @@ class Call:
                 grad_lse = grad_lse.masked_fill(padded[..., 0] & ~grad_lse.isfinite(), 0)
             buffers["dlse"] = self._flatten(grad_lse)
 
+        state.buffers, state.modifiers = buffers, modifiers
         if callbacks.replay:
-            results = self._replay_backward(buffers, group, modifiers, callbacks)
+            self._replay_backward(state, callbacks)
         else:
-            results = self._backward.run(buffers, group, modifiers)
+            self._backward.run(state)
+        results = state.buffers
 
         dq, dk, dv = [from_bhsd(self._unflatten(results[name]), layout) for name in ("dq", "dk", "dv")]
         mask_grad = results.get("dmask")
@@ -216,19 +234,13 @@ class Call:
     def _backward(self) -> Executor:
         return Executor(self.backward_schedule, self._compute)
 
-    def _replay_backward(
-        self, buffers: dict[str, Any], group: Group, modifiers: Modifiers, callbacks: Callbacks
-    ) -> dict[str, Tensor]:
+    def _replay_backward(self, state: State, callbacks: Callbacks) -> None:
         assert callbacks.replay is not None
         with callbacks.replay.as_in_forward() as changed:
             if not changed:
                 if callbacks.captures and callbacks.captures.tensors:
-                    modifiers = callbacks.captures.for_backward(modifiers)
-                return self._backward.run(buffers, group, modifiers)
-            # Other ranks may see no change. They must not hang, nor take what this rank sends for right.
-            if group.size > 1:
-                buffers["dout"] = torch.full_like(buffers["dout"], torch.nan)
-                self._backward.run(buffers, group, modifiers._replace(mask_mod=None, score_mod=None))
+                    state.modifiers = callbacks.captures.for_backward(state.modifiers)
+                return self._backward.run(state)
         raise RuntimeError(
             f"{changed} has changed since the forward pass, so backward would compute another function: "
             "a tensor that it reads was overwritten in place, or other state differs. Give each call its "

@@ -1,9 +1,8 @@
 """Run forward and backward in step with the other ranks: record each call, compare, and fail together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,14 +11,9 @@ from ringattn._torch import handles
 from ringattn.api.arguments import Callbacks, Config, Inputs
 from ringattn.api.cache import mark_agreed, must_compare, resolve, signature_of
 from ringattn.api.call import Call
-from ringattn.comm import Group, agree
-from ringattn.comm.history import UNKNOWN
-from ringattn.runtime.drain import Progress
-from ringattn.runtime.schedule import Schedule
+from ringattn.comm import Group, Turn, agreement
 from ringattn.sharders.sharding import Sharding
-from ringattn.tensors import is_capturing
-
-T = TypeVar("T")
+from ringattn.tensors import Alarm
 
 
 class References(NamedTuple):
@@ -30,6 +24,7 @@ class References(NamedTuple):
     sharder_anchor: Tensor | None  # A compiled backward that recomputes the call saves these.
     kv_sharder_anchor: Tensor | None
     callbacks: Tensor | None
+    layer: int
 
     def shardings(self) -> list[Sharding | None]:
         return [
@@ -49,6 +44,7 @@ class ForwardRecord(NamedTuple):
     group: Group
     callbacks: Callbacks
     number: int  # In the group's history.
+    layer: int
     check_every_call: bool
     received: Sequence[Tensor] = ()  # What a compiled forward saved, which its graph knows nothing of.
 
@@ -61,62 +57,48 @@ def run_forward(
     with _no_autocast(inputs.query):
         call, group = resolve(inputs, queries, keys, config, callbacks)
         callbacks = call.with_replay(callbacks)
-        if queries is None or group.size == 1:
-            forward = ForwardRecord(call, group, callbacks, UNKNOWN, check_every_call=False)
-            return *call.forward(inputs, callbacks, group), forward
-        keys = keys or queries
-        group.history.record(signature_of(call, callbacks), is_capturing(call.device))
-        number = group.history.last_forward
-        forward = ForwardRecord(call, group, callbacks, number, always_checks(queries, keys))
-        if not must_compare(queries, keys):
-            return *call.forward(inputs, callbacks, group), forward
-
-        def first_forward() -> tuple[Tensor, Tensor, list[Tensor]]:
-            results = call.forward(inputs, callbacks, group)
-            if config.gradients:
-                call.prepare_backward()  # While the GPU is busy, since the next comparison waits for it.
-            return results
-
-        results = _together(forward, call.forward_schedule, first_forward)
-        mark_agreed(queries, keys, config)
-        return *results, forward
+        is_compared = queries is not None and must_compare(queries, keys or queries)
+        signature, device, layer = signature_of(call, callbacks), call.device, references.layer
+        # A first call may still fail on one rank, as in a kernel, so the ranks compare again after it.
+        with (
+            agreement(group, device) if is_compared else nullcontext(),
+            Turn(group, signature, device, Alarm, None, layer, call.peers, call.sends) as turn,
+        ):
+            out, lse, received = call.forward(inputs, callbacks, group)
+            turn.seal((out, lse))
+            if is_compared and config.gradients:
+                call.prepare_backward()  # While the GPU is busy, since the comparison waits for it.
+        if queries is not None and is_compared:
+            mark_agreed(queries, keys or queries, config)
+        forward = ForwardRecord(call, group, callbacks, turn.number, layer, always_checks(queries, keys))
+        return out, lse, received, forward
 
 
 def run_backward(
     forward: ForwardRecord, grad_out: Tensor, grad_lse: Tensor | None, saved: Sequence[Any]
 ) -> list[Tensor | None]:
-    call, group, callbacks = forward.call, forward.group, forward.callbacks
-    if group.size > 1:
-        group.history.record(signature_of(call, callbacks), is_capturing(call.device), forward.number)
-    with _no_autocast(grad_out):
-        if not forward.check_every_call:
-            return call.backward(grad_out, grad_lse, saved, callbacks, group)
+    call, group, callbacks, number, layer, is_compared, _ = forward
+    if is_compared:
         compare_backward(forward, None)
-        run = partial(call.backward, grad_out, grad_lse, saved, callbacks, group)
-        return _together(forward, call.backward_schedule, run)
+    with (
+        _no_autocast(grad_out),
+        agreement(group, call.device) if is_compared else nullcontext(),
+        Turn(group, signature_of(call, callbacks), call.device, Alarm, number, layer) as turn,
+    ):
+        grads = call.backward(grad_out, grad_lse, saved, callbacks, group)
+        turn.seal(grads)
+    return grads
 
 
 def compare_backward(forward: ForwardRecord, error: Exception | None) -> None:
-    agree(forward.group, {"the call": "attention's backward"}, error, forward.call.device)
+    with agreement(forward.group, forward.call.device, compare=forward.check_every_call) as fields:
+        fields["the call"] = "attention's backward"
+        if error:
+            raise error
 
 
 def always_checks(*shardings: Sharding | None) -> bool:
     return any(s is not None and s.check_every_call and s.group.size > 1 for s in shardings)
-
-
-def _together(forward: ForwardRecord, schedule: Schedule, run: Callable[[], T]) -> T:
-    """Run a pass whose schedule this is. If it raises on any rank, it raises on all."""
-    progress, error = Progress(schedule, forward.group, forward.call.device), None
-    try:
-        with progress:
-            results = run()
-    except Exception as caught:
-        if progress.failed_in_transfer:
-            raise
-        progress.drain()
-        error = caught
-    agree(forward.group, {}, error, forward.call.device)
-    return results
 
 
 def refuse(query: object, sharder: Tensor | None, kv_sharder: Tensor | None, error: Exception) -> NoReturn:
@@ -127,8 +109,9 @@ def refuse(query: object, sharder: Tensor | None, kv_sharder: Tensor | None, err
     """
     if sharder is not None:
         queries = handles.held(sharder)
-        if must_compare(queries, queries if kv_sharder is None else handles.held(kv_sharder)):
-            queries.compare("attention", {}, error, query.device if isinstance(query, Tensor) else None)
+        compare = must_compare(queries, queries if kv_sharder is None else handles.held(kv_sharder))
+        with queries.agreement("attention", query.device if isinstance(query, Tensor) else None, compare):
+            raise error
     raise error
 
 

@@ -31,10 +31,10 @@ from ringattn.tensors import accum_dtype, copy_into, empty_output, is_capturing,
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? sinks, Tensor? alibi_slopes, "
     "Tensor? seed, SymInt? sharder, SymInt? kv_sharder, "
-    "Tensor? sharder_anchor, Tensor? kv_sharder_anchor, Tensor? callbacks, "
+    "Tensor? sharder_anchor, Tensor? kv_sharder_anchor, Tensor? callbacks, SymInt layer, "
     "bool is_causal, float? scale, float dropout_p, SymInt left, SymInt right, float? softcap, str align, "
     "str strategy, str kernel, str layout, bool return_lse, int first_head, int gradients, bool compiled, "
-    "bool eight_bit=False"
+    "bool eight_bit"
 )
 _REFERENCES_START = len(Inputs._fields)
 _CONFIG_START = _REFERENCES_START + len(References._fields)
@@ -82,7 +82,9 @@ def _backward(
         queries, keys = references.shardings()
         callbacks = references.held_callbacks()
         call, group = context.run(resolve, inputs, queries, keys, config, callbacks, compare=False)
-        forward = ForwardRecord(call, group, callbacks, UNKNOWN, always_checks(queries, keys))
+        forward = ForwardRecord(
+            call, group, callbacks, UNKNOWN, references.layer, always_checks(queries, keys)
+        )
         if call.saved_names:
             raise RuntimeError(
                 "What the compiled forward saved is lost, because its saved tensors were copied. That works "

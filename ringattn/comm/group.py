@@ -25,7 +25,6 @@ _by_mesh = WeakIdKeyDictionary()
 _WORTH_TWO_EXCHANGES = 1 << 20  # Bytes. Each rank then sums only its share.
 _histories = WeakIdKeyDictionary()  # By the first axis's process group, and then by the names of all.
 _link_speeds = WeakIdKeyDictionary()  # Likewise.
-_BACKENDS_WITH_STORE = {"gloo", "nccl", "xccl"}  # Others have none, or only pretend to have other ranks.
 
 
 class Group:
@@ -94,8 +93,7 @@ class Group:
     @cached_property
     def history(self) -> History:
         """It is shared by all sharders on the same process groups."""
-        new = History(has_store=_BACKENDS_WITH_STORE.issuperset(self.backends.values()))
-        return _histories.setdefault(self.axes[0].group, {}).setdefault(self._names, new)
+        return _histories.setdefault(self.axes[0].group, {}).setdefault(self._names, History())
 
     def unreachable_reason(self, name: str, device: torch.device) -> str | None:
         """Why a tensor on this device cannot travel, if it cannot."""

@@ -1,25 +1,28 @@
-"""The calls that a rank has made since its group last compared, to notice ranks that have parted ways.
-
-Every comparison of the ranks (`agree`) includes it. So that a long run of calls without one is checked
-too, a rank also posts each block of calls to torch's key-value store, and reads the other ranks' blocks
-one block later. That involves no GPU and no collective, and waits only for a rank that is a block behind.
-"""
+"""The calls that a rank has made on a group since its ranks last compared, and how such lists differ."""
 
 import hashlib
-import json
-from collections import defaultdict
+import threading
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from ringattn._torch.private import backward_id, default_store
+from ringattn._torch.private import backward_id
 
-BLOCK = 128
-UNKNOWN = -1  # In place of a call's number.
+UNKNOWN = -1  # In place of a call's number, or of a digest.
+LIMIT = 1 << 56  # Digests lie below it.
+_REMEMBERED = 4096  # Calls. They only serve to explain an error: the digest covers all.
+
+ADVICE = (
+    "Every rank must make the same calls, and run their backwards, in the same order. "
+    "Build the sharder with check_every_call=True to raise at the call itself."
+)
 
 
 class Entry(NamedTuple):
     signature: str
+    layer: int  # Or UNKNOWN.
+    thread: str  # Empty for the thread that made the last comparison.
     distance: int  # 0 for a forward. For a backward, how many calls earlier its forward was, or UNKNOWN.
 
 
@@ -28,116 +31,105 @@ def signature(fields: Mapping[str, object]) -> str:
     return "".join(f"{name}\t{value}\n" for name, value in fields.items())
 
 
-class History:
-    def __init__(self, has_store: bool) -> None:
-        self.last_forward = UNKNOWN  # Its number, for its backward to give to `record`.
-        self._has_store = has_store
-        self._count = self._reliable_from = self._blocks = 0
-        self._calls: list[Entry] = []
-        self._posted: list[Entry] = []  # The previous block, which has not been compared yet.
-        self._keys: list[str] = []  # This rank's, in the store.
-        self._prefix, self._rank, self._size = "", 0, 1
-        # A CUDA graph's replay runs no Python, and one rank may replay what another runs. So a capture
-        # pauses the history until the next comparison, and from then on all ranks leave such calls out.
-        self._paused = True
-        self._captured: set[str] = set()
-        self._newly_captured: set[str] = set()
+def digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
-    def record(self, signature: str, capturing: bool, forward: int | None = None) -> None:
-        """Note a forward, or the backward of the call numbered `forward`, before it sends anything."""
-        if capturing and signature not in self._captured:
-            self._newly_captured.add(signature)
-            if not self._paused and self._has_store:
-                self._post(None)
-            self._paused = True
-        if self._paused or signature in self._captured:
+
+class History:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # Held during a call, so that two threads' transfers never interleave.
+        self.comparisons = 0
+        self.chain = 0  # A digest of all the calls in order, or UNKNOWN.
+        self.last_forward = UNKNOWN  # Its number, for its backward to give to `record`.
+        self.parted: str | None = None  # The error that every call raises until the next comparison.
+        self.transfer_failed = False  # If so, the other ranks can be told nothing.
+        self.alarms: dict[Any, Any] = {}  # For each device, what remembers that a stamp differed.
+        self.has_unread_stamps = False
+        self._count = self._compared_at = self._reliable_from = 0
+        self._calls: deque[Entry] = deque(maxlen=_REMEMBERED)
+        self._thread = 0
+        # A CUDA graph's replay runs no Python, and one rank may replay what another runs. So a capture
+        # makes the chain unknown until the next comparison, and from then on all ranks leave such calls out.
+        self.captured: set[str] = set()
+
+    def record(
+        self, signature: str, capturing: bool, forward: int | None = None, layer: int = UNKNOWN
+    ) -> tuple[int, int, int]:
+        """Note a forward, or the backward of the call numbered `forward`, before it sends anything.
+
+        Returns digests of the call and of all calls so far, and for a backward its forward's distance.
+        """
+        own = hash((digest(signature), forward is None)) % LIMIT
+        if capturing and signature not in self.captured:
+            self.captured.add(signature)
+            self.chain = UNKNOWN
+        if self.chain == UNKNOWN or signature in self.captured:
             self.last_forward = UNKNOWN
-            return
+            return own, UNKNOWN, UNKNOWN
         self._count += 1
+        in_backward, thread = backward_id() >= 0, ""
         if forward is None:
             # After a recomputation, a compiled backward refers to it, and an eager one to the original.
-            self.last_forward, distance = self._count if backward_id() < 0 else UNKNOWN, 0
+            self.last_forward, distance = UNKNOWN if in_backward else self._count, 0
         else:
             distance = self._count - forward if forward > self._reliable_from else UNKNOWN
-        self._calls.append(Entry(signature, distance))
-        if len(self._calls) == BLOCK:
-            self._end_block()
+        if not in_backward and threading.get_ident() != self._thread:
+            thread = threading.current_thread().name
+        self._calls.append(Entry(signature, layer, thread, distance))
+        self.chain = hash((self.chain, own, layer, digest(thread) if thread else 0)) % LIMIT
+        return own, self.chain, distance
+
+    def record_failure(self) -> None:
+        """Without it, a rank that catches an error and goes on would seem to be at the others' call."""
+        self.record(signature({"the call": "one that raised"}), capturing=False)
+
+    def alarm_has_rung(self) -> bool:
+        """Whether a stamp has differed. It waits for the GPU, if any has arrived there since it last did."""
+        if not self.has_unread_stamps:
+            return False
+        has_rung = any(alarm.has_rung() for alarm in self.alarms.values())
+        self.has_unread_stamps = has_rung or bool(self.captured)
+        return has_rung
 
     def report(self) -> dict[str, Any]:
-        calls = None if self._paused else _compact(self._posted + self._calls)
-        return {"calls": calls, "captured": sorted(self._newly_captured)}
+        """For `differences`."""
+        signatures: dict[str, int] = {}
+        calls = [(signatures.setdefault(call.signature, len(signatures)), *call[1:]) for call in self._calls]
+        count = self._count - self._compared_at
+        return {"chain": self.chain, "count": count, "signatures": list(signatures), "calls": calls}
 
-    def restart(self, reports: list[dict[str, Any]], token: int, rank: int, size: int) -> list[str]:
-        """After a comparison, which gave all ranks one new `token`. Returns how their reports differ."""
-        lines = _differences([report["calls"] for report in reports])
-        if lines or any(report["calls"] is None for report in reports):
+    def restart(self, in_step: bool) -> None:
+        """After the ranks have compared."""
+        if not in_step:
             self._reliable_from = self._count
-        self._captured.update(*(report["captured"] for report in reports))
-        self._newly_captured.clear()
-        self._delete_keys(len(self._keys))
-        self._calls, self._posted, self._blocks, self._paused = [], [], 0, False
-        self._prefix, self._rank, self._size = f"ringattn/{token:x}", rank, size
-        return lines
-
-    def _end_block(self) -> None:
-        block, self._calls = self._calls, []
-        if not self._has_store:
-            digest = hashlib.blake2b(repr([e.signature for e in self._posted + block]).encode()).hexdigest()
-            self._posted = [Entry(signature({"a digest of earlier calls": digest[:16]}), 0)]
-            return
-        if self._posted:
-            keys = [f"{self._prefix}/{self._blocks}/{rank}" for rank in range(self._size)]
-            texts = default_store().multi_get(keys)
-            self._delete_keys(len(self._keys) - 1)  # A rank posts a block after reading the one before.
-            if any(text != texts[0] for text in texts):
-                blocks = [json.loads(text) for text in texts]
-                self._paused = None in blocks
-                if lines := _differences(blocks):
-                    self._posted, self._reliable_from = [], self._count
-                    raise ValueError("\n".join(lines))
-        self._posted = block
-        self._post(_compact(block))
-
-    def _post(self, block: object) -> None:
-        self._blocks += 1
-        self._keys.append(f"{self._prefix}/{self._blocks}/{self._rank}")
-        default_store().set(self._keys[-1], json.dumps(block))
-
-    def _delete_keys(self, count: int) -> None:
-        for _ in range(count):
-            default_store().delete_key(self._keys.pop(0))
+            for alarm in self.alarms.values():
+                alarm.reset()
+        self._calls.clear()
+        self.chain, self._compared_at, self._thread = 0, self._count, threading.get_ident()
 
 
-def _compact(calls: list[Entry]) -> dict[str, list[Any]]:
-    signatures: dict[str, int] = {}
-    indices = [signatures.setdefault(call.signature, len(signatures)) for call in calls]
-    return {"signatures": list(signatures), "indices": indices, "distances": [c.distance for c in calls]}
-
-
-def _differences(blocks: list[Any]) -> list[str]:
+def differences(reports: list[dict[str, Any]]) -> list[str]:
     """Lines that describe the first call in which the ranks differ, if there is one."""
-    if None in blocks or all(block == blocks[0] for block in blocks):
+    chains = {report["chain"] for report in reports}
+    if UNKNOWN in chains:
         return []
-    for number, calls in enumerate(zip_longest(*map(_described, blocks), fillvalue={"the call": "none"}), 1):
+    made = "; ".join(f"{count} on {ranks}" for count, ranks in by_value(str(r["count"]) for r in reports))
+    forgotten = max(report["count"] - len(report["calls"]) for report in reports)
+    by_call = zip_longest(*(_described(own, forgotten) for own in reports), fillvalue={"the call": "none"})
+    for number, calls in enumerate(by_call, forgotten + 1):
         if len({call["the call"] for call in calls}) > 1:  # Their other fields are then beside the point.
             calls = tuple({"the call": call["the call"]} for call in calls)
         if lines := disagreements(calls):
-            counts = [str(len(block["indices"])) for block in blocks]
-            made = "; ".join(f"{count} on {ranks}" for count, ranks in by_value(counts))
-            return [
-                f"The ranks parted ways at call {number} of those not yet compared ({made}), so results "
-                "since then may be wrong.",
-                *lines,
-                "Every rank must make the same calls, and run their backwards, in the same order. "
-                "Build the sharder with check_every_call=True to raise at the call itself.",
-            ]
-    return []
+            return [f"The ranks parted ways at call {number} since they last compared ({made}).", *lines]
+    return [f"The ranks parted ways in their first {forgotten} calls ({made})."] if len(chains) > 1 else []
 
 
-def _described(block: dict[str, list[Any]]) -> Iterator[dict[str, str]]:
-    for index, distance in zip(block["indices"], block["distances"], strict=True):
-        lines = block["signatures"][index].splitlines()
+def _described(report: dict[str, Any], first: int) -> Iterator[dict[str, str]]:
+    for index, layer, thread, distance in report["calls"][first - report["count"] + len(report["calls"]) :]:
+        lines = report["signatures"][index].splitlines()
         fields = {"the call": "several"} | dict(line.partition("\t")[::2] for line in lines)
+        fields["layer_idx"] = str(None if layer == UNKNOWN else layer)
+        fields["the thread"] = thread or "the one that made the first call"
         if distance:
             fields["the call"] += "'s backward"
         if distance > 0:

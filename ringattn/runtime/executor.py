@@ -4,21 +4,22 @@ Each operation is prepared once, into an action that does only what depends on t
 Running a schedule is then one loop over those actions.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import methodcaller
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from ringattn._torch.private import is_profiling
 from ringattn.comm import Group
-from ringattn.kernels.modifiers import Modifiers
 from ringattn.runtime import schedule as ops
 from ringattn.runtime import transfers
 from ringattn.runtime.compute import Compute
-from ringattn.runtime.drain import followed
-from ringattn.runtime.state import Action, State
+from ringattn.runtime.state import Action, State, allocator
 from ringattn.tensors import protect_tables
+
+_TRANSFERS = ops.Exchange, ops.Wait, ops.AllReduce
+_NAN_CODE = 127  # Of float8.
 
 
 class Executor:
@@ -26,21 +27,19 @@ class Executor:
         self._compute, self._operations = compute, schedule.operations
         self._actions = [self._prepare(op) for op in schedule.operations]
 
-    def run(self, inputs: dict[str, Any], group: Group, modifiers: Modifiers) -> dict[str, Tensor]:
-        """From the schedule's inputs to its outputs, both by name."""
-        with State(inputs, group, modifiers, self._compute.device) as state:
-            actions = followed(self._operations, self._actions, state)
-            try:
-                if is_profiling():
-                    for op, action in zip(self._operations, actions, strict=True):
-                        with torch.profiler.record_function(f"ringattn::{type(op).__name__}", str(op)):
-                            action(state)
-                else:
-                    for action in actions:
+    def run(self, state: State) -> None:
+        """From the schedule's inputs to its outputs, both in `state.buffers`. Call it within `running`."""
+        try:
+            if is_profiling():
+                for state.step, (op, action) in enumerate(zip(self._operations, self._actions, strict=True)):
+                    with torch.profiler.record_function(f"ringattn::{type(op).__name__}", str(op)):
                         action(state)
-            finally:
-                protect_tables(state.device)
-        return state.buffers
+            else:
+                for state.step, action in enumerate(self._actions):
+                    action(state)
+            state.step = len(self._actions)
+        finally:
+            protect_tables(state.device)
 
     def _prepare(self, op: ops.Operation) -> Action:
         compute, device = self._compute, self._compute.device
@@ -67,3 +66,39 @@ class Executor:
                 return compute.sinks(op)
             case ops.Zero():
                 return compute.zero(op)
+
+
+@contextmanager
+def running(schedule: ops.Schedule, group: Group, device: torch.device) -> Iterator[State]:
+    """The state of one pass. If it fails here, the other ranks get NaN for all that they still expect."""
+    with State(group, device) as state:
+        try:
+            yield state
+        except Exception:
+            if group.size > 1:
+                remaining = schedule.operations[state.step or 0 :]
+                # After a transfer has failed, a rank has died, or it is unknown what the others received.
+                if state.step is not None and remaining and isinstance(remaining[0], _TRANSFERS):
+                    group.history.transfer_failed = True
+                else:
+                    _send_nan(remaining, state)
+            raise
+
+
+def _send_nan(operations: list[ops.Operation], state: State) -> None:
+    for op in operations:
+        match op:
+            case ops.Exchange():
+                for sent, _, counts, _, row_size, dtype, _ in op.transfers:
+                    nan = torch.nan if dtype.is_floating_point else _NAN_CODE
+                    size = counts.total * row_size
+                    state.buffers[sent] = torch.full((size,), nan, dtype=dtype, device=state.device)
+                transfers.exchange(op, state.device)(state)
+            case ops.AllReduce():
+                for buffer in filter(None, (op.buffer, op.lse)):
+                    allocator(buffer, state.device, fresh=True)(state).fill_(torch.nan)
+                transfers.all_reduce(op)(state)
+            case ops.Wait():
+                state.wait(op.writes[0])
+            case ops.Free():
+                state.free(op.buffers)

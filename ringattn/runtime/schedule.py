@@ -313,5 +313,19 @@ class Schedule(NamedTuple):
     operations: list[Operation]
     outputs: tuple[str, ...]
 
+    def sends(self) -> bool:
+        """The same on every rank."""
+        return any(isinstance(op, Exchange | AllReduce) for op in self.operations)
+
+    def peers(self) -> list[int] | None:
+        """The ranks that this one exchanges with, unless an operation involves all ranks."""
+        peers: set[int] = set()
+        for op in self.operations:
+            if isinstance(op, AllReduce) or (isinstance(op, Exchange) and not op.point_to_point):
+                return None
+            for transfer in op.transfers if isinstance(op, Exchange) else ():
+                peers.update(transfer.send_counts.by_rank, transfer.receive_counts.by_rank)
+        return sorted(peers)
+
     def __str__(self) -> str:
         return "\n".join(map(str, self.operations))

@@ -16,15 +16,17 @@ from ringattn.tensors import TokenIndex
 from ringattn.tensors.layout import empty
 
 Action: TypeAlias = Callable[["State"], object]
+_NO_MODIFIERS = Modifiers(1.0)
 
 
 class State:
     """Entering it selects the tensors' device, whose current stream is then the main one."""
 
-    def __init__(
-        self, buffers: dict[str, Any], group: Group, modifiers: Modifiers, device: torch.device
-    ) -> None:
-        self.buffers, self.group, self.modifiers, self.device = buffers, group, modifiers, device
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.group, self.device = group, device
+        self.buffers: dict[str, Any] = {}
+        self.modifiers = _NO_MODIFIERS
+        self.step: int | None = None  # The number of the operation that is running.
         self.pending: dict[str, list[Any]] = {}  # Works and events, by the first buffer that they write.
         self.is_zero: dict[str, bool] = {}  # What has been read back from the GPU about a buffer.
         self._main = torch.accelerator.current_stream(device.index) if device.type == "cuda" else None

@@ -52,7 +52,7 @@ class Sharder:
             figure or one a dimension. By default it follows from where the ranks run: 300 over
             NVLink, 25 over PCIe, and 40 between machines.
         check_every_call: Compare the ranks before and after every forward and backward, which waits for
-            the GPU. Without it, ranks that differ after the first call raise up to 256 calls later.
+            the GPU. It is for debugging: without it, ranks that part ways on a GPU get NaN, and raise later.
 
     Attributes:
         seq_len, local_len: The number of tokens in the whole sequence, and on this rank.

@@ -1,12 +1,14 @@
 """What a sharder knows, as the layers below `attention` see it."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from ringattn.comm import Group, agree
+from ringattn.comm import Group, agreement
 from ringattn.comm.history import signature
 from ringattn.comm.topology import BETWEEN_NODES, WITHIN_NODE
 from ringattn.plan.ranges import Range, expand, length
@@ -69,16 +71,29 @@ class Sharding:
     def must_compare(self, operation: str) -> bool:
         return self.group.size > 1 and (self.check_every_call or operation not in self._agreed)
 
-    def compare(
-        self, operation: str, fields: dict[str, str], error: Exception | None, device: torch.device | None
-    ) -> None:
-        """Raise on every rank if any has an error, or if they differ in these fields or in their sharders."""
-        if device is not None and is_capturing(device):
+    @contextmanager
+    def agreement(
+        self, operation: str, device: torch.device | None, compare: bool | None = None
+    ) -> Iterator[dict[str, str]]:
+        """`comm.agreement` on a call and on this sharder. By default only a first call is compared."""
+        compare = self.must_compare(operation) if compare is None else compare
+        if compare and device is not None and is_capturing(device):
             raise RuntimeError(
                 "The ranks cannot compare their arguments while a CUDA graph is being captured. Make this "
                 "sharder's first call before the capture, and leave check_every_call off."
-            ) from error
-        agree(self.group, {"the call": operation} | self.fields | fields, error, device)
+            )
+        with agreement(self.group, device, compare=compare) as fields:
+            if compare:
+                fields.update({"the call": operation} | self.fields)
+            yield fields
+
+    def compare(
+        self, operation: str, fields: dict[str, str], error: Exception | None, device: torch.device | None
+    ) -> None:
+        with self.agreement(operation, device, compare=True) as own:
+            own.update(fields)
+            if error:
+                raise error
 
     def has_agreed(self, operation: str) -> bool:
         return operation in self._agreed

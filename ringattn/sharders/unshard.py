@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ringattn._torch import handles
 from ringattn._torch.private import active_transform
+from ringattn.comm import Turn
 from ringattn.comm.history import UNKNOWN, signature
 from ringattn.plan.ranges import length
 from ringattn.sharders.sharding import Sharding
-from ringattn.tensors import TokenIndex, is_capturing, protect_tables
+from ringattn.tensors import Alarm, TokenIndex, protect_tables
 
 _library = torch.library.Library("ringattn", "FRAGMENT")
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -71,10 +72,9 @@ _gathers: WeakKeyDictionary[Sharding, _Gather] = WeakKeyDictionary()
 
 
 def refuse(sharding: Sharding, error: Exception, tensor: object) -> None:
-    """Raise `error`, on every rank if they are comparing this call."""
-    if sharding.must_compare("unshard"):
-        sharding.compare("unshard", {}, error, getattr(tensor, "device", None))
-    raise error
+    """Raise `error` in place of a call, and on every rank if they are comparing it."""
+    with sharding.agreement("unshard", getattr(tensor, "device", None)):
+        raise error
 
 
 def gather(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: bool, grad: bool) -> Tensor:
@@ -98,43 +98,43 @@ def _fields(tensor: Tensor, dim: int, sum_grad: bool) -> dict[str, str]:
     return {name: str(value) for name, value in fields.items()}
 
 
-def _record(sharding: Sharding, tensor: Tensor, dim: int, sum_grad: bool, forward: int | None = None) -> None:
-    if sharding.group.size > 1:
-        own = signature({"the call": "unshard"} | _fields(tensor, dim, sum_grad)) + sharding.signature
-        sharding.group.history.record(own, is_capturing(tensor.device), forward)
+def _turn(sharding: Sharding, tensor: Tensor, dim: int, sum_grad: bool, forward: int | None = None) -> Turn:
+    own = signature({"the call": "unshard"} | _fields(tensor, dim, sum_grad)) + sharding.signature
+    return Turn(sharding.group, own, tensor.device, Alarm, forward, waits=not tensor.is_floating_point())
 
 
 def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: bool, grad: bool) -> Tensor:
     sharding: Sharding = handles.held(sharder)
-    try:
+    with sharding.agreement("unshard", shard.device) as fields:
         check_tokens(sharding, shard, dim)
         if reason := sharding.group.unreachable_reason("The tensor", shard.device):
             raise ValueError(reason)
         gather, by_token = _Gather.of(sharding), shard.movedim(dim, 0)
         data = gather.pack(by_token)
-    except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
-        refuse(sharding, error, shard)
-    if sharding.must_compare("unshard"):
-        fields = _fields(shard, dim, sum_grad) | {"requires_grad": str(grad)}
-        sharding.compare("unshard", fields, None, shard.device)
-        sharding.mark_agreed("unshard")
-    _record(sharding, shard, dim, sum_grad)
+        fields.update(_fields(shard, dim, sum_grad), requires_grad=str(grad))
+    sharding.mark_agreed("unshard")
     if grad:
         handles.survive_offloading()
-    whole = gather.forward(by_token, data)
+    with _turn(sharding, shard, dim, sum_grad) as turn:
+        whole = gather.forward(by_token, data).movedim(0, dim).contiguous()
+        turn.seal([whole])
     protect_tables(shard.device)
-    return whole.movedim(0, dim).contiguous()
+    return whole
 
 
 def _unshard_backward(
     grad: Tensor, sharder: Tensor, dim: int, local_len: int, sum_grad: bool, forward: int
 ) -> Tensor:
     sharding: Sharding = handles.held(sharder)
-    if sum_grad:  # Otherwise nothing is sent, and a rank may do as it likes.
-        _record(sharding, grad, dim, sum_grad, forward)
+    gather, by_token = _Gather.of(sharding), grad.movedim(dim, 0)
+    if not sum_grad:  # Nothing is sent, and a rank may do as it likes.
+        shard = gather.backward(by_token, sum_grad)
+    else:
         if sharding.check_every_call:
             sharding.compare("unshard's backward", {}, None, grad.device)
-    shard = _Gather.of(sharding).backward(grad.movedim(dim, 0), sum_grad)
+        with _turn(sharding, grad, dim, sum_grad, forward) as turn:
+            shard = gather.backward(by_token, sum_grad)
+            turn.seal([shard])
     protect_tables(grad.device)
     return shard.movedim(0, dim).contiguous()
 

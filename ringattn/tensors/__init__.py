@@ -4,12 +4,14 @@ Tensors inside ringattn are indexed `[batch, heads, tokens, size]`, whatever the
 log-sum-exp (LSE) has no last dimension.
 """
 
+from ringattn.tensors.alarm import Alarm
 from ringattn.tensors.index import TokenIndex, are_disjoint
 from ringattn.tensors.layout import accum_dtype, copy_into, empty_output, heads_of, is_aligned, with_zeros
 from ringattn.tensors.merge import merge_stacked
 from ringattn.tensors.tables import is_capturing, protect_tables, upload
 
 __all__ = [
+    "Alarm",
     "TokenIndex",
     "accum_dtype",
     "are_disjoint",
