@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -10,10 +11,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention.flex_attention import and_masks
+from torch.nn.attention.flex_attention import and_masks, flex_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ringattn
+from ringattn.api.callbacks import Captures
 from ringattn.testing import reference
 from tests.cases import (
     DEVICE,
@@ -189,11 +191,15 @@ PLACES = [value for name, value in globals().items() if name.startswith("in_")]
 
 @every_argument
 @pytest.mark.parametrize("place", PLACES)
-def test_backward_sees_the_forwards_variables(monkeypatch, name, place):
+def test_a_changed_variable_leaves_a_callback_as_it_was_and_refuses_a_kernel(monkeypatch, name, place):
     monkeypatch.setitem(globals(), "GAIN", 1.0)
     gain, change = place()
     options, truth = as_argument(name, gain)
-    check_with_change(options, change, truth)
+    if name == "kernel":
+        with pytest.raises(RuntimeError, match="kernel has changed since the forward"):
+            check_with_change(options, change, truth)
+    else:
+        check_with_change(options, change, truth)
     if place is in_deleted_variable:
         with pytest.raises(NameError):
             gain()
@@ -201,13 +207,93 @@ def test_backward_sees_the_forwards_variables(monkeypatch, name, place):
         assert gain() == 3
 
 
-def test_so_does_a_kernel_from_use_kernel():
+def test_a_kernel_from_use_kernel_is_checked_too():
     gain, change = in_nested_closure()
     qkv = leaves(random_qkv(TOKENS))
     with ringattn.use_kernel(as_argument("kernel", gain)[0]["kernel"]):
         out = ringattn.attention(*qkv)
     change()
-    assert_equal(with_gradients(out, qkv), with_gradients(reference(*qkv), qkv))
+    with pytest.raises(RuntimeError, match="kernel has changed"):
+        with_gradients(out, qkv)
+
+
+@pytest.mark.parametrize("name", ["mask_mod", "score_mod"])
+def test_a_callback_runs_once_and_backward_touches_no_variable(name):
+    state, seen = {"gain": 1.0}, []
+
+    def gain():
+        seen.append(state["gain"])
+        return state["gain"]
+
+    options, truth = as_argument(name, gain)
+    check_with_change(options, partial(state.update, gain=3.0), truth)
+    assert seen == [1.0]
+
+
+def test_a_kernel_that_changed_only_for_long_inputs_raises():
+    window = 100
+
+    def kernel(q, k, v, **mask):
+        return with_lse(q * (torch.arange(q.shape[2], device=DEVICE) < window)[:, None], k, v, **mask)
+
+    out = ringattn.attention(*leaves(random_qkv(TOKENS)), kernel=kernel)
+    window = 50
+    with pytest.raises(RuntimeError, match="kernel has changed"):
+        out.sum().backward()
+
+
+def test_a_kernel_may_cache_by_shape():
+    cache = {}
+
+    def kernel(q, k, v, **mask):
+        if q.shape not in cache:
+            cache.clear()
+            cache[q.shape] = torch.ones_like(q)
+        return with_lse(q * cache[q.shape], k, v, **mask)
+
+    qkv = leaves(random_qkv(TOKENS))
+    out = sum(ringattn.attention(*qkv, is_causal=True, kernel=kernel) for _ in range(2))
+    assert_equal(with_gradients(out, qkv), with_gradients(2 * reference(*qkv, is_causal=True), qkv))
+
+
+@on_ranks(2)
+def test_ranks_whose_callbacks_differ_raise(mesh):
+    sharder = ringattn.ZigzagSharder(mesh, TOKENS)
+    qkv, window = leaves(random_qkv(TOKENS), sharder), 3 + mesh.get_rank()
+    with pytest.raises(ValueError, match="disagree on mask_mod"):
+        ringattn.attention(*qkv, sharder, mask_mod=lambda b, h, i, j: i - j <= window)
+
+
+def every_kind_of_operation(s, b, h, i, j):
+    table = torch.arange(6.0, device=DEVICE).view(2, 3)
+    first, second = table.T[1:, ...].unbind(0)
+    shown = i + h >= j
+    shown &= ~(2**h // 3 > 1 - j) | (j == 0)
+    with torch.no_grad():
+        fixed = s.sin()
+    s = s * np.float64(0.5) + fixed + first[b] / (1 + second[b]) + torch.tensor(0.1, dtype=s.dtype)
+    return torch.where(shown, torch.nn.functional.silu(s), -torch.inf)
+
+
+def test_a_graph_computes_what_its_callback_does():
+    check_with_change(options := {"score_mod": every_kind_of_operation}, lambda: None, options)
+
+
+def test_flex_attention_compiles_equal_graphs_once():
+    def score_mod(s, b, h, i, j):
+        return torch.where(~(i // 2 < j), s - slopes[h] * (1 - j).abs().to(s.dtype), -torch.inf)
+
+    def attend(q, k, v, graph):
+        return flex_attention(q, k, v, lambda *scalars: graph(*scalars), enable_gqa=True)
+
+    compiles, qkv = [], random_qkv(TOKENS, size=16, dtype=torch.float32)
+    compiled = torch.compile(
+        attend, backend=lambda g, _: compiles.append(g) or g, fullgraph=True, dynamic=False
+    )
+    for slopes in torch.rand(2, 4, device=DEVICE).unbind():  # noqa: B007
+        out = compiled(*qkv, Captures(None, score_mod, qkv[0]).score_mod)
+        assert_equal([out.double()], [reference(*qkv, score_mod=score_mod)], 1e-3)
+    assert len(compiles) == 1
 
 
 @every_argument
@@ -218,16 +304,17 @@ def test_an_overwritten_tensor_raises(name):
         check_with_change(options, partial(module.gain.fill_, 3), truth)
 
 
-@pytest.mark.parametrize("name", ["mask_mod", "score_mod"])
-def test_state_that_cannot_be_set_back_raises(monkeypatch, name):
-    array = np.ones(1)
+@every_argument
+def test_state_outside_python_variables(monkeypatch, name):
+    array, shared = np.ones(1), np.ones(1)
     monkeypatch.setenv("GAIN", "1")
     for gain, change in (
         (lambda: float(array[0]), partial(array.fill, 3)),
+        (lambda: torch.from_numpy(shared).to(DEVICE)[0], partial(shared.fill, 3)),
         (lambda: float(os.environ["GAIN"]), partial(monkeypatch.setenv, "GAIN", "3")),
     ):
         options, truth = as_argument(name, gain)
-        with pytest.raises(RuntimeError, match=f"{name} has changed"):
+        with pytest.raises(RuntimeError, match="kernel has changed") if name == "kernel" else nullcontext():
             check_with_change(options, change, truth)
 
 
@@ -375,8 +462,12 @@ def test_a_gradient_through_the_users_autograd_function():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_a_gradient_that_cannot_be_collected_is_refused():
-    gain = torch.ones((), device=DEVICE, requires_grad=True)
+def test_torchscript_may_compute_a_captured_tensor_but_not_a_score():
+    gain, qkv = torch.ones((), device=DEVICE, dtype=torch.float64, requires_grad=True), random_qkv(TOKENS)
     doubled = torch.jit.trace(lambda x: 2 * x, gain)
+    options = {"score_mod": lambda s, b, h, i, j: s * doubled(gain)}
+    assert_equal(
+        *(with_gradients(attend(*qkv, **options), gain) for attend in (ringattn.attention, reference))
+    )
     with pytest.raises(ValueError, match="outside torch's own operations"):
-        ringattn.attention(*random_qkv(TOKENS), score_mod=lambda s, b, h, i, j: s * doubled(gain))
+        ringattn.attention(*qkv, score_mod=lambda s, b, h, i, j: doubled(s))

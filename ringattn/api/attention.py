@@ -106,8 +106,8 @@ def attention(  # type: ignore[misc]
     A query that sees no key gives zeros and zero gradients. An entry of `attn_mask` or a result of
     `score_mod` hides its pair if it is -2**18 or lower, and so does -65504 in a float16 mask.
 
-    Backward calls `mask_mod`, `score_mod` and a function given as `kernel` again, with their Python
-    variables as they were in forward. It raises if a tensor that they read was changed in place.
+    `mask_mod` and `score_mod` are traced once, so backward computes what forward did. It raises if a
+    tensor that they read was changed in place, or if a function given as `kernel` has changed.
 
     Args:
         query, key, value: This rank's shards, by default `[batch, heads, tokens, head size]`. For GQA,
@@ -267,7 +267,8 @@ def with_callbacks(prepared: Prepared) -> Prepared:
     inputs, config, callbacks = prepared[:3]
     if callbacks is None or (callbacks.mask_mod is None and callbacks.score_mod is None):
         return prepared
-    captures = Captures(callbacks.mask_mod, callbacks.score_mod, inputs.query.device)
+    captures = Captures(callbacks.mask_mod, callbacks.score_mod, inputs.query)
+    callbacks = callbacks._replace(mask_mod=captures.mask_mod, score_mod=captures.score_mod)
     if captures.tensors:
         inputs = inputs._replace(query=captures.attached(inputs.query))
         config = config._replace(gradients=config.gradients | 1 << DIFFERENTIABLE.index("score_mod"))

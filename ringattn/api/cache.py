@@ -96,8 +96,8 @@ def _cached(
     saves_received: bool,
 ) -> Call:
     kernel, mask_mod, score_mod = callbacks[:3]
-    if mask_mod or score_mod:
-        shapes.check_callbacks(callbacks, inputs.query.device)
+    if callbacks.captures and callbacks.captures.error:
+        raise callbacks.captures.error
     key = (
         *[None if tensor is None else (tensor.shape, tensor.dtype, tensor.device) for tensor in inputs],
         queries.key,

@@ -139,7 +139,7 @@ class Call:
         kernel = self._users_kernel() if self._users_kernel else None
         source = None if kernel is None else registry.source_of(kernel)
         function = source if registry.is_function(source) else None
-        replay = Replay((kernel, source), function, callbacks.mask_mod, callbacks.score_mod, self.device)
+        replay = Replay((kernel, source), function, callbacks.captures, self.problem)
         return callbacks._replace(replay=replay)
 
     def forward(
@@ -236,11 +236,10 @@ class Call:
 
     def _replay_backward(self, state: State, callbacks: Callbacks) -> None:
         assert callbacks.replay is not None
-        with callbacks.replay.as_in_forward() as changed:
-            if not changed:
-                if callbacks.captures and callbacks.captures.tensors:
-                    state.modifiers = callbacks.captures.for_backward(state.modifiers)
-                return self._backward.run(state)
+        if not (changed := callbacks.replay.changed()):
+            if callbacks.captures and callbacks.captures.tensors:
+                state.modifiers = callbacks.captures.for_backward(state.modifiers)
+            return self._backward.run(state)
         raise RuntimeError(
             f"{changed} has changed since the forward pass, so backward would compute another function: "
             "a tensor that it reads was overwritten in place, or other state differs. Give each call its "

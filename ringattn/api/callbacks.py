@@ -1,37 +1,44 @@
-"""What a call runs of its user's code: the tensors that it captures, and running it again in backward."""
+"""Make backward compute the function that forward did, whatever the user's code has changed since.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+    for slope in (1.0, 0.01):
+        x = attention(x, k, v, score_mod=lambda s, b, h, i, j: s - slope * (i - j))
+
+Both lambdas share one variable. So each call traces its `mask_mod` and `score_mod`, and kernels run the
+graphs. A function that is given as `kernel` has no one graph for all shapes, so backward checks it instead.
+"""
+
+import zlib
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ringattn._torch.private import outside_operator, version
-from ringattn.api.snapshot import Snapshot
-from ringattn.kernels.contract import FLOATS
+from ringattn._torch.private import outside_operator, unseen_by_modes, version
+from ringattn.api.tracing import Graph, trace
+from ringattn.kernels.contract import FLOATS, Problem
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.tensors import accum_dtype
+from ringattn.tensors import accum_dtype, is_capturing
 
 Mod = Callable[..., Tensor]
 
 
 class Captures:
-    """The tensors that `score_mod` captures and that need a gradient. Both callbacks are tried once."""
+    """One call's `mask_mod` and `score_mod` as graphs, and the tensors in those that need a gradient."""
 
-    def __init__(self, mask_mod: Mod | None, score_mod: Mod | None, device: torch.device) -> None:
+    def __init__(self, mask_mod: Mod | None, score_mod: Mod | None, query: Tensor) -> None:
         self.tensors: list[Tensor] = []
         self.grads: list[Tensor] = []  # From the attention's backward, until `_PassGradients` takes them.
         self.error: Exception | None = None  # Raised where the other ranks hear of it.
+        self._graphs: dict[str, Graph] = {}
+        self.mask_mod, self.score_mod = mask_mod, score_mod
         try:
-            if mask_mod is not None:
-                _try("mask_mod", mask_mod, device)
-            if score_mod is not None:
-                self._find(score_mod, device)
+            self.mask_mod = None if mask_mod is None else self._traced("mask_mod", mask_mod, query)
+            self.score_mod = None if score_mod is None else self._traced("score_mod", score_mod, query)
         except (TypeError, ValueError) as error:
             self.error = error
+        self._versions = {name: _versions(graph) for name, graph in self._graphs.items()}
 
     def attached(self, query: Tensor) -> Tensor:
         """The query, with a node that hands autograd the captured tensors' gradients along with its own."""
@@ -39,23 +46,25 @@ class Captures:
 
     def for_backward(self, modifiers: Modifiers) -> Modifiers:
         """Kernels differentiate new leaves, so that no hook of the user's sees a part of a gradient."""
-        assert modifiers.score_mod is not None
-        leaves = [tensor.detach().to(accum_dtype(tensor.dtype)).requires_grad_() for tensor in self.tensors]
-        self.grads = [torch.zeros_like(leaf) for leaf in leaves]
-        score_mod = _Replacing(self.tensors, leaves).around(modifiers.score_mod)
-        return modifiers._replace(score_mod=score_mod, captured=leaves, captured_grads=self.grads)
+        leaves = {id(t): t.detach().to(accum_dtype(t.dtype)).requires_grad_() for t in self.tensors}
+        self.grads = [torch.zeros_like(leaf) for leaf in leaves.values()]
+        code, captured = self._graphs["score_mod"]
+        score_mod = Graph(code, tuple(leaves.get(id(value), value) for value in captured)).function()
+        return modifiers._replace(score_mod=score_mod, captured=[*leaves.values()], captured_grads=self.grads)
 
-    def _find(self, score_mod: Mod, device: torch.device) -> None:
-        trace = _Trace()
-        if not _try("score_mod", trace.around(score_mod), device).requires_grad:
-            return
-        self.tensors = [tensor for tensor in trace.captured() if tensor.requires_grad]
-        detached = _Replacing(self.tensors, [tensor.detach() for tensor in self.tensors])
-        if _try("score_mod", detached.around(score_mod), device).requires_grad:
-            raise ValueError(
-                "score_mod uses a tensor that requires grad outside torch's own operations, where it gets "
-                "none. Compute with it before the call, and let score_mod index the result."
-            )
+    def overwritten(self) -> str | None:
+        """The name of a callback that reads a tensor which has since been changed in place."""
+        return next((name for name, g in self._graphs.items() if _versions(g) != self._versions[name]), None)
+
+    def _traced(self, name: str, callback: Mod, query: Tensor) -> Mod:
+        result, graph = _trace_on_scalars(name, callback, query)
+        if result.requires_grad:
+            self.tensors = [tensor for tensor in _tensors(graph) if tensor.requires_grad]
+        graph = self._graphs[name] = graph._replace(captured=tuple(map(_safe_from_writes, graph.captured)))
+        # The ranks compare callbacks by name, so this makes them compare the operations and constants too.
+        function, own_name = graph.function(), getattr(callback, "__qualname__", type(callback).__qualname__)
+        function.__qualname__ = f"{own_name} #{zlib.crc32(graph.code.encode()):08x}"
+        return function
 
 
 class _PassGradients(torch.autograd.Function):
@@ -71,148 +80,106 @@ class _PassGradients(torch.autograd.Function):
 
 
 class Replay:
-    """Made just before a forward, to make its backward call the same functions or find that it cannot.
+    """Finds whether backward would run another function than forward did.
 
-    Python variables are set back. A tensor that was overwritten cannot be, and neither can state that
-    the snapshot does not reach, which shows in the operations that `mask_mod` and `score_mod` run.
+    `kernel` is only held, since caches refer to a user's kernel weakly. `function` is the user's, if any.
     """
 
-    def __init__(
-        self, kernel: Any, function: Any, mask_mod: Mod | None, score_mod: Mod | None, device: torch.device
-    ) -> None:
-        self._kernel = kernel  # Caches refer to a user's kernel only weakly.
-        self._mods = {name: mod for name, mod in (("mask_mod", mask_mod), ("score_mod", score_mod)) if mod}
-        self._snapshot = Snapshot([function, *self._mods.values()])
-        self._device = device
-        self._versions = [] if function is None else [(t, version(t)) for t in self._snapshot.tensors]
+    def __init__(self, kernel: Any, function: Any, captures: Captures | None, problem: Problem) -> None:
+        self._kernel, self._function, self._captures, self._problem = kernel, function, captures, problem
 
     def after_forward(self) -> None:
-        self._snapshot.forget_changed()
-        self._versions = [(tensor, then) for tensor, then in self._versions if version(tensor) == then]
-        self._traces = {name: self._trace(name) for name in self._mods}
+        if self._function is not None:
+            self._outputs, self._graph = _trace_on_sample(self._function, self._problem)
+            self._versions = _versions(self._graph)
 
-    @contextmanager
-    def as_in_forward(self) -> Iterator[str | None]:
-        """Yields the name of the argument that still differs, if one does."""
-        with self._snapshot.restored():
-            if any(version(tensor) != then for tensor, then in self._versions):
-                yield "kernel"
-            else:
-                yield next(
-                    (name for name in self._mods if self._trace(name)[0] != self._traces[name][0]), None
-                )
+    def changed(self) -> str | None:
+        """The name of an argument that has changed, if one has."""
+        if self._function is not None and not self._kernel_is_as_before():
+            return "kernel"
+        return self._captures.overwritten() if self._captures else None
 
-    def _trace(self, name: str) -> tuple[object, list[Tensor]]:
-        """A description to compare, and the tensors in it, whose addresses must not be reused."""
-        trace = _Trace()
+    def _kernel_is_as_before(self) -> bool:
+        """The graph shows a constant that only long inputs feel, and the outputs show code outside torch."""
         try:
-            with torch.no_grad():
-                _try(name, trace.around(self._mods[name]), self._device)
-        except (TypeError, ValueError) as error:
-            return repr(error), []
-        tensors = trace.captured()
-        return (trace.operations, [(id(tensor), version(tensor)) for tensor in tensors]), tensors
+            outputs, graph = _trace_on_sample(self._function, self._problem)
+        except Exception:  # It ran in forward, so this too is a change.
+            return False
+        if graph.code != self._graph.code or _versions(self._graph) != self._versions:
+            return False
+        pairs = zip((*outputs, *graph.captured), (*self._outputs, *self._graph.captured), strict=True)
+        return all(_are_alike(now, then) for now, then in pairs)
 
 
-def _try(name: str, callback: Mod, device: torch.device) -> Tensor:
-    """Under vmap, because indexing by a plain scalar tensor would wait for the GPU."""
-    arguments = [torch.zeros(1, dtype=torch.int64, device=device)] * 4
+def _trace_on_scalars(name: str, callback: Mod, query: Tensor) -> tuple[Tensor, Graph]:
+    """Under vmap, as kernels call it. That also refuses a callback that branches on its arguments."""
+    dtypes = [torch.int64] * 4
     if name == "score_mod":
-        arguments.insert(0, torch.zeros(1, device=device))
-    returned: list[Any] = []
+        dtypes.insert(0, accum_dtype(query.dtype))
+    traces: list[tuple[Any, Graph]] = []
 
-    def checked(*scalars: Tensor) -> Tensor:
-        result = callback(*scalars)
-        if isinstance(result, Tensor) and not result.dim() and result.dtype in expected:
-            return result
-        returned.append(
-            f"{result.dtype} of shape {list(result.shape)}" if torch.is_tensor(result) else result
-        )
-        return scalars[0]
+    def traced(*scalars: Tensor) -> Tensor:
+        traces.append(trace(callback, scalars))
+        return traces[0][0] if isinstance(traces[0][0], Tensor) else scalars[0]
 
-    expected = (torch.bool,) if name == "mask_mod" else FLOATS
     try:
         with outside_operator():
-            result = torch.vmap(checked)(*arguments)
+            batched = torch.vmap(traced)(*(torch.zeros(1, dtype=d, device=query.device) for d in dtypes))
     except Exception as error:
         raise ValueError(
-            f"{name} raised {error!r} on {len(arguments)} scalar tensors, as FlexAttention passes."
+            f"{name} raised {error!r} on {len(dtypes)} scalar tensors, as FlexAttention passes."
         ) from error
-    if returned:
-        raise TypeError(f"{name} returned {returned[0]}; expected a scalar tensor of {expected[-1]}.")
-    return result
+    ((result, graph),), expected = traces, (torch.bool,) if name == "mask_mod" else FLOATS
+    if not isinstance(result, Tensor) or batched.dim() != 1 or batched.dtype not in expected:
+        got = f"{batched.dtype} of shape {list(batched.shape[1:])}" if isinstance(result, Tensor) else result
+        raise TypeError(f"{name} returned {got}; expected a scalar tensor of {expected[-1]}.")
+    if any(torch.func.debug_unwrap(tensor) is not tensor for tensor in _tensors(graph)):
+        raise ValueError(
+            f"{name} computes with its arguments outside torch's own operations, as in TorchScript, so it "
+            "cannot be traced. Call the original Python code."
+        )
+    return batched, graph
 
 
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    """Over the leaves of an operation's arguments."""
-    if isinstance(value, dict):
-        return {name: _map(function, item) for name, item in value.items()}
-    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        return (list if isinstance(value, list) else tuple)(_map(function, item) for item in value)
-    return function(value)
+def _trace_on_sample(function: Any, problem: Problem) -> tuple[list[Tensor], Graph]:
+    def attend(*qkv: Tensor) -> list[Tensor]:
+        masks = (False, True) if "is_causal" in problem.keywords else (False,)
+        results = [function(*qkv, is_causal=causal, scale=problem.head_size**-0.5) for causal in masks]
+        return [result if isinstance(result, Tensor) else result[0] for result in results]
+
+    with unseen_by_modes(), torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
+        qkv = [_sample(size, problem.dtype, problem.device) for size in (problem.head_size, *problem.sizes)]
+        attend(*qkv)  # It may fill a cache for these shapes, and would then run other operations.
+        return trace(attend, [tensor.clone() for tensor in qkv])
 
 
-class _Trace(TorchFunctionMode):
-    """The operations that a callback runs, with each tensor numbered in order of appearance."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.operations: list[Any] = []
-        self._tensors: dict[int, tuple[int, Tensor]] = {}
-        self._captured: list[ref[Tensor]] = []
-
-    def around(self, callback: Mod) -> Mod:
-        def traced(*scalars: Tensor) -> Tensor:
-            _map(self._describe, scalars)
-            with self:
-                result = callback(*scalars)
-            self.operations.append(_map(self._describe_input, result))
-            self._tensors.clear()
-            return result
-
-        return traced
-
-    def captured(self) -> list[Tensor]:
-        """The tensors that came from outside. One that `torch.from_numpy` made inside is gone by now."""
-        return [tensor for weak in self._captured if (tensor := weak()) is not None]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", None)
-        self.operations.append((name, _map(self._describe_input, (args, kwargs))))
-        result = func(*args, **kwargs or {})
-        _map(self._describe, result)
-        return result
-
-    def _describe_input(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and id(value) not in self._tensors:
-            self._captured.append(ref(value))
-        return self._describe(value)
-
-    def _describe(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self._tensors.setdefault(id(value), (len(self._tensors), value))[0]
-        return type(value) if callable(value) else repr(value)
+@lru_cache(maxsize=16)
+def _sample(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.arange(64 * size, device=device).square().sin().view(1, 2, 32, size).to(dtype)
 
 
-class _Replacing(TorchFunctionMode):
-    """Gives operations other tensors with the same values, which may be of a wider dtype."""
+def _are_alike(now: Any, then: Any) -> bool:
+    if now is then or not (isinstance(now, Tensor) and isinstance(then, Tensor)):
+        return type(now) is type(then)
+    if (now.shape, now.dtype, now.device) != (then.shape, then.dtype, then.device):
+        return False
+    if is_capturing(now.device):  # A CUDA graph cannot wait for the answer.
+        return True
+    rounding = 4 * torch.finfo(now.dtype).eps if now.is_floating_point() else 0
+    return torch.allclose(now, then, rtol=rounding, atol=rounding, equal_nan=True)
 
-    def __init__(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._new = dict(zip(map(id, old), new, strict=True))
 
-    def around(self, callback: Mod) -> Mod:
-        def replacing(*scalars: Tensor) -> Tensor:
-            with self:
-                return self._replace(callback(*scalars))
+def _tensors(graph: Graph) -> list[Tensor]:
+    return [value for value in graph.captured if isinstance(value, Tensor)]
 
-        return replacing
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__ and id(args[0]) in self._new:
-            # Many scores share an entry, and their gradients must not be added up in 16 bits.
-            return self._new[id(args[0])][args[1]].to(args[0].dtype)
-        return func(*_map(self._replace, args), **_map(self._replace, kwargs or {}))
+def _versions(graph: Graph) -> list[int]:
+    return [version(tensor) for tensor in _tensors(graph)]
 
-    def _replace(self, value: Any) -> Any:
-        return self._new[id(value)].to(value.dtype) if id(value) in self._new else value
+
+def _safe_from_writes(value: Any) -> Any:
+    """Autograd counts no writes to an inference tensor or to a NumPy array's memory, so those are copied."""
+    if type(value) is not Tensor or value.requires_grad or not torch.is_grad_enabled():
+        return value
+    return value.clone() if value.is_inference() or not value.untyped_storage().resizable() else value

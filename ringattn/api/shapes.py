@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ringattn.api.arguments import DIFFERENTIABLE, Callbacks, Config, Inputs
-from ringattn.api.callbacks import Captures
 from ringattn.kernels.contract import FLOATS, Problem
 from ringattn.plan.pattern import Pattern
 from ringattn.sharders.sharding import Sharding, digest
@@ -125,12 +124,6 @@ def check_pattern(pattern: Pattern, batch: int, queries: Sharding, keys: Shardin
         )
     if pattern.batch not in (None, batch):
         raise ValueError(f"block_mask was made for a batch of {pattern.batch}; expected 1 or {batch}.")
-
-
-def check_callbacks(callbacks: Callbacks, device: torch.device) -> None:
-    captures = callbacks.captures or Captures(callbacks.mask_mod, callbacks.score_mod, device)
-    if captures.error:
-        raise captures.error
 
 
 def problem(

@@ -160,6 +160,7 @@ class Counted:
         return with_lse(q, k, v, **mask)
 
 
+@torch.no_grad()
 def test_it_is_probed_once_whatever_the_sharder(qkv):
     counted = Counted()
     ringattn.attention(*qkv, ringattn.ZigzagSharder(None, 12), kernel=counted.attend)
