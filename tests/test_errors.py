@@ -144,6 +144,8 @@ def test_later_calls_are_still_checked_locally(mesh):
     if mesh.get_rank() == 0:  # Alone, so a collective of any kind would hang.
         for change, error, message in MISTAKES:
             assert_raises_before_sending(error, re.escape(message), changed_call, sharder, change)
+    with pytest.raises(ValueError, match="one that raised on rank 0; none on rank 1"):
+        good_call(ringattn.ZigzagSharder(mesh, TOKENS))
     good_call(sharder)
 
 

@@ -293,7 +293,7 @@ class EmulatedGroup(dist.ProcessGroup):
                     fills += (tensor.data_ptr(), size)
                 else:
                     _fill(tensor)
-            elif incoming and size:
+            elif incoming and size and not _is_stamp(tensor):
                 _echo(tensor, _matching_send(tensor, messages))
 
         key = tuple(shape)
@@ -325,6 +325,11 @@ class EmulatedGroup(dist.ProcessGroup):
 
 def _is_data(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.dtype == CODE
+
+
+def _is_stamp(tensor: Tensor) -> bool:
+    """ringattn receives a peer's stamp into a copy of its own, which is an echo already."""
+    return tensor.dtype == torch.int64 and tensor.shape == (8,)
 
 
 def _fill(tensor: Tensor) -> None:
