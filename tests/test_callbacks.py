@@ -363,6 +363,9 @@ def test_an_overwritten_mask_hangs_no_rank(mesh, strategy, changing):
     else:
         assert all(grad.isnan().any() for grad in with_gradients(out, qkv)[2:])
         documents.zero_()
+    if len(changing) == 1:
+        with pytest.raises(ValueError, match="one that raised on rank 1"):
+            ringattn.attention(*qkv, ringattn.ZigzagSharder(mesh, TOKENS))
     out = ringattn.attention(*qkv, sharder, strategy=strategy, **options)
     assert_shards_equal(
         sharder, with_gradients(out, qkv), with_gradients(reference(*whole, **options), whole)
