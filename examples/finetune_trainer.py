@@ -8,12 +8,11 @@ import argparse
 
 import torch
 import torch.distributed as dist
+from accelerate import ParallelismConfig
 from packed_text import packed_rows
-from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, default_data_collator
 from transformers.trainer_utils import get_last_checkpoint
 
-import ringattn
 from ringattn.integrations.trainer import ContextParallelTrainer
 
 
@@ -39,16 +38,14 @@ def main(argv: list[str] | None = None) -> list[float]:
         bf16=on_gpu,
         use_cpu=not on_gpu,
         ddp_find_unused_parameters=False,
+        parallelism_config=ParallelismConfig(cp_size=args.cp),
     )
-    shape = (training.world_size // args.cp, args.cp)
-    mesh = init_device_mesh(training.device.type, shape, mesh_dim_names=("dp", "cp"))
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     trainer = ContextParallelTrainer(
         model,
         training,
         train_dataset=packed_rows(AutoTokenizer.from_pretrained(args.model), args.seq_len),
         data_collator=default_data_collator,
-        cp=ringattn.parallelize(model, mesh["cp"], dp_mesh=mesh["dp"]),
     )
     dist.barrier()  # The first rank has made the folder.
     trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output))

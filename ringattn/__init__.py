@@ -3,6 +3,7 @@
 from ringattn import _moved, layers, masks  # noqa: F401
 from ringattn.api.attention import attention
 from ringattn.api.explain import explain, list_kernels
+from ringattn.comm.mesh import init_mesh
 from ringattn.integrations.module import ContextParallelAttention
 from ringattn.integrations.parallel_model import ContextParallelModel
 from ringattn.integrations.parallelize import parallelize
@@ -11,7 +12,7 @@ from ringattn.kernels.contract import Kernel, Support
 from ringattn.kernels.registry import register_kernel, use_kernel
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BalancedSharder",
@@ -25,6 +26,7 @@ __all__ = [
     "attention",
     "context_parallel",
     "explain",
+    "init_mesh",
     "list_kernels",
     "parallelize",
     "register_kernel",

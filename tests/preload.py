@@ -12,6 +12,7 @@ MODULES = (
     "transformers.models.llama.modeling_llama",
     "transformers.trainer",
     "diffusers.models.transformers",
+    "deepspeed",
     "peft",
     "trl.trainer.grpo_trainer",
     "trl.trainer.sft_trainer",

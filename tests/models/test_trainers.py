@@ -13,7 +13,7 @@ import ringattn
 from ringattn.testing import run_on_ranks
 from scripts.census.tiny import tiny_model
 from tests.cases import grid
-from tests.models import zoo
+from tests.models import stacks, zoo
 from tests.models.test_examples import _as_torchrun
 
 trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
@@ -105,7 +105,7 @@ class WithZLoss:
         return (loss, outputs) if return_outputs else loss
 
 
-def build_trainer(mesh, run, groups, folder, **changes):
+def build_trainer(mesh, run, groups, folder, stack=None, **changes):
     """With `groups` of None it is plain data parallelism, and on one rank one process."""
     from ringattn.integrations.trainer import ContextParallelTrainer
 
@@ -114,6 +114,9 @@ def build_trainer(mesh, run, groups, folder, **changes):
         mesh.device_type,
         ("LlamaForSequenceClassification", {"num_labels": 1}) if kind == "Reward" else (None, {}),
     )
+    if stack:  # Sizes that tensor parallelism can split.
+        head[1].update(num_key_value_heads=2, vocab_size=zoo.VOCAB + 1, num_hidden_layers=1)
+        name, changes = "llama", stacks.settings_of(stack) | changes
     model = (
         zoo.build(name, device, head[0], **head[1])
         if name in zoo.MODELS
@@ -152,8 +155,14 @@ def build_trainer(mesh, run, groups, folder, **changes):
     base = getattr(trl, f"{kind}Trainer") if kind else zoo.transformers.Trainer
     args = (getattr(trl, f"{kind}Config") if kind else zoo.transformers.TrainingArguments)(folder, **settings)
     own = (WithZLoss,) * (run == "subclass")
+    if stack:
+        model = stacks.load(stack, f"{folder}/start")
     if groups is None:
         return type("T", (*own, base), {})(model, args=args, **keywords)
+    if stack:  # GRPO's config would refuse it as an argument.
+        cp_size = mesh.size() // (groups * (2 if stack == "tp" else 1))
+        args.parallelism_config = stacks.accelerate.ParallelismConfig(cp_size=cp_size)
+        return type("T", (ContextParallelTrainer, base), {})(model, args=args, **keywords)
     axes = grid(device, groups, mesh.size() // groups, names=("dp", "cp"))
     cp = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"], whole_batches=kind == "Reward")
     return type("T", (*own, ContextParallelTrainer, base), {})(model, args=args, cp=cp, **keywords)
@@ -236,6 +245,33 @@ def test_resuming(one_process, tmp_path):
     for resumed in results:
         assert zoo.worst_error(resumed["DPO"][0], update)[0] < 1e-3
         assert resumed["DPO"][1][-2]["loss"] == pytest.approx(logs[-2]["loss"], rel=1e-3)
+
+
+def _logs_on_a_stack(mesh, stack, groups, folder):
+    logs = {}
+    for run in ("SFT, packing", "SFT, DFT, LoRA", "DPO", "GRPO"):
+        with stacks.launched(mesh, stack):
+            trainer = build_trainer(mesh, run, groups, f"{folder}/{run}", stack, max_steps=2)
+            trainer.train()
+        entries = trainer.state.log_history[:-1]
+        logs[run] = [{k: float(v) for k, v in e.items() if not any(t in k for t in TIMES)} for e in entries]
+    return logs
+
+
+@pytest.fixture(scope="module")
+def logs_of_one_process(tmp_path_factory):
+    return run_on_ranks(_logs_on_a_stack, 1, "ddp", None, str(tmp_path_factory.mktemp("stacks")))[0]
+
+
+@pytest.mark.parametrize("stack", ["fsdp", "zero2", "zero3", "tp"])
+def test_trl_on_each_stack(stack, logs_of_one_process, tmp_path):
+    stacks.needs(stack)
+    for logs in run_on_ranks(
+        _logs_on_a_stack, 4 if stack == "tp" else 2, stack, 1, str(tmp_path), timeout=600
+    ):
+        for run, expected in logs_of_one_process.items():
+            for entry, truth in zip(logs[run], expected, strict=True):
+                assert entry == pytest.approx(truth, rel=1e-3, abs=1e-5, nan_ok=True), run
 
 
 def _refused(mesh, folder):
