@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -12,10 +12,10 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from ringattn.comm import Group, Mesh
 from ringattn.integrations.options import check_options
+from ringattn.integrations.replicas import Replicas
 from ringattn.integrations.verify import compare_runs
-from ringattn.sharders import Sharder
+from ringattn.sharders import EquipartitionSharder, Sharder
 from ringattn.sharders.describe import flag
-from ringattn.sharders.dtensor import is_dtensor
 
 Run = Callable[[], Tensor]
 
@@ -45,7 +45,8 @@ class ContextParallelModel(ABC):
         dp_mesh: Mesh,
         options: dict[str, Any],
         sharder: Callable[..., Sharder] | None,
-        whole_batches: bool = False,
+        link_speed: float | tuple[float, ...] | None,
+        whole_batches: bool,
     ) -> None:
         # This only checks the model. `_install` changes it, once all ranks have passed the checks.
         self._group, self._dp_group = Group.of(mesh), Group.of(dp_mesh)
@@ -63,12 +64,14 @@ class ContextParallelModel(ABC):
                 f"got {sharder!r}."
             )
         check_options(self._group, **options)
+        EquipartitionSharder(mesh, 1, link_speed=link_speed)  # It checks the speed.
         if self._is_taken(model):
             raise ValueError(
                 "The model is already context-parallel. Call parallelize once, and keep its result."
             )
         self._model, self._mesh, self._options, self._sharder = model, mesh, options, sharder
-        self._whole_batches = flag(whole_batches, "whole_batches")
+        self._link_speed, self._whole_batches = link_speed, flag(whole_batches, "whole_batches")
+        self._replicas = Replicas(model, self._group, self._dp_group)
 
     def shard_batch(
         self, batch: Mapping[str, Any], *, num_items_in_batch: int | Tensor | None = None
@@ -122,7 +125,7 @@ class ContextParallelModel(ABC):
     def unshard(self, tensor: Tensor, shard: Mapping[str, Any], dim: int = 1) -> Tensor:
         """Gather a per-token output of the model. Every rank of `mesh` must call it.
 
-        It is differentiable: a loss computed from it alike on every rank gives gradients to be averaged.
+        It is differentiable: a loss computed from it alike on every rank gives one process's gradients.
 
         Args:
             tensor: This rank's output, such as logits or hidden states.
@@ -162,28 +165,38 @@ class ContextParallelModel(ABC):
         raise TypeError(_TRANSFORMERS_ONLY.format("generate"))
 
     def average_gradients(self, module: nn.Module | None = None) -> None:
-        """Average the gradients over all ranks, for training without DDP or FSDP2.
+        """Average over all ranks the gradients that backward has not. Every rank must call it.
 
-        Every rank calls it once a step, after the last backward and before the optimizer.
+        Backward averages those of the model that `parallelize` was given, so most programs never need it.
 
         Args:
-            module: What holds all the trained parameters, if the model given to `parallelize` does not:
-                one with a head of your own, for example.
+            module: What holds trained parameters outside that model, such as a head of your own. Later
+                backwards average its gradients too.
 
         Raises:
-            ValueError: FSDP2 has sharded the model, and averages its gradients already.
+            ValueError: The gradients were clipped before `module`'s had been averaged.
 
         Example:
-            model(**cp.shard_batch(batch)).loss.backward()
-            cp.average_gradients()
+            head = torch.nn.Linear(100, 1, device=device)
+            head(model(**cp.shard_batch(batch)).logits).mean().backward()
+            cp.average_gradients(head)
         """
-        module = self._model if module is None else module
-        if any(hasattr(part, "reshard") for part in module.modules()):
-            raise ValueError("FSDP2 averages this model's gradients already. Leave out average_gradients.")
-        parameters = [p for p in module.parameters() if p.requires_grad]
-        for group in (self._group, self._dp_group):
-            if group.size > 1 and parameters:
-                _average_gradients(parameters, group)
+        self._replicas.average(self._model if module is None else module)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Put off the average of the gradients while they accumulate, as DDP's `no_sync` does.
+
+        It only saves traffic, and has no effect on DDP, FSDP2 or DeepSpeed, which have their own.
+
+        Returns:
+            A context manager. The next backward outside it averages all that has accumulated.
+
+        Example:
+            with cp.no_sync():
+                model(**cp.shard_batch(batch)).loss.backward()
+            model(**cp.shard_batch(batch)).loss.backward()
+        """
+        return self._replicas.paused()
 
     def sampler(self, dataset: Dataset, **options: Any) -> DistributedSampler:
         """A sampler that gives the ranks of a context-parallel group the same samples.
@@ -229,7 +242,8 @@ class ContextParallelModel(ABC):
         """
         was_enabled = self._switch(False)
         try:
-            yield
+            with self._replicas.paused():
+                yield
         finally:
             self._switch(was_enabled)
 
@@ -241,7 +255,7 @@ class ContextParallelModel(ABC):
 
         Args:
             batch: The model's keyword arguments, whole.
-            tolerance: The largest relative error: by default 1e-4, or 0.1 with 16-bit numbers.
+            tolerance: The largest relative error: by default 1e-4, or 0.01 with TF32, or 0.1 in 16 bits.
 
         Returns:
             The relative errors: `"loss"`, and the worst parameter's as `"gradients"`.
@@ -254,7 +268,11 @@ class ContextParallelModel(ABC):
             assert cp.verify(batch)["gradients"] < 1e-4
         """
         whole, sharded = self._runs(batch)
-        return compare_runs(self._model, whole, sharded, self._group, self._dp_group, tolerance)
+        with self._replicas.paused():  # Data-parallel ranks may check different batches.
+            return compare_runs(self._model, whole, sharded, self._group, self._dp_group, tolerance)
+
+    def _on_our_link(self, build: Callable[..., Sharder]) -> Callable[..., Sharder]:
+        return build if self._link_speed is None else partial(build, link_speed=self._link_speed)
 
     def _is_taken(self, model: nn.Module) -> bool:
         return any(map(is_wrapped, model.modules()))
@@ -269,19 +287,6 @@ class ContextParallelModel(ABC):
     @abstractmethod
     def _runs(self, batch: Mapping[str, Any]) -> tuple[Run, Run]:
         """Functions that run forward and backward, unsharded and sharded, and return the loss."""
-
-
-@torch.no_grad()
-def _average_gradients(parameters: list[nn.Parameter], group: Group) -> None:
-    # An expert that none of this rank's tokens reached has no gradient here, and may have one elsewhere.
-    used = torch.tensor(
-        [p.grad is not None for p in parameters], device=group.control_device(parameters[0].device)
-    )
-    for parameter, count in zip(parameters, group.all_reduce(used.int()).tolist(), strict=True):
-        if count:
-            grad: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = grad = grad.contiguous().div_(group.size)
-            group.sum_in_place(grad.to_local() if is_dtensor(grad) else grad)
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *args: Any) -> None:

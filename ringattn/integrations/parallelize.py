@@ -18,13 +18,15 @@ def parallelize(
     strategy: str = "auto",
     kernel: Any = "auto",
     sharder: Callable[..., Sharder] | None = None,
+    link_speed: float | tuple[float, ...] | None = None,
     whole_batches: bool = False,
 ) -> ContextParallelModel:
     """Make a transformers or diffusers model context-parallel, in place.
 
-    The mean over all ranks of the loss, and of the gradients, is the one-process result, so DDP and
-    FSDP2 over all data- and context-parallel ranks need no scaling. Without those, call
-    `average_gradients` on the result. State-dict keys don't change.
+    The mean of the ranks' losses is the one-process loss, and after backward every rank has the one-process
+    gradients. DDP, FSDP2 or DeepSpeed may span all data- and context-parallel ranks, and need no scaling.
+    Without them ringattn averages the gradients, and gives every rank the first one's weights. State-dict
+    keys don't change.
 
     Args:
         model: The model, or a wrapper around it such as a `PeftModel`.
@@ -33,6 +35,7 @@ def parallelize(
         strategy, kernel: As for `attention`.
         sharder: A sharder class, or a function with its signature. By default each batch gets
             the one that suits it.
+        link_speed: As for a sharder. By default it is read from the topology.
         whole_batches: A transformers model then takes the whole batch and returns what one process would,
             the same on every rank of `mesh`. But given labels, a language model returns logits only for
             `logits_to_keep`. A diffusers model always works this way.
@@ -53,12 +56,11 @@ def parallelize(
         cp = ringattn.parallelize(model, mesh)
         ids = torch.randint(100, (2, 37))
         model(**cp.shard_batch({"input_ids": ids, "labels": ids})).loss.backward()
-        cp.average_gradients()
     """
     group, error = Group.of(mesh), None
     try:
         cp = _class_for(model)(
-            model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder, whole_batches
+            model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder, link_speed, whole_batches
         )
     except (TypeError, ValueError) as caught:
         error = caught

@@ -1,7 +1,9 @@
 """Compare a model's sharded loss and gradients with its unsharded ones."""
 
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor, nn
 
 from ringattn.comm import Group, agree
 from ringattn.sharders.dtensor import is_dtensor
+
+_FLOAT32, _TF32, _HALF = 1e-4, 1e-2, 0.1  # The relative error that rounding can explain.
 
 
 def compare_runs(
@@ -28,7 +32,8 @@ def compare_runs(
     for module, _ in modes:  # `eval()` could also switch the model to its inference kernels.
         module.training = False
     try:
-        expected_loss, expected = _reference(whole, parameters, (group, dp_group))
+        with _observing_precision(model) as tolerances:
+            expected_loss, expected = _reference(whole, parameters, (group, dp_group))
         loss, actual = _measure(sharded, parameters)
     finally:
         for parameter, gradient in gradients:
@@ -49,17 +54,15 @@ def compare_runs(
     loss_error = (_mean(loss, group) - expected_loss).abs().item() / (expected_loss.abs().item() or 1.0)
 
     # Take the worst of all ranks, so that they all raise or none does.
-    worst = torch.tensor([loss_error, *errors], device=loss.device).nan_to_num(math.inf, math.inf)
+    worst = torch.tensor([max(tolerances), loss_error, *errors], device=loss.device).nan_to_num(
+        math.inf, math.inf
+    )
     for ranks in (group, dp_group):
         worst = ranks.all_gather(worst).amax(0)
-    loss_error, *errors = worst.tolist()
+    rounding, loss_error, *errors = worst.tolist()
     error, name = max(zip(errors, parameters, strict=True), default=(0.0, "no parameter"))
 
-    if tolerance is None:
-        low_precision = torch.is_autocast_enabled(loss.device.type) or any(
-            p.element_size() < 4 for p in model.parameters()
-        )
-        tolerance = 0.1 if low_precision else 1e-4
+    tolerance = rounding if tolerance is None else tolerance
     if max(loss_error, error) > tolerance:
         raise ValueError(
             f"The sharded model differs from the unsharded one: by {loss_error:.1e} in the loss, and by "
@@ -68,6 +71,34 @@ def compare_runs(
             "length."
         )
     return {"loss": loss_error, "gradients": error}
+
+
+@contextmanager
+def _observing_precision(model: nn.Module) -> Iterator[set[float]]:
+    """The tolerances that a forward calls for. The weights do not tell, since FSDP2 casts them."""
+    tolerances = {_FLOAT32}
+
+    def observe(layer: nn.Module, _: Any, output: Any) -> None:
+        if not (isinstance(output, Tensor) and output.is_floating_point()):
+            return
+        if output.element_size() < 4:
+            tolerances.add(_HALF)
+        elif output.is_cuda and output.dtype == torch.float32 and _multiplies_in_tf32(layer):
+            tolerances.add(_TF32)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(observe))
+        yield tolerances
+
+
+def _multiplies_in_tf32(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return torch.backends.cudnn.allow_tf32
+    # Fused scans always do. A recurrent layer is known by the convolution that it holds.
+    is_recurrent = any(isinstance(child, nn.Conv1d) for child in layer.children())
+    has_fused_scans = any(name in sys.modules for name in ("fla", "mamba_ssm", "kernels"))
+    return torch.backends.cuda.matmul.allow_tf32 or (is_recurrent and has_fused_scans)
 
 
 def _reference(

@@ -57,6 +57,11 @@ def test_fine_tuning_resumes_where_it_stopped(name, flag, tiny, tmp_path):
     straight = run(3, "straight")
     assert run(1, "resumed") == pytest.approx(straight[:1], rel=1e-5)
     assert run(3, "resumed")[-2:] == pytest.approx(straight[1:], rel=1e-5)
+    if name == "finetune_fsdp":
+        load = zoo.transformers.AutoModelForCausalLM.from_pretrained
+        start, *ends = (load(f).state_dict() for f in (tiny, *tmp_path.glob("*/pretrained")))
+        torch.testing.assert_close(*ends)
+        assert all(0 < (ends[0][name] - start[name]).abs().max() < 1e-3 for name in start)
 
 
 def test_fine_tuning_smollm2():
@@ -100,8 +105,6 @@ def _trainer(mesh, folder):
         trainer = ContextParallelTrainer(model, args, train_dataset=rows, eval_dataset=rows[:1] * 4, cp=cp)
         result = trainer.train()
         evaluated = trainer.state.log_history[0]["eval_loss"]
-        with pytest.raises(RuntimeError, match="Nothing averages"):
-            trainer.training_step(model, batch)
     first = zoo.one_process(reference, {name: tensor[:1] for name, tensor in everything.items()})
     assert evaluated == pytest.approx(first.loss.item(), rel=zoo.TOLERANCE)
     assert result.global_step == 1

@@ -55,7 +55,8 @@ def _pretrained(mesh):
         if checkpointing:
             model.gradient_checkpointing_enable()
         for i, batch in enumerate(batches):
-            actual = zoo.step(model, model(**cp.shard_batch(batch)).loss / mesh.size())
+            with cp.no_sync():
+                actual = zoo.step(model, model(**cp.shard_batch(batch)).loss / mesh.size())
             for work in [
                 torch.distributed.reduce(t, i % mesh.size(), async_op=True) for t in actual.values()
             ]:

@@ -17,6 +17,7 @@ from ringattn.integrations.diffusers.hooks import Caches, wrap_inside_hooks
 from ringattn.integrations.diffusers.plans import Plan, modules_of, parameter_names
 from ringattn.integrations.diffusers.shards import Shards, sharders
 from ringattn.integrations.dropout import DROPOUT_LAYERS
+from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.same_inputs import require_same_inputs
 from ringattn.sharders import Sharder
 
@@ -29,10 +30,16 @@ class ForwardWrappers:
     """
 
     def __init__(
-        self, model: nn.Module, mesh: Mesh, options: dict[str, Any], build: Callable[..., Sharder]
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        dp_group: Group,
+        options: dict[str, Any],
+        build: Callable[..., Sharder],
     ) -> None:
         _check_own_parallelism(model)
         self.plan, self.group, self.enabled = Plan(model), Group.of(mesh), True
+        self._dp_group = dp_group
         self._shards: Scope[Shards] = Scope()
         self._sharders = sharders(mesh, build)
         self._attention = BlockAttention(self.group, options)
@@ -118,6 +125,9 @@ class ForwardWrappers:
         except (TypeError, ValueError) as caught:
             error = caught
         require_same_inputs(self.group, inputs, error, facts, tensors[0].device if tensors else None)
+        replicas = replicas_of(model, self.group, self._dp_group)
+        replicas.before_batch(with_dp_ranks=False)
+        replicas.before_forward()
 
         shards = Shards(self._sharders, self.plan, tensors)
         shards.running.add(model)

@@ -18,10 +18,15 @@ class DiffusersModel(ContextParallelModel):
         super().__init__(*args)
         self._inner: Any = next(m for m in self._model.modules() if isinstance(m, ModelMixin))
         self._wrappers = ForwardWrappers(
-            self._inner, self._mesh, self._options, self._sharder or EquipartitionSharder
+            self._inner,
+            self._mesh,
+            self._dp_group,
+            self._options,
+            self._on_our_link(self._sharder or EquipartitionSharder),
         )
 
     def _install(self) -> None:
+        self._replicas.attach(self._inner)
         self._wrappers.install(self._inner)
 
     def _switch(self, enabled: bool) -> bool:

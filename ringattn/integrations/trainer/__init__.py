@@ -6,7 +6,7 @@ share a batch once. So they run as they would under plain data parallelism over 
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -150,7 +150,9 @@ class ContextParallelTrainer(Trainer):
         return (output.loss, output) if return_outputs else output.loss
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        with self._counting_groups(), self.cp._asking(wants_logits=False, in_lockstep=True):
+        # ringattn averages what no wrapper does, such as a LoRA on a tensor-parallel model.
+        averaging = nullcontext() if self.accelerator.sync_gradients else self.cp.no_sync()
+        with self._counting_groups(), averaging, self.cp._asking(wants_logits=False, in_lockstep=True):
             return super().training_step(model, *args, **kwargs)
 
     def prediction_step(
@@ -222,7 +224,7 @@ class ContextParallelTrainer(Trainer):
         if isinstance(model, nn.Module):
             link, cp = next(filter(None, map(link_of, model.modules())), None), self.cp
             if link is None or link.is_copy:
-                options = cp._options | {"sharder": cp._sharder}
+                options = cp._options | {"sharder": cp._sharder, "link_speed": cp._link_speed}
                 parallelize(model, cp._mesh, whole_batches=True, **options)
             else:
                 link.whole_batches = True

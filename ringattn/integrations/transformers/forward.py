@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ringattn.comm import Group
 from ringattn.integrations.dropout import with_own_generator
+from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers import attention, generation  # noqa: F401 (An unpickled model needs `attention` registered.)
 from ringattn.integrations.transformers.batch import IGNORE, KEY
 from ringattn.integrations.transformers.link import is_on, link_of, switched_off
@@ -35,7 +36,7 @@ def sharded_forward(
 ) -> Any:
     if _ENTERED in kwargs:
         return forward(*args, **kwargs)
-    run_shard = partial(_run_shard, model, head, balances_experts, forward)
+    run_shard = partial(_run_shard, model, model, head, balances_experts, forward)
     if KEY in kwargs:
         return run_shard(*args, **kwargs)
     with running(None):  # A model that another one calls must not find that one's shard.
@@ -44,7 +45,10 @@ def sharded_forward(
 
 def sharded_backbone(model: Any, balances_experts: bool, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A fused head, or a user, may call the backbone without passing through the model's own wrapper."""
-    run_shard, kwargs = partial(_run_shard, model.base_model, "none", False, forward), unwatched(kwargs)
+    run_shard, kwargs = (
+        partial(_run_shard, model, model.base_model, "none", False, forward),
+        unwatched(kwargs),
+    )
     if KEY in kwargs and _ENTERED not in kwargs:
         return run_shard(*args, **kwargs)
     if (shard := find_shard(kwargs)) is None:
@@ -87,10 +91,21 @@ def sharded_generate(model: Any, generate: Any, /, *args: Any, **kwargs: Any) ->
 
 
 def _run_shard(
-    model: Any, head: Head, balances_experts: bool, forward: Any, /, *args: Any, **kwargs: Any
+    owner: Any, model: Any, head: Head, balances_experts: bool, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     shard: Shard = kwargs[KEY]
     _check_call(model, shard, kwargs)
+    replicas = replicas_of(owner, *shard.groups)
+    if (
+        (link := link_of(owner)) and link.is_copy and not shard.is_gathered
+    ):  # Another model has made the shard.
+        replicas.before_batch(with_dp_ranks=True)
+    replicas.before_forward()
+    count = kwargs.get("num_items_in_batch")
+    if isinstance(count, Tensor) and shard.num_items is not None and count.dtype != shard.num_items.dtype:
+        # FSDP2's mixed precision casts every input, and bfloat16 cannot hold a count above 256.
+        was_cast = count == shard.num_items.to(count.dtype)
+        kwargs["num_items_in_batch"] = torch.where(was_cast, shard.num_items, count.float())
     if isinstance(kwargs.get(TRIPWIRE_KEY), Tripwire):
         del kwargs[TRIPWIRE_KEY]
     return_dict, kept = kwargs.pop("return_dict", None), _kept_positions(model, head, shard, kwargs)

@@ -19,6 +19,7 @@ from ringattn.integrations.parallel_model import (
     is_wrapped,
     wrap_forward,
 )
+from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.same_inputs import require_same_inputs
 from ringattn.integrations.transformers.batch import (
     IGNORE,
@@ -99,7 +100,9 @@ class TransformersModel(ContextParallelModel):
         self, batch: Mapping[str, Any], *, num_items_in_batch: int | Tensor | None = None
     ) -> dict[str, Any]:
         self._wrap_outermost()
-        return self._shard(batch, num_items_in_batch, self._dp_group)
+        shard = self._shard(batch, num_items_in_batch, self._dp_group)
+        self._replicas.before_batch(with_dp_ranks=True)
+        return shard
 
     def count_labels(self, batches: Iterable[Mapping[str, Any]]) -> int:
         labels = (targets(batch, self._shifts) for batch in batches)
@@ -131,6 +134,7 @@ class TransformersModel(ContextParallelModel):
     def _shard_in_group(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """For a whole batch, whose loss is its own and not that of all data-parallel ranks."""
         shard = self._shard(batch, None, Group())
+        replicas_of(self._inner, self._group, self._dp_group).before_batch(with_dp_ranks=False)
         shard[KEY].is_gathered = True
         if self._step.in_lockstep:  # The auxiliary loss can then count all ranks' tokens.
             shard[KEY].groups = self._group, self._dp_group
@@ -156,7 +160,7 @@ class TransformersModel(ContextParallelModel):
             if not isinstance(keep := whole.rest.get("logits_to_keep", 0), Tensor):
                 group_facts["logits_to_keep"] = str(keep)
             # transformers takes a single token for a step of decoding, and does not mask it for a mixer.
-            sharder = whole.sharder(self._sharder_for(whole), 2 if self._mixers else 1)
+            sharder = whole.sharder(self._on_our_link(self._sharder_for(whole)), 2 if self._mixers else 1)
             facts = {"having labels": str("labels" in whole.tokens), "num_items_in_batch": str(items)}
         except (TypeError, ValueError) as caught:
             error = caught
@@ -182,7 +186,8 @@ class TransformersModel(ContextParallelModel):
                 items = _total(int((whole.tokens["labels"] != IGNORE).sum()), dp_group, device)
             # A tensor, so that a new count causes no recompile.
             share = (items or 1) / (self._group.size * dp_group.size)
-            shard["num_items_in_batch"] = torch.tensor(share, dtype=torch.float32, device=device)
+            state.num_items = torch.tensor(share, dtype=torch.float32, device=device)
+            shard["num_items_in_batch"] = state.num_items
         return shard | {"use_cache": False, KEY: state, TRIPWIRE_KEY: Tripwire()}
 
     def _whole(self, batch: Mapping[str, Any]) -> WholeBatch:
@@ -225,6 +230,7 @@ class TransformersModel(ContextParallelModel):
             own_configs(outermost_model(self._model))
             wrap_parts(inner)
         inner._ringattn = Link(self, self._ordinary, self._whole_batches)
+        self._replicas.attach(inner)
         self._wrap_outermost()
         self._switch(True)
 

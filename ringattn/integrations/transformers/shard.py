@@ -23,6 +23,7 @@ class Shard:
     draws_per_token = False  # Whether the forward draws dropout masks.
     is_gathered = False  # Whether the model was given the whole batch, and will return whole outputs.
     fills_cache = False  # Whether this is the prefill of `generate`.
+    num_items: Tensor | None = None  # What this rank divides its summed token losses by.
     router_logits: tuple[Tensor, ...] | None = None  # On their way from the backbone to the auxiliary loss.
 
     def __init__(
