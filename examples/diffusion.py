@@ -10,7 +10,6 @@ import os
 import torch
 import torch.distributed as dist
 from diffusers import FluxTransformer2DModel
-from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import ringattn
@@ -20,7 +19,7 @@ SIDE, TEXT, CHANNELS = 9, 5, 4
 
 def main(steps: int = 30) -> tuple[list[float], torch.Tensor]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    mesh = ringattn.init_mesh(device)["cp"]
     torch.manual_seed(0)  # The ranks of a group must draw the same noise.
     model = FluxTransformer2DModel(
         in_channels=CHANNELS,

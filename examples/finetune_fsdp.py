@@ -2,6 +2,8 @@
 
 torchrun --standalone --nproc-per-node 4 examples/finetune_fsdp.py --cp 2 --steps 10 --checkpoint run
 torchrun --standalone --nproc-per-node 4 examples/finetune_fsdp.py --cp 2 --steps 20 --checkpoint run
+
+Only the first rank ever holds the whole model. `from_pretrained("run/pretrained")` opens the result.
 """
 
 import argparse
@@ -13,13 +15,54 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from packed_text import packed_rows
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import ringattn
+
+
+def load_sharded(name: str, device: str) -> PreTrainedModel:
+    """Build the model without weights, shard it over all dp x cp ranks, and fill it from the first rank."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=torch.float32)
+    precision = MixedPrecisionPolicy(torch.bfloat16 if device == "cuda" else None, reduce_dtype=torch.float32)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mp_policy=precision)
+    model.to_empty(device=device)
+
+    weights, buffers = {}, [None]
+    if dist.get_rank() == 0:
+        pretrained = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        weights, buffers = pretrained.state_dict(), [dict(pretrained.named_buffers())]
+        model.generation_config = pretrained.generation_config
+    set_model_state_dict(
+        model, weights, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    )
+    dist.broadcast_object_list(buffers)  # RoPE's frequencies are in no state dict.
+    for buffer_name, buffer in model.named_buffers():
+        buffer.copy_(buffers[0][buffer_name])
+    return model.train()
+
+
+def save_pretrained(model: PreTrainedModel, folder: Path) -> None:
+    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    if dist.get_rank() == 0:
+        with torch.device("meta"):
+            plain = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model.name_or_path))
+        plain.generation_config = model.generation_config
+        plain.load_state_dict(weights, assign=True)
+        plain.tie_weights()
+        plain.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(model.name_or_path).save_pretrained(folder)
+    dist.barrier()
 
 
 def main(argv: list[str] | None = None) -> list[float]:
@@ -32,16 +75,11 @@ def main(argv: list[str] | None = None) -> list[float]:
     parser.add_argument("--checkpoint", type=Path, help="a folder to resume from and save to")
     args = parser.parse_args(argv)
 
-    device, world = "cuda" if torch.cuda.is_available() else "cpu", dist.get_world_size()
-    mesh = init_device_mesh(device, (world // args.cp, args.cp), mesh_dim_names=("dp", "cp"))
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    mesh = ringattn.init_mesh(device, args.cp)
+    model = load_sharded(args.model, device)
     model.gradient_checkpointing_enable()
     cp = ringattn.parallelize(model, mesh["cp"], dp_mesh=mesh["dp"])
-
-    everyone = init_device_mesh(device, (world,))
-    precision = MixedPrecisionPolicy(torch.bfloat16 if device == "cuda" else None, reduce_dtype=torch.float32)
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=everyone, mp_policy=precision)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
     def training_state(step: int) -> dict:
@@ -78,6 +116,7 @@ def main(argv: list[str] | None = None) -> list[float]:
             print(f"step {step}: loss {losses[-1]:.4f}")
     if args.checkpoint and losses:
         dcp.save(training_state(args.steps), checkpoint_id=args.checkpoint)
+        save_pretrained(model, args.checkpoint / "pretrained")
     return losses
 
 

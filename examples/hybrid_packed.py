@@ -11,7 +11,6 @@ import os
 import torch
 import torch.distributed as dist
 from packed_text import packed_rows
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, Qwen3_5TextConfig
@@ -44,7 +43,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     args = parser.parse_args(argv)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    mesh = ringattn.init_mesh(device)["cp"]
     torch.manual_seed(0)
     if args.model:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -56,7 +55,7 @@ def main(argv: list[str] | None = None) -> list[float]:
 
     cp = ringattn.parallelize(model, mesh)
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5 if args.model else 3e-3)
 
     # Each document starts from a fresh recurrent state, whichever ranks hold it.

@@ -11,7 +11,6 @@ import os
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
@@ -62,7 +61,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     args = parser.parse_args(argv)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    mesh = ringattn.init_mesh(device)["cp"]
     torch.manual_seed(0)
     model = small_model().to(device)
     cp = ringattn.parallelize(model, mesh)

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 
 import ringattn
 
@@ -36,7 +35,7 @@ class Block(nn.Module):
 
 def main() -> dict[str, float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    mesh = ringattn.init_mesh(device)["cp"]
     torch.manual_seed(0)
     block, x = Block().to(device), torch.randn(2, 101, 64, device=device)
     expected = block(x)

@@ -8,7 +8,6 @@ import os
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ringattn
@@ -24,7 +23,7 @@ def main(argv: list[str] | None = None) -> tuple[list[float], list[float]]:
     args = parser.parse_args(argv)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    mesh = ringattn.init_mesh(device)["cp"]
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     cp = ringattn.parallelize(model, mesh)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 import ringattn
@@ -138,11 +138,13 @@ def run(world: DeviceMesh, args: argparse.Namespace) -> bool:
         raise ValueError(f"The text has {len(data)} bytes; expected more than --seq-len {args.seq_len}.")
     text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(world.device_type)
 
-    mesh = world
     if args.strategy == "hybrid":
         if world.size() % args.ulysses:
             raise ValueError(f"--ulysses {args.ulysses} does not divide the {world.size()} ranks.")
-        mesh = init_device_mesh(world.device_type, (world.size() // args.ulysses, args.ulysses))
+        shape = world.size() // args.ulysses, args.ulysses
+        mesh = ringattn.init_mesh(world.device_type, shape)["ring", "ulysses"]
+    else:
+        mesh = ringattn.init_mesh(world.device_type)["cp"]
     sharder = SHARDERS[args.sharder](mesh, args.seq_len)
     log(
         f"{len(data):,} bytes of {args.text or 'the Python reference manual'}; {args.seq_len:,} tokens over "

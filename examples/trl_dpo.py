@@ -9,7 +9,6 @@ from pydoc_data.topics import topics
 import torch
 import torch.distributed as dist
 from datasets import Dataset
-from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer
 
@@ -50,8 +49,7 @@ def main(argv: list[str] | None = None) -> list[float]:
         bf16=on_gpu,
         use_cpu=not on_gpu,
     )
-    shape = (config.world_size // args.cp, args.cp)
-    mesh = init_device_mesh(config.device.type, shape, mesh_dim_names=("dp", "cp"))
+    mesh = ringattn.init_mesh(config.device.type, args.cp)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     cp = ringattn.parallelize(model, mesh["cp"], dp_mesh=mesh["dp"])
     trainer = ContextParallelDPO(model, args=config, train_dataset=preferences(args.words), cp=cp)

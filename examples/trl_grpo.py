@@ -9,7 +9,6 @@ from pydoc_data.topics import topics
 import torch
 import torch.distributed as dist
 from datasets import Dataset
-from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
@@ -47,8 +46,7 @@ def main(argv: list[str] | None = None) -> list[float]:
         bf16=on_gpu,
         use_cpu=not on_gpu,
     )
-    shape = (config.world_size // args.cp, args.cp)
-    mesh = init_device_mesh(config.device.type, shape, mesh_dim_names=("dp", "cp"))
+    mesh = ringattn.init_mesh(config.device.type, args.cp)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     prompts = [" ".join(text.split()[: args.words]) + "\n\nIn short:" for text in topics.values()]
     trainer = ContextParallelGRPO(
