@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 
 import ringattn
@@ -62,3 +63,20 @@ def test_voxtral(mesh):
     cp.verify(batch)
     del batch["labels"]
     assert torch.equal(*(each.generate(**batch, max_new_tokens=5) for each in (cp, reference)))
+
+
+@on_ranks(2)
+def test_qwen2_audio_as_its_error_advises(mesh):
+    reference = build("Qwen2AudioForConditionalGeneration", mesh.device_type)
+    batch = make_batch(mesh.device_type, 8)
+    batch["feature_attention_mask"] = torch.ones(2, FRAMES, dtype=torch.long, device=mesh.device_type)
+    with pytest.raises(ValueError, match="Pass whole_batches=True"):
+        ringattn.parallelize(model := copy.deepcopy(reference), mesh)
+    cp = ringattn.parallelize(model, mesh, whole_batches=True)
+    assert_same_step(model, batch, reference, batch)
+    cp.verify(batch)
+
+
+def test_a_model_that_whole_batches_would_not_help_is_not_told_to_use_them():
+    with pytest.raises(ValueError, match="computes attention without"):
+        ringattn.parallelize(zoo.build("BloomForSequenceClassification", "cpu"), None)

@@ -41,6 +41,7 @@ from ringattn.integrations.transformers.runs import runs
 from ringattn.integrations.transformers.shard import NAME, Shard, name_of
 from ringattn.integrations.transformers.support import (
     attention_layers,
+    backbone_of,
     balances_experts,
     check_model,
     head_of,
@@ -71,14 +72,9 @@ class TransformersModel(ContextParallelModel):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._inner: Any = outermost_model(self._model)
-        if head_of(self._inner) == "pooled":
-            if not self._whole_batches:
-                raise ValueError(
-                    f"{type(self._inner).__name__} cannot take shards: its head is not known to treat each "
-                    "token alone, as ForCausalLM, ForMaskedLM and ForTokenClassification do. Pass "
-                    "whole_batches=True."
-                )
-            self._inner = self._inner.base_model  # The head runs on its whole output.
+        outermost = self._inner
+        if is_pooled := head_of(outermost) == "pooled":
+            self._inner = backbone_of(outermost)  # The head runs on its whole output.
         if getattr(getattr(self._model, "active_peft_config", None), "is_prompt_learning", False):
             raise ValueError(
                 "Prompt learning would add its tokens to every shard. Use an adapter such as LoRA."
@@ -86,6 +82,11 @@ class TransformersModel(ContextParallelModel):
         self._multimodal = multimodal_parts(self._inner)
         language_model = self._language_model()
         check_model(self._inner, language_model)
+        if is_pooled and not self._whole_batches:  # After the checks, so that the advice works.
+            raise ValueError(
+                f"{type(outermost).__name__} cannot take shards: its head is not known to treat each token "
+                "alone, as ForCausalLM, ForMaskedLM and ForTokenClassification do. Pass whole_batches=True."
+            )
         self._head, self._mixers = head_of(self._inner), mixers_of(language_model)
         self._is_causal = any(
             getattr(layer, "is_causal", False) for layer in attention_layers(language_model)

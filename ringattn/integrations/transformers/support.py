@@ -69,6 +69,14 @@ def head_of(model: Any) -> Head:
     return "none" if model.base_model is model else "pooled"
 
 
+def backbone_of(model: Any) -> Any:
+    """The part to shard when the head needs the whole sequence. All around it runs whole on every rank."""
+    base = model.base_model
+    inner = getattr(base, "language_model", None)
+    is_plain = isinstance(inner, transformers.PreTrainedModel) and inner.base_model is inner
+    return inner if is_plain and not (multimodal_parts(base) or base.config.is_encoder_decoder) else base
+
+
 def check_model(model: Any, language_model: Any) -> None:
     """Raise unless sharding the language model's input and rerouting its layers changes no result."""
     if reason := (
