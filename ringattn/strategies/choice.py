@@ -1,10 +1,11 @@
-"""Choose a strategy and its tuning, the same on every rank, by pricing the busiest rank's schedules."""
+"""Choose a strategy and its tuning, the same on every rank, from counts of pairs and of keys."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ringattn.comm import Group
+from ringattn.plan.heads import ulysses_chunks
 from ringattn.plan.steps import Plan
 from ringattn.strategies import cost
 from ringattn.strategies.job import Heads, Job, Links, Tuning
@@ -64,7 +65,7 @@ def choose(name: str, plan: Plan, heads: Heads, links: Links, has_lse: bool = Tr
 
 
 def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
-    """What "auto" takes on a 1-D mesh. To save planning time, it prices only those that could win."""
+    """What "auto" takes on a 1-D mesh. It writes no schedule, and prices only those that could win."""
     names = ["allgather"] if _fetched("allgather", Tuning(), plan, heads) <= ALLGATHER_LIMIT else []
     # Allgather moves the ring's bytes in fewer steps. The ring can win only on memory, or where
     # allgather has too few key heads to cut into chunks.
@@ -76,7 +77,7 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
     if uneven + _kv_seconds(plan, heads, links) > 0.7 * _query_seconds(plan, heads, links):
         names.append("ulysses")
     if len(names) > 1:
-        names.sort(key=lambda name: estimate(name, plan, heads, links).price.expected)
+        names.sort(key=lambda name: _counted_price(name, plan, heads, links).expected)
     reason = f"it is predicted fastest at {links.speeds[0] / 1e9:g} GB/s"
     return Choice(names[0], _tuning(names[0], plan, heads, links), reason)
 
@@ -90,10 +91,50 @@ def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
 
 
 def estimate(strategy: str, plan: Plan, heads: Heads, links: Links) -> Estimate:
+    """From the busiest rank's schedules. It is finer than what `fastest` goes by, and takes milliseconds."""
     tuning = _tuning(strategy, plan, heads, links)
     job = Job(plan, heads, links, _busiest_rank(strategy, plan, heads, links), tuning)
     operations = [op for builder in write_passes(strategy, job) for op in builder.operations]
     return Estimate(strategy, tuning, cost.price(operations, job), _fetched(strategy, tuning, plan, heads))
+
+
+def _counted_price(strategy: str, plan: Plan, heads: Heads, links: Links) -> cost.Price:
+    """On a 1-D mesh, the arithmetic, the copies, and the part of the transfers that nothing hides."""
+    chunks, ranks_per_step, _ = _tuning(strategy, plan, heads, links)
+    is_ragged, speed = plan.mask.is_ragged, links.speeds[0]
+    per_pair = heads.flops_per_pair / (cost.RAGGED_FLOPS if is_ragged else cost.FLOPS)
+    narrowed = 0.5 if heads.eight_bit else 1  # What is left of the forward's bytes.
+    query_bytes, key_bytes = _query_bytes(plan, heads), heads.key_heads * heads.head_bytes
+    if strategy == "ulysses":
+        # A rank whose heads begin or end inside a key head's has more chunks than were asked for.
+        chunks = len(ulysses_chunks(heads.heads, heads.key_heads, plan.size, chunks, True))
+        own_heads = -(-heads.heads // plan.size) / heads.heads
+        longest = max((min(b.queries, b.high - b.low + 1) for b in plan.mask.blocks), default=0)
+        arithmetic = plan.total_pairs * own_heads * per_pair
+        arithmetic *= 1 + cost.UNCACHED_SLOWDOWN * (longest > cost.CACHED_QUERIES)
+        queries = 2 * (1 + narrowed) * query_bytes * own_heads * plan.size
+        keys = (1 + narrowed) * max(plan.key_counts) * plan.mask.samples * key_bytes
+        keys *= max(1, plan.size / heads.key_heads)
+        link = (queries + keys) * (1 - 1 / plan.size) / speed
+        # The keys' share that goes with the first and last chunks is larger if chunks share a key head.
+        key_chunks = min(chunks, -(-heads.key_heads // plan.size))
+        exposed = link * (queries / chunks + keys / key_chunks) / (queries + keys)
+        gpu = cost.overlapped(arithmetic, link, exposed, 4 * (queries + keys), chunks)
+        return cost.Price(gpu, cost.cpu_seconds(chunks), 0)
+    rank = _busiest_rank(strategy, plan, heads, links)
+    fetched, served = int(plan.transfers.fetched[rank]), int(plan.transfers.served[rank])
+    steps = -(-len(plan.distances) // ranks_per_step) if strategy == "ring" else int(bool(plan.distances))
+    arithmetic = plan.pairs[rank] * per_pair * (1 + cost.FRAGMENTED_SLOWDOWN * (is_ragged and steps > 0))
+    passes = 1 + narrowed * (1 if plan.fetches_a_halo else 2)
+    link = passes * max(fetched, served) * key_bytes / speed
+    # The local blocks hide the first fetch and the last return, as far as they last.
+    local = arithmetic * plan.query_counts[rank] / max(plan.query_counts[rank] + 2 * fetched, 1)
+    exposed = max(link / max(chunks * steps, 1) - local, 0)
+    copied = 2 * passes * served * key_bytes + 3 * (1 + steps) * query_bytes * (not plan.fetches_a_halo)
+    # A step's keys meet the queries in two blocks or more. In a pack, each step cuts the documents again.
+    gpu = cost.overlapped(arithmetic, link, exposed, copied, 1 + 2 * chunks * steps)
+    gpu *= 1 + cost.RAGGED_STEP * is_ragged * max(steps - 1, 0)
+    return cost.Price(gpu, cost.cpu_seconds(0.5 + chunks * steps), 0)
 
 
 def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:

@@ -16,6 +16,7 @@ from ringattn.tensors.eight_bit import CODE
 FLOPS = 575e12  # Of cuDNN.
 RAGGED_FLOPS = 550e12  # With documents or a window: between ringattn's own kernel and flash-attn-4.
 FRAGMENTED_SLOWDOWN = 0.17  # Where those documents are cut between ranks.
+RAGGED_STEP = 0.03  # What each further ring step adds to that.
 FORWARD_SHARE = 2 / 7  # Of the arithmetic.
 KERNEL_CALL = 60e-6  # What the GPU loses to one more attention kernel, forward and backward.
 # A kernel's last tiles run alone, unless another stream fills the GPU. Causal tiles differ in length,
@@ -117,7 +118,13 @@ def head_chunks(most: int, arithmetic: float, chunked: float, unchunked: float =
     return min(counts, key=expected)
 
 
-def cpu_seconds(pieces: int) -> float:
+def overlapped(arithmetic: float, link: float, exposed: float, copied: float, pieces: int) -> float:
+    """Seconds on the GPU, if all but `exposed` of the link's seconds run beside attention."""
+    beside = max(arithmetic + TRANSFER_SHARE * min(link - exposed, arithmetic), link - exposed)
+    return beside + exposed + copied / MEMORY + pieces * CHUNK
+
+
+def cpu_seconds(pieces: float) -> float:
     """Roughly, of a call that is cut into so many chunks of heads or ring steps."""
     return CPU_CALL + pieces * CPU_CHUNK
 
