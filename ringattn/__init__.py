@@ -1,6 +1,6 @@
 """Exact context-parallel attention for PyTorch."""
 
-from ringattn import _moved, layers, masks  # noqa: F401
+from ringattn import layers, masks  # noqa: F401
 from ringattn.api.attention import attention
 from ringattn.api.explain import explain, list_kernels
 from ringattn.comm.mesh import init_mesh

@@ -17,7 +17,7 @@ LAYERS = [
     {"masks"},
     {"comm", "tensors"},
     {"plan"},
-    {"_torch", "_moved"},
+    {"_torch"},
 ]
 ROOT = Path(ringattn.__file__).parent
 

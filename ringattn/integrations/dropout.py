@@ -14,16 +14,23 @@ _NOISE = ("dropout", "jitter", "noise")  # In the names of the settings of layer
 
 def draws_per_token(model: nn.Module, device: torch.device) -> bool:
     """Whether a forward draws random numbers that must differ between the shards."""
-    found = False
-    for module in model.modules():
-        rates = [name for name, value in vars(module).items() if isinstance(value, float) and value > 0]
-        if module.training and rates:
-            if "layerdrop" in rates and device.type == "cpu":  # All ranks must skip the same layers.
-                return False
-            found |= isinstance(module, DROPOUT_LAYERS) or any(
-                word in name for name in rates for word in _NOISE
-            )
-    return found
+    rates = [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if module.training and isinstance(value, float) and value > 0
+    ]
+    # `attention` draws the masks of the attention's own probabilities, without the generator's state.
+    draws = any(
+        isinstance(module, DROPOUT_LAYERS) or (name != "attention_dropout" and any(w in name for w in _NOISE))
+        for module, name in rates
+    )
+    if draws and device.type == "cpu" and any(name == "layerdrop" for _, name in rates):
+        raise ValueError(
+            "On the CPU, LayerDrop and dropout share one generator, but the ranks must skip the same layers "
+            "and draw different masks. Set layerdrop or the dropout to 0."
+        )
+    return draws
 
 
 def with_own_generator(

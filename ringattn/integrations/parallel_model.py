@@ -278,7 +278,11 @@ class ContextParallelModel(ABC):
         return any(map(is_wrapped, model.modules()))
 
     @abstractmethod
-    def _install(self) -> None: ...
+    def _install(self) -> None:
+        """It may still refuse the model, once that has run."""
+
+    def _uninstall(self) -> None:  # noqa: B027 (Only a subclass that refuses so late has anything to undo.)
+        pass
 
     @abstractmethod
     def _switch(self, enabled: bool) -> bool:

@@ -65,7 +65,15 @@ def parallelize(
     except (TypeError, ValueError) as caught:
         error = caught
     agree(group, {"the model": type(model).__name__, "whole_batches": str(whole_batches)}, error)
-    cp._install()
+    try:
+        cp._install()
+    except ValueError as caught:
+        error = caught
+    try:
+        agree(group, {}, error)
+    except ValueError:
+        cp._uninstall()
+        raise
     return cp
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ringattn.comm import Group, agree
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
 _ADVICE = (
     "Load data with cp.sampler, and draw noise and masks from a generator seeded alike within the group."
 )
@@ -39,14 +40,21 @@ def require_same_inputs(
         raise ValueError(f"{caught}\n{_ADVICE}") from error
 
     # Floats may come out of kernels that round differently on each rank, so they need only be close.
-    for name, tensor in tensors.items():
-        if tensor.is_floating_point() and tensor.numel():
-            sample = tensor[..., 0] if tensor.dim() > 2 else tensor
-            samples = group.all_gather(
-                sample.flatten().to(group.control_device(device), torch.float32)
-            ).nan_to_num()
-            differs = (samples - samples[0]).abs().amax(1) > 0.02 * samples[0].abs().max()
-            if ranks := differs.nonzero().flatten().tolist():
+    floats = {
+        name: tensor for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()
+    }
+    if not floats:
+        return
+    device = group.control_device(device)
+    checksums = group.all_gather(torch.tensor([_checksum(t) for t in floats.values()], device=device))
+    for (name, tensor), differs in zip(
+        floats.items(), (checksums != checksums[0]).any(0).tolist(), strict=True
+    ):
+        if differs:
+            own = tensor.to(device, torch.float32).nan_to_num().contiguous()
+            first = group.broadcast(own)
+            is_far = (own - first).abs().max() > 0.02 * first.abs().max()
+            if ranks := group.all_gather(is_far.int()).nonzero().flatten().tolist():
                 raise ValueError(
                     f"The ranks disagree on the batch's {name}: {ranks} differ from rank 0. {_ADVICE}"
                 )
@@ -57,3 +65,9 @@ def _describe(tensor: Tensor) -> str:
     if tensor.is_floating_point() or tensor.is_complex():
         return description
     return f"{description} #{zlib.crc32(tensor.numpy(force=True).tobytes()):08x}"
+
+
+def _checksum(tensor: Tensor) -> int:
+    """Of every element's bits. Only the sums of its rows and columns leave the device."""
+    bits = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1).view(_INTEGERS[tensor.element_size()])
+    return zlib.crc32(torch.cat([bits.sum(0), bits.sum(1)]).numpy(force=True).tobytes())

@@ -32,7 +32,7 @@ def compare_runs(
     for module, _ in modes:  # `eval()` could also switch the model to its inference kernels.
         module.training = False
     try:
-        with _observing_precision(model) as tolerances:
+        with observing_precision(model) as tolerances:
             expected_loss, expected = _reference(whole, parameters, (group, dp_group))
         loss, actual = _measure(sharded, parameters)
     finally:
@@ -74,7 +74,7 @@ def compare_runs(
 
 
 @contextmanager
-def _observing_precision(model: nn.Module) -> Iterator[set[float]]:
+def observing_precision(model: nn.Module) -> Iterator[set[float]]:
     """The tolerances that a forward calls for. The weights do not tell, since FSDP2 casts them."""
     tolerances = {_FLOAT32}
 

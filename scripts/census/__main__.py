@@ -1,10 +1,13 @@
-"""Try `parallelize` on a tiny model of every causal and image-text class, and write docs/census.md.
+"""Try `parallelize` on a tiny model of every causal and image-text class, and write down the results.
+
+They go to docs/census.md, and to the table of known models that the package ships.
 
 python -m scripts.census                # every type
 python -m scripts.census llama gemma4   # some types; prints, and writes nothing
 """
 
 import argparse
+import json
 import sys
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from ringattn.testing import run_on_ranks
 from scripts.census.trial import EXACT, REFUSED, UNTRIED, WRONG, Result, trial
 
 PAGE = Path(__file__).parents[2] / "docs" / "census.md"
+TABLE = Path(__file__).parents[2] / "ringattn" / "integrations" / "transformers" / "known_models.json"
 FAMILIES = {
     "Causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "Image-text": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -29,8 +33,7 @@ compares the loss and every gradient on two ranks with one process's, in float32
 a packed batch. This page's results are from the {device}.
 
 *Exact* is within 1e-4. *Untried* means that `parallelize` was not seen to refuse the model, but the script
-could not build it or run it unsharded. Run [`verify`](models.md#which-models) on those, and on images for a
-model that was tried on text alone."""
+could not build it or run it unsharded. Those get a [trial run](models.md#which-models) when they are used."""
 
 
 def main() -> int:
@@ -42,9 +45,10 @@ def main() -> int:
         for model_type, class_name in classes.items():
             if model_type in types or not types:
                 results[family][model_type] = result = _on_two_ranks(class_name, family == "Image-text")
-                print(family, model_type, *result, sep=" | ", flush=True)
+                print(family, model_type, *result[:3], sep=" | ", flush=True)
     if not types:
         PAGE.write_text(_page(results), "utf-8")
+        TABLE.write_text(_table([r for family in results.values() for r in family.values()]), "utf-8")
     return any(result.verdict == WRONG for family in results.values() for result in family.values())
 
 
@@ -53,6 +57,24 @@ def _on_two_ranks(class_name: str, with_images: bool) -> Result:
         return run_on_ranks(trial, 2, class_name, with_images)[0]
     except (RuntimeError, TimeoutError) as error:  # Accepted, and then neither exact nor refused.
         return Result(WRONG, str(error).strip().splitlines()[-1])
+
+
+def _table(results: list[Result]) -> str:
+    """JSON with a line for each model type, so that a new census shows as a short diff."""
+    layers: dict[str, set[str]] = {}
+    for result in results:
+        if result.verdict == EXACT:
+            layers.setdefault(result.model_type, set()).update(result.layers)
+    recurrent = {name: functions for result in results for name, functions in result.recurrent}
+
+    def lines(entries: dict) -> str:
+        return ",\n".join(
+            f"{json.dumps(name)}: {json.dumps(sorted(entries[name]))}" for name in sorted(entries)
+        )
+
+    sections = {"transformers": json.dumps([transformers.__version__])}
+    sections |= {"recurrent": f"{{\n{lines(recurrent)}\n}}", "layers": f"{{\n{lines(layers)}\n}}"}
+    return "{" + ",\n".join(f'"{name}": {text}' for name, text in sections.items()) + "}\n"
 
 
 def _page(results: dict[str, dict[str, Result]]) -> str:

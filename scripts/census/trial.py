@@ -4,13 +4,16 @@ import copy
 import re
 import warnings
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
 
 import ringattn
+from ringattn.integrations.transformers.known_models import TABLE, layer_name
 from scripts.census.batches import KINDS, Media, make_batches, make_images
 from scripts.census.compare import TOLERANCE, mean_over_ranks, step, worst_error
+from scripts.census.recurrent import recurrent_classes
 from scripts.census.tiny import tiny_model
 
 EXACT, REFUSED, UNTRIED, WRONG = "Exact", "Refused", "Untried", "Accepted and wrong"
@@ -21,6 +24,9 @@ class Result(NamedTuple):
     verdict: str
     note: str = ""  # For the page.
     detail: str = ""  # For the terminal.
+    model_type: str = ""  # This and the rest are for the table of known models.
+    layers: tuple[str, ...] = ()
+    recurrent: tuple[tuple[str, list[str]], ...] = ()
 
 
 def trial(mesh: Any, class_name: str, with_images: bool) -> Result:
@@ -32,7 +38,9 @@ def trial(mesh: Any, class_name: str, with_images: bool) -> Result:
         if _REFUSAL not in str(error):
             raise
         reason = str(error).partition(_REFUSAL)[2].partition(". ")[0].rstrip(".")
-        return Result(REFUSED, re.sub(r"^layer \S+ (\(\w+\) )?", "a layer ", reason), str(error))
+        return Result(
+            REFUSED, re.sub(r"^layer \S+ (\(\w+\) )?", "a layer ", reason).partition(", with")[0], str(error)
+        )
 
 
 def _trial(mesh: Any, class_name: str, with_images: bool) -> Result:
@@ -41,6 +49,19 @@ def _trial(mesh: Any, class_name: str, with_images: bool) -> Result:
     except Exception as error:
         _parallelize_without_weights(class_name)
         return Result(UNTRIED, detail=repr(error))
+    recurrent = recurrent_classes(reference)
+    # With no layer known, every model also passes or fails its trial run here.
+    with mock.patch.dict(TABLE, layers={}, recurrent=recurrent):
+        result = _compare(mesh, reference, with_images)
+    if result.verdict != EXACT:
+        return result
+    layers = tuple(sorted({layer_name(module) for module in reference.modules()}))
+    return result._replace(
+        model_type=reference.config.model_type, layers=layers, recurrent=tuple(recurrent.items())
+    )
+
+
+def _compare(mesh: Any, reference: Any, with_images: bool) -> Result:
     model = copy.deepcopy(reference)
     cp = ringattn.parallelize(model, mesh)
 
@@ -55,7 +76,8 @@ def _trial(mesh: Any, class_name: str, with_images: bool) -> Result:
             failure = repr(error)
             break
         for kind, (batch, expected) in zip(KINDS, cases, strict=True):
-            actual = mean_over_ranks(step(model, cp.shard_batch(batch)))
+            with cp.no_sync():
+                actual = mean_over_ranks(step(model, cp.shard_batch(batch)))
             errors.append((*worst_error(actual, expected), kind, media))
         notes[media] = "with images, and on text alone" if images else "tried on text alone" * with_images
     if not errors:
@@ -73,4 +95,5 @@ def _parallelize_without_weights(class_name: str) -> None:
             model = kind(kind.config_class())
     except Exception:
         return
-    ringattn.parallelize(model, None)
+    with mock.patch.dict(TABLE, recurrent=recurrent_classes(model)):
+        ringattn.parallelize(model, None)

@@ -48,8 +48,7 @@ def test_a_head_that_takes_a_mean_in_evaluation(mesh):
     ringattn.parallelize(model := copy.deepcopy(reference), mesh, whole_batches=True)
     batch, _ = make_batches(reference, "plain", make_images(reference))
     assert_same(model, reference, lambda m: m(**batch, skip_logits=True).loss)
-    with pytest.raises(ValueError, match="computed a loss without num_items_in_batch"):
-        model(**batch)
+    assert_same(model, reference, lambda m: m(**batch).loss)
 
 
 def _train(mesh, groups, folder):

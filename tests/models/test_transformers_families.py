@@ -180,7 +180,12 @@ def test_a_model_that_picks_its_kernels_anew():
 def _fused_mixer(mesh):
     model = tiny_model("Lfm2ForCausalLM", mesh.device_type)
     model.model.layers[0].conv.forward = lambda hidden_states, **_: hidden_states.cumsum(1)
+    with pytest.raises(ValueError, match="mixed tokens without calling causal_conv1d_fn"):
+        ringattn.parallelize(model, mesh)
+
+    model = tiny_model("Lfm2ForCausalLM", mesh.device_type)
     cp = ringattn.parallelize(model, mesh)
+    model.model.layers[0].conv.forward = lambda hidden_states, **_: hidden_states.cumsum(1)
     with pytest.raises(ValueError, match="mixed tokens without calling causal_conv1d_fn"):
         model(**cp.shard_batch(make_batches(model, "plain", None)[0]))
 

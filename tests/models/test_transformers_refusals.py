@@ -18,27 +18,40 @@ GROUPED = {"num_key_value_heads": 3}
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("MiniMaxForCausalLM", GROUPED, r"layers\.1\.self_attn .* is linear attention, by a recurrence"),
-        ("RecurrentGemmaForCausalLM", {}, r"conv_1d \(Conv1d\) is a convolution that mixes tokens"),
-        ("DeepseekV32ForCausalLM", {"num_key_value_heads": 6}, "is a sparse indexer"),
+        ("MiniMaxForCausalLM", GROUPED, "layer 1 is of type linear_attention, by a recurrence"),
+        ("DeepseekV32ForCausalLM", {"num_key_value_heads": 6}, "its sparse indexer"),
         ("DogeForCausalLM", {}, "dynamic mask attention"),
         ("BambaForCausalLM", GROUPED | {"mamba_n_heads": 4, "z_loss_coefficient": 0.1}, "z-loss"),
         ("FalconForCausalLM", {"alibi": True}, "ALiBi bias"),
         ("CLIPModel", {}, "vision or audio tower"),
         ("Blip2ForConditionalGeneration", {}, "its language model has a head of its own"),
         ("Kosmos2Model", {}, "outside its language model"),
-        ("BloomForCausalLM", {}, r"h\.0\.self_attention \(BloomAttention\) computes attention without"),
         ("LlamaForCausalLM", {"layer_types": ["full_attention", "conv"]}, "layer 1 is of type conv, by a"),
         ("LlamaForCausalLM", {"layer_types": ["heavily_compressed_attention"] * 2}, "it pools neighbouring"),
         ("MobileBertForMaskedLM", {"embedding_size": 16}, "trigram_input"),
-        ("FNetForMaskedLM", {}, "none of its layers"),
         ("GPT2LMHeadModel", {"add_cross_attention": True}, "second sequence"),
         ("BertForSequenceClassification", {}, "its head is not known"),
     ],
 )
-def test_refused_by_name_and_left_unchanged(name, changes, message):
+def test_refused_by_its_config_and_left_unchanged(name, changes, message):
     with torch.device("meta"):
         model = zoo.build(name, "meta", **changes)
+    with pytest.raises(ValueError, match=message):
+        ringattn.parallelize(model, None)
+    assert model.config._attn_implementation == "eager"
+    assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("RecurrentGemmaForCausalLM", "mixes tokens outside the attention"),
+        ("FNetForMaskedLM", "mixes tokens outside the attention"),
+        ("BloomForCausalLM", "computes attention without transformers' attention registry"),
+    ],
+)
+def test_refused_by_its_trial_and_left_unchanged(name, message):
+    model = zoo.build(name, "cpu")
     with pytest.raises(ValueError, match=message):
         ringattn.parallelize(model, None)
     assert model.config._attn_implementation == "eager"
@@ -51,7 +64,7 @@ def test_a_family_that_needs_a_later_transformers_says_so(name):
     with torch.device("meta"):
         model = kind(kind.config_class())
     with (
-        mock.patch("ringattn.integrations.transformers.support._IS_RECENT", False),
+        mock.patch("ringattn.integrations.transformers.refusals._IS_RECENT", False),
         pytest.raises(ValueError, match=r"too old for it\. .* need transformers 5\.17"),
     ):
         ringattn.parallelize(model, None)

@@ -25,8 +25,10 @@ from ringattn.integrations.trainer.layout import (
     requested_config,
     without_context_parallelism,
 )
-from ringattn.integrations.transformers.link import link_of
+from ringattn.integrations.transformers.install import hook_outermost
+from ringattn.integrations.transformers.known_models import has_stock_loss, is_stock
 from ringattn.integrations.transformers.model import TransformersModel
+from ringattn.integrations.transformers.parallelism import hooked_model, parallelism_of, settings_of
 
 _REFUSED = {
     "neftune_noise_alpha": "its noise would be scaled to a shard's length",
@@ -75,18 +77,21 @@ class ContextParallelTrainer(Trainer):
             if not isinstance(cp, TransformersModel):
                 raise TypeError(f"cp must be what ringattn.parallelize returned for the model; got {cp!r}.")
             model = args[0] if args else kwargs.get("model")
-            if not isinstance(model, nn.Module) or cp._inner not in model.modules():
+            if not isinstance(model, nn.Module) or _context_parallel_model_in(model) is not cp:
                 raise ValueError("cp belongs to another model. Pass the model that was given to parallelize.")
             self.cp = cp
         super().__init__(*args, **kwargs)
-        self.cp._wrap_outermost()
+        model = hooked_model(self.model)
+        hook_outermost(model)
         self._share_seed()
         self._tp_size = 1  # TRL divides its gathered counts of tokens by this, but they hold no copies.
         # With no loss of another trainer's, the step's labels all weigh the same, whatever the head.
         bases = type(self).__mro__
         others = bases[bases.index(ContextParallelTrainer) + 1 : bases.index(Trainer)]
         self._uses_models_loss = (
-            self.cp._head in ("causal", "token")
+            settings_of(model)["head"] in ("causal", "token")
+            and is_stock(model)
+            and has_stock_loss(model)
             and not (self.label_smoother or self.compute_loss_func)
             and not any("compute_loss" in vars(base) for base in others)
         )
@@ -116,9 +121,10 @@ class ContextParallelTrainer(Trainer):
             )
 
         self.cp = self._context_parallel_model(config, tp_size)
-        self.cp._inner._ringattn.whole_batches = True
+        parallelism = self.cp.parallelism
+        parallelism.whole_batches = True
         self._parallelize_reference(getattr(self, "ref_model", None))
-        groups = group_of_each_rank(self.cp._group, self.cp._dp_group, tp_size)
+        groups = group_of_each_rank(parallelism.group, parallelism.dp_group, tp_size)
         self.accelerator = GroupAccelerator(self.accelerator, groups)
         self.gather_function = partial(
             self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
@@ -130,7 +136,7 @@ class ContextParallelTrainer(Trainer):
         return 1 if isinstance(self.accelerator, CountingGroups) else super().get_tp_size()
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) // self.cp._group.size
+        return super().get_total_train_batch_size(args) // self.cp.parallelism.group.size
 
     def floating_point_ops(self, inputs: Any) -> Any:
         return super().floating_point_ops(inputs) / self.accelerator.group_size  # All ranks' are summed.
@@ -139,8 +145,8 @@ class ContextParallelTrainer(Trainer):
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         # A subclass that asks for the outputs may read the logits.
-        wants_logits = self.cp._step.wants_logits or (return_outputs and self._has_own_loss())
-        with self._counting_groups(), self.cp._asking(wants_logits=wants_logits):
+        wants_logits = self.cp.parallelism.wants_logits or (return_outputs and self._has_own_loss())
+        with self._counting_groups(), self.cp.parallelism.asking(wants_logits=wants_logits):
             if not self._counts_labels() or num_items_in_batch is None:
                 return super().compute_loss(
                     model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
@@ -152,14 +158,15 @@ class ContextParallelTrainer(Trainer):
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         # ringattn averages what no wrapper does, such as a LoRA on a tensor-parallel model.
         averaging = nullcontext() if self.accelerator.sync_gradients else self.cp.no_sync()
-        with self._counting_groups(), averaging, self.cp._asking(wants_logits=False, in_lockstep=True):
+        asking = self.cp.parallelism.asking(wants_logits=False, in_lockstep=True)
+        with self._counting_groups(), averaging, asking:
             return super().training_step(model, *args, **kwargs)
 
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         wants_logits = self._has_own_loss() or not prediction_loss_only
-        with self._counting_groups(), self.cp._asking(wants_logits=wants_logits, in_lockstep=True):
+        with self._counting_groups(), self.cp.parallelism.asking(wants_logits=wants_logits, in_lockstep=True):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> Any:
@@ -199,19 +206,18 @@ class ContextParallelTrainer(Trainer):
     def _context_parallel_model(self, config: Any, tp_size: int) -> TransformersModel:
         """The one that was passed, or that an earlier trainer left in the model, or else a new one."""
         model: Any = self.model
-        link = next(filter(None, map(link_of, model.modules())), None)
         if not hasattr(self, "cp") and config is None:
             raise ValueError(
                 "ContextParallelTrainer needs parallelism_config=ParallelismConfig(cp_size=...) in its "
                 "arguments, or cp=ringattn.parallelize(model, mesh)."
             )
-        if link and link.cp and not link.is_copy:
-            if config is not None and config.cp_size not in (1, link.cp._group.size):
+        if earlier := _context_parallel_model_in(model):
+            if config is not None and config.cp_size not in (1, earlier.parallelism.group.size):
                 raise ValueError(
                     f"cp_size is {config.cp_size}, but the model is context-parallel over "
-                    f"{link.cp._group.size} ranks already."
+                    f"{earlier.parallelism.group.size} ranks already."
                 )
-            return link.cp
+            return earlier
         mesh = dp_mesh = None
         if self.args.world_size > 1:
             grid = init_mesh(self.args.device.type, config.cp_size, tp_size=tp_size)
@@ -221,13 +227,14 @@ class ContextParallelTrainer(Trainer):
         return cp
 
     def _parallelize_reference(self, model: Any) -> None:
-        if isinstance(model, nn.Module):
-            link, cp = next(filter(None, map(link_of, model.modules())), None), self.cp
-            if link is None or link.is_copy:
-                options = cp._options | {"sharder": cp._sharder, "link_speed": cp._link_speed}
-                parallelize(model, cp._mesh, whole_batches=True, **options)
-            else:
-                link.whole_batches = True
+        if not isinstance(model, nn.Module):
+            return
+        if own := _context_parallel_model_in(model):
+            own.parallelism.whole_batches = True
+        else:
+            ours = self.cp.parallelism
+            options = ours.options | {"sharder": ours.sharder, "link_speed": ours.link_speed}
+            parallelize(model, ours.mesh, whole_batches=True, **options)
 
     def _has_own_loss(self) -> bool:
         return type(self).compute_loss is not ContextParallelTrainer.compute_loss
@@ -253,6 +260,11 @@ class ContextParallelTrainer(Trainer):
         seeds = accelerate.utils.gather_object([(self.accelerator.group_index, torch.initial_seed())])
         if len(set(seeds)) > self.accelerator.num_groups:
             set_seed(self.args.seed + self.accelerator.group_index)  # As if each group were one process.
+
+
+def _context_parallel_model_in(module: nn.Module) -> TransformersModel | None:
+    parallelism = parallelism_of(hooked_model(module))
+    return parallelism.cp if parallelism else None
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ringattn.api.attention import attention
-from ringattn.integrations.transformers import generation
+from ringattn.integrations.transformers.anatomy import name_of
+from ringattn.integrations.transformers.context import NAME, Shard, TokensAlone, require_context
 from ringattn.integrations.transformers.masks import LayerMask, layer_mask
-from ringattn.integrations.transformers.shard import NAME, Shard, find_shard, name_of, require_shard
 
 # Keywords that change other attention functions' results, and that ours cannot apply.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "head_mask")
@@ -27,13 +27,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     options: dict[str, Any] = {"scale": scaling, "softcap": kwargs.get("softcap")}
     options["sinks"] = kwargs.get("s_aux", kwargs.get("sinks"))
-    if find_shard(kwargs) is None and (decoding := generation.running()):
-        if dropout:
-            raise ValueError("Attention dropout does not work with a sharded KV cache. Call model.eval().")
-        out = decoding.attend(module, query, key, value, attention_mask, **options)
-        return out.transpose(1, 2).contiguous(), None
-
-    shard = require_shard(module, kwargs)
+    context = require_context(module, kwargs)
     if not isinstance(attention_mask, LayerMask):
         raise ValueError(
             f"{name_of(module)} cannot be made context-parallel: its mask is not plain causal, "
@@ -44,10 +38,26 @@ def _attention(
             raise ValueError(
                 f"{name_of(module)} cannot be made context-parallel: it derives {name} from its shard."
             )
-    if shard.fills_cache and (prefilling := generation.running()):
-        prefilling.store(key, value, shard)
-    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-        query = _with_true_temperature(module, query, shard)
+    has_temperature = getattr(module, "attn_temperature_tuning", False) and not module.use_rope
+    if isinstance(context, TokensAlone):
+        if has_temperature:
+            query = _with_true_temperature(module, query, torch.zeros(1, 1))
+        values = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+        return context.combine(values, [query, key], dim=2).transpose(1, 2).contiguous(), None
+    if not isinstance(context, Shard):
+        if dropout:
+            raise ValueError("Attention dropout does not work with a sharded KV cache. Call model.eval().")
+        out = context.attend(module, query, key, value, attention_mask, **options)
+        return out.transpose(1, 2).contiguous(), None
+
+    shard, is_causal = context, kwargs.get("is_causal")
+    if shard.cache:
+        shard.cache.store(key, value, shard)
+    mask = attention_mask.as_applied(
+        shard, getattr(module, "is_causal", True) if is_causal is None else is_causal
+    )
+    if has_temperature:
+        query = _with_true_temperature(module, query, shard.sharder.position_ids)
     out = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
@@ -57,15 +67,15 @@ def _attention(
         dropout_p=dropout,
         layout="bshd",
         **options,
-        **attention_mask.arguments(shard),
+        **mask.arguments(shard),
         **shard.options,
     )
     return out.contiguous(), None  # Some models take a view of it.
 
 
-def _with_true_temperature(module: Any, query: Tensor, shard: Shard) -> Tensor:
+def _with_true_temperature(module: Any, query: Tensor, positions: Tensor) -> Tensor:
     """Llama 4 has scaled each query by its place in the shard, and meant its place in its document."""
-    places = shard.sharder.position_ids.to(query.device), torch.arange(query.shape[2], device=query.device)
+    places = positions.to(query.device), torch.arange(query.shape[2], device=query.device)
     meant, applied = (1 + module.attn_scale * ((p + 1) // module.floor_scale).float().log1p() for p in places)
     return (query * (meant / applied)[:, None, :, None]).to(query.dtype)
 

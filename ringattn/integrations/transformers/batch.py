@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ringattn.comm import Group
-from ringattn.integrations.transformers.source import forwards_of
 from ringattn.masks.reading import pattern_of
 from ringattn.sharders import Sharder
 
@@ -22,7 +21,7 @@ LOSS_KEYS = ("labels", "shift_labels", "num_items_in_batch")  # In any model, th
 # They describe the whole sequence to other kernels, and the sharder replaces them.
 _SUPERSEDED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "cache_position")
 # How the names begin of a multimodal model's inputs that have the batch's shape only by chance.
-_MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features", "feature_")
+MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features", "feature_")
 _READ_FROM_KEYWORDS = {"token_type_ids", "mm_token_type_ids", "block_sequence_ids", "position_ids"}
 _MASKS = {"attention_mask", "block_mask"}  # With either, positions that restart are only positions.
 _REFUSED = (
@@ -71,19 +70,14 @@ class WholeBatch:
             name: value
             for name, value in given.items()
             if isinstance(value, Tensor) and value.shape[:2] == self.shape
-            if not (name in taken_whole and name.startswith(_MEDIA))
+            if not (name in taken_whole and name.startswith(MEDIA))
         }
         self.rest = {name: value for name, value in given.items() if name not in self.tokens} | sample_labels
         # The user's own tensors, such as a teacher's scores, belong beside a multimodal model's local logits.
         self.extras = self.tokens.keys() - taken_whole - set(LOSS_KEYS) if is_multimodal else set()
-        self._sharder: Sharder | None = None
 
     def for_model(self, tokens: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
-        """The model's keywords, with these in place of `tokens`. A sharder, if built, cuts `extras`."""
-        if self._sharder is not None:
-            tokens = tokens | {
-                name: take(self._sharder, tokens[name], 1, filler_of(name)) for name in self.extras
-            }
+        """The model's keywords, with these in place of `tokens`."""
         if "position_ids" in tokens and tokens["position_ids"].dim() == 3:
             tokens = tokens | {"position_ids": tokens["position_ids"].movedim(-1, 0)}
         moved = self.rest | tokens if self.is_multimodal else tokens
@@ -115,7 +109,6 @@ class WholeBatch:
             if not isinstance(sharder, Sharder) or sum(sharder._sharding.counts) != length:
                 raise TypeError(f"sharder must build a Sharder that holds each of {length} tokens once.")
             if min(sharder._sharding.counts) >= least:
-                self._sharder = sharder
                 return sharder
         raise ValueError(f"{sharder} leaves a rank without tokens enough: this model needs {least} on each.")
 
@@ -127,11 +120,6 @@ def one_document_a_sample(tensor: Tensor, documents: list[list[int]] | None, fil
     samples = zip(tensor, documents, strict=True)
     parts = [sample[a:b] for sample, edges in samples for a, b in pairwise(edges) if a < b]
     return pad_sequence(parts, batch_first=True, padding_value=filler)
-
-
-def take(sharder: Sharder, tensor: Tensor, dim: int, filler: int) -> Tensor:
-    """This rank's tokens of a whole tensor, which may lack the sharder's filler tokens."""
-    return sharder.shard(filled(tensor, sharder.seq_len, dim, filler), dim)
 
 
 def filled(tensor: Tensor, length: int, dim: int = 1, filler: int = 0) -> Tensor:
@@ -157,9 +145,11 @@ def targets(batch: Mapping[str, Any], shift: bool) -> Tensor | None:
 
 def _stock_inputs(model: nn.Module) -> set[str]:
     """The names that transformers' own code takes, in this model or in any model inside it."""
-    kinds = {type(module) for module in model.modules() if hasattr(module, "base_model_prefix")}
-    forwards = (f for kind in kinds for f in forwards_of(kind) if f.__module__.startswith("transformers."))
-    named = {name for forward in forwards for name in inspect.signature(forward).parameters}
+    kinds = {kind for m in model.modules() if hasattr(m, "base_model_prefix") for kind in type(m).__mro__}
+    stock = (
+        kind for kind in kinds if kind.__module__.startswith("transformers.") and "forward" in vars(kind)
+    )
+    named = {name for kind in stock for name in inspect.signature(vars(kind)["forward"]).parameters}
     return named | _READ_FROM_KEYWORDS
 
 

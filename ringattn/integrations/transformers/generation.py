@@ -7,8 +7,8 @@ transformers' own cache is left with the small states of recurrent and convoluti
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +16,19 @@ from transformers import StoppingCriteriaList
 
 from ringattn.comm import Group, agree
 from ringattn.integrations.dropout import default_generator
+from ringattn.integrations.transformers.anatomy import language_model_of, name_of, recurrent_layers
 from ringattn.integrations.transformers.batch import KEY
+from ringattn.integrations.transformers.context import RUNNING, Shard, running
 from ringattn.integrations.transformers.masks import LayerMask
-from ringattn.integrations.transformers.shard import Shard, name_of
-from ringattn.integrations.transformers.whole import gathered
+from ringattn.integrations.transformers.parallelism import (
+    Parallelism,
+    is_on,
+    parallelism_of,
+    takes_whole_batches,
+)
+from ringattn.integrations.transformers.shards import run_shard
+from ringattn.integrations.transformers.whole_batches import gathered, shard_in_group
 from ringattn.layers import KVCache
-
-if TYPE_CHECKING:
-    from ringattn.integrations.transformers.model import TransformersModel
 
 _CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # Its name differs between releases.
 # Settings that generation from a sharded cache cannot honour, and their values that change nothing.
@@ -39,18 +44,12 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["token_healing", *_CACHE_KEYS], (False,)),
 }
 
-current: ContextVar["Generation | None"] = ContextVar("generation", default=None)
 
-
-def running() -> "Generation | None":
-    """The generation whose forward is running, if it has a cache."""
-    return active if (active := current.get()) and active.is_running else None
-
-
-def generate(
-    cp: "TransformersModel", ordinary: Callable[..., Any], args: tuple, options: dict[str, Any]
-) -> Any:
-    model, group, device = cp._inner, cp._group, cp._device()
+def generate(model: Any, ordinary: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    parallelism = parallelism_of(model)
+    if not (parallelism and is_on(model) and (takes_whole_batches(model) or parallelism.generates)):
+        return ordinary(*args, **options)
+    group, device = parallelism.group, parallelism.device(model)
     if len(args) > 1:
         raise TypeError("With context parallelism, generate takes everything but the prompt by keyword.")
 
@@ -71,12 +70,8 @@ def generate(
     if setting("do_sample"):
         generator = default_generator(device)
         generator.set_state(group.broadcast(generator.get_state().to(group.control_device(device))).cpu())
-    token = current.set(Generation(cp))
-    try:
-        with _ending_steps_together(model, group):
-            output = ordinary(*args, **options)
-    finally:
-        current.reset(token)
+    with parallelism.asking(generation=Generation(parallelism, model)), _ending_steps_together(model, group):
+        output = ordinary(*args, **options)
     if isinstance(output, Tensor):
         return output
     return type(output)(**{name: value for name, value in output.items() if name not in _CACHE_KEYS})
@@ -129,17 +124,21 @@ class _GroupCriteria(StoppingCriteriaList):
 class Generation:
     """The state of one call of `generate`."""
 
-    def __init__(self, cp: "TransformersModel") -> None:
-        self.cp = cp
-        self.is_running = False  # Whether a forward is.
-        self._length = self._page_size = 0
+    last_position = None
+
+    def __init__(self, parallelism: Parallelism, model: Any) -> None:
+        self._parallelism, self._model, self._group = parallelism, model, parallelism.group
+        self.length = self._page_size = 0
         self._caches: list[KVCache] = []  # In the order of the calls, since some models repeat a layer.
         self._layer = 0
         self._padding_mask: Tensor | None = None
 
-    def forward(
-        self, run_shard: Callable[..., Any], run_whole: Callable[..., Any], batch: dict[str, Any]
-    ) -> Any:
+    def forward(self, module: nn.Module, forward: Callable[..., Any], batch: dict[str, Any]) -> Any:
+        def run_whole(**inputs: Any) -> Any:
+            with running(self):
+                return forward(**inputs, **{RUNNING: self})
+
+        run_sharded = partial(run_shard, self._model, module, forward)
         tokens = batch["input_ids"] if batch.get("inputs_embeds") is None else batch["inputs_embeds"]
         cache = {name: batch.pop(name) for name in _CACHE_KEYS if batch.get(name) is not None}
         if not cache and batch.get("use_cache"):
@@ -147,34 +146,31 @@ class Generation:
                 "The model has dropped its cache, as Phi-3 does where LongRoPE changes its frequencies, and "
                 "a sharded one cannot be filled again. Pass use_cache=False, or use cp.disabled()."
             )
-        self._layer, self.is_running = 0, bool(cache)
-        try:
-            if not cache:  # With use_cache=False, every step is a prefill.
-                inputs = self.cp._shard_in_group(batch)
-                output = gathered(run_shard(**inputs), inputs)
-            elif self._length:
-                self._padding_mask = None
-                output = run_whole(**batch, **cache)
-            else:
-                output = self._prefill(run_shard, run_whole, batch, cache)
-        finally:
-            self.is_running = False
-        self._length += tokens.shape[1]
+        self._layer = 0
+        if not cache:  # With use_cache=False, every step is a prefill.
+            inputs = shard_in_group(self._parallelism, self._model, batch)
+            output = gathered(run_sharded(**inputs), inputs)
+        elif self.length:
+            self._padding_mask = None
+            output = run_whole(**batch, **cache)
+        else:
+            output = self._prefill(run_sharded, run_whole, batch, cache)
+        self.length += tokens.shape[1]
         # The ranks' kernels may round differently, and the ranks must choose the same token.
-        output.logits = self.cp._group.broadcast(output.logits)
+        output.logits = self._group.broadcast(output.logits)
         return output
 
     def _prefill(
         self,
-        run_shard: Callable[..., Any],
+        run_sharded: Callable[..., Any],
         run_whole: Callable[..., Any],
         batch: dict[str, Any],
         cache: dict[str, Any],
     ) -> Any:
         (theirs,) = cache.values()
         theirs.update = lambda key, value, *_, **__: (key, value)
-        theirs.get_seq_length = lambda *_, **__: self._length
-        inputs = self.cp._shard_in_group(batch | {"use_cache": False})
+        theirs.get_seq_length = lambda *_, **__: self.length
+        inputs = shard_in_group(self._parallelism, self._model, batch | {"use_cache": False})
         shard: Shard = inputs[KEY]
         valid = shard.whole_mask[:, : shard.seq_len]
         if shard.documents or (valid[:, :-1] > valid[:, 1:]).any():  # A window would count other tokens.
@@ -182,17 +178,17 @@ class Generation:
                 "With context parallelism, a prompt is one document, padded on the left only. Set the "
                 "tokenizer's padding_side='left', and pass no position_ids that jump."
             )
-        ranks = self.cp._group.size
+        ranks = self._group.size
         self._page_size = _page_size(shard.seq_len, ranks)
-        last_rank, tail = _tail(shard)
+        (last_rank, tail), recurrent = _tail(shard), recurrent_layers(language_model_of(self._model))
         # A prompt runs whole if it is too short to shard, or if no scan's state has to cross ranks.
-        if tail < _convolution_width(self.cp._mixers) or (self.cp._mixers and ranks == 1):
+        if tail < _convolution_width(recurrent) or (recurrent and ranks == 1):
             self._padding_mask = torch.from_numpy(valid)
             return run_whole(**batch, **cache)
-        shard.fills_cache = True
-        output = gathered(run_shard(**inputs | cache | {"use_cache": True}), inputs)
+        shard.cache = self
+        output = gathered(run_sharded(**inputs | cache | {"use_cache": True}), inputs)
         for state in _states(theirs):  # They are right on the rank that holds the prompt's end.
-            state.copy_(self.cp._group.broadcast(state, last_rank))
+            state.copy_(self._group.broadcast(state, last_rank))
         return output
 
     def store(self, key: Tensor, value: Tensor, shard: Shard) -> None:
@@ -210,8 +206,8 @@ class Generation:
         return cache.attend(query, window_size=mask.window_size, **options)
 
     def _next_cache(self) -> KVCache:
-        if not self._length:
-            self._caches.append(KVCache(self.cp._mesh, page_size=self._page_size))
+        if not self.length:
+            self._caches.append(KVCache(self._parallelism.mesh, page_size=self._page_size))
         self._layer += 1
         return self._caches[self._layer - 1]
 
@@ -229,8 +225,8 @@ def _tail(shard: Shard) -> tuple[int, int]:
     return 0, 0
 
 
-def _convolution_width(mixers: Any) -> int:
-    layers = [layer for mixer in mixers for layer in mixer.modules() if isinstance(layer, nn.Conv1d)]
+def _convolution_width(recurrent: list[nn.Module]) -> int:
+    layers = [layer for each in recurrent for layer in each.modules() if isinstance(layer, nn.Conv1d)]
     return max((layer.kernel_size[0] * layer.dilation[0] for layer in layers), default=1)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ringattn.integrations.transformers.shard import Shard
+from ringattn.integrations.transformers.context import Shard
 from ringattn.layers.call import uncompiled
 from ringattn.masks import Mask
 from ringattn.plan.blocks import UNBOUNDED, Block, join, tight
@@ -26,6 +26,18 @@ class LayerMask:
     def __getitem__(self, index: tuple[slice, ...]) -> "LayerMask | None":
         """Gemma 4 takes a slice of every query for the layers that share keys."""
         return self if all(part in (slice(None), slice(0, None)) for part in index) else None
+
+    def as_applied(self, shard: Shard, layer_is_causal: bool) -> "LayerMask":
+        """SDPA and FlashAttention go by the layer's `is_causal` where transformers builds them no mask."""
+        if layer_is_causal == self.is_causal or type(self) is not LayerMask:
+            return self
+        is_unwindowed = self.window_size is None or shard.seq_len <= self.window_size[0]
+        if "flash" in shard.implementation:
+            if not is_unwindowed:
+                raise ValueError("A layer's is_causal contradicts its sliding window. Set it in the config.")
+        elif shard.implementation != "sdpa" or not is_unwindowed or shard.has_padding or shard.documents:
+            return self
+        return LayerMask(self.shape[-1], layer_is_causal)
 
     def arguments(self, shard: Shard) -> dict[str, Any]:
         """The keywords of `attention` that apply this mask."""

@@ -7,39 +7,18 @@ out M-RoPE positions and which tokens form an image.
 import inspect
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from ringattn.integrations.transformers.batch import KEY, default_positions, one_document_a_sample
-from ringattn.integrations.transformers.shard import Shard, find_shard
+from ringattn.integrations.transformers.batch import default_positions, one_document_a_sample
+from ringattn.integrations.transformers.context import RUNNING, Shard, find_shard
 from ringattn.layers.call import uncompiled
-
-# Any other audio-language model takes whole batches, which only its language model shards.
-_AUDIO_LANGUAGE_MODELS = ("voxtral",)
-
-
-class Multimodal(NamedTuple):
-    owner: nn.Module  # It encodes the images or sounds, and calls the language model.
-    language_model: Any
-
-
-def multimodal_parts(model: Any) -> Multimodal | None:
-    # Other models have a text model too, but CLIP, for one, pools its output.
-    if model.config.model_type not in (*MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, *_AUDIO_LANGUAGE_MODELS):
-        return None
-    for owner in (model, model.base_model):
-        for name, child in owner.named_children():
-            if name in ("language_model", "text_model") and isinstance(child, PreTrainedModel):
-                return Multimodal(owner, child)
-    return None
 
 
 @uncompiled
-def positions_by_document(get_rope_index: Any, /, *args: Any, **kwargs: Any) -> Any:
+def document_positions(_: nn.Module, get_rope_index: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Have the model work out each packed document's M-RoPE positions as if it were a sample."""
     shard = find_shard(kwargs)
     if shard is None or shard.documents is None:
@@ -55,7 +34,7 @@ def positions_by_document(get_rope_index: Any, /, *args: Any, **kwargs: Any) -> 
     return positions[:, is_token].unflatten(1, (-1, shard.seq_len)), deltas[last]
 
 
-def sharded_language_model(model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def language_model_forward(model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (shard := find_shard(kwargs)) is None:
         return forward(*args, **kwargs)
     return forward(**_local_inputs(model, forward, args, kwargs, shard))
@@ -95,7 +74,7 @@ def _local_inputs(
     if shard.documents and not shard.has_positions and counts_tokens:
         positions = _restarted(positions, shard)
     whole["position_ids"], shard.last_position = positions, positions.max()
-    return {name: take(name, value) for name, value in whole.items()} | {KEY: shard}
+    return {name: take(name, value) for name, value in whole.items()} | {RUNNING: shard}
 
 
 def _restarted(positions: Tensor, shard: Shard) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringattn.integrations.transformers.shard import Shard
+from ringattn.integrations.transformers.context import Shard
 from ringattn.sharders import Sharder
 
 _ALREADY_WHOLE = ("image_", "video_", "audio_", "rope_deltas", "cache", "past_key_values")  # How names begin.

@@ -5,15 +5,14 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ringattn.integrations.transformers.batch import KEY
-from ringattn.integrations.transformers.shard import Shard, find_shard, running
+from ringattn.integrations.transformers.context import RUNNING, Shard, find_shard, running
 from ringattn.layers.call import uncompiled
 from ringattn.sharders import Sharder
 
 # Models whose tower encodes each image and each frame by itself. Any other runs whole on every rank.
-SPLIT_TOWERS = frozenset(
+SPLIT_ENCODERS = frozenset(
     {
         "aya_vision",
         "cohere2_vision",
@@ -35,13 +34,13 @@ SPLIT_TOWERS = frozenset(
 
 
 @uncompiled
-def shared_encoding(encode: Any, /, *args: Any, **kwargs: Any) -> Any:
+def shared_encoding(_: nn.Module, encode: Any, /, *args: Any, **kwargs: Any) -> Any:
     shard = find_shard(kwargs)
     if shard is None or shard.groups[0].size == 1:
         return encode(*args, **kwargs)
     parameters = list(inspect.signature(encode).parameters)
     given = dict(zip(parameters, args, strict=False)) | kwargs
-    given = {name: value for name, value in given.items() if name not in (KEY, *shard.local_keys)}
+    given = {name: value for name, value in given.items() if name not in (RUNNING, *shard.local_keys)}
     with running(None):  # A video's frames may be encoded as images, and must not be split again.
         if any(isinstance(value, Tensor) for name, value in given.items() if name not in parameters):
             return encode(**given)  # Precomputed tables describe all the images together.

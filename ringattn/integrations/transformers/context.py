@@ -1,28 +1,67 @@
-"""One batch's state, and how it reaches the layers that mix tokens."""
+"""What a running forward works on, and how its layers find that.
+
+It is a `Shard`, or the `Cache` of a step of decoding, or `TokensAlone` in a trial run.
+"""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ringattn._torch.recomputation import Scope
 from ringattn.comm import Group
-from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS, WholeBatch, filled, take
+from ringattn.integrations.transformers.anatomy import name_of
+from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS, WholeBatch, filled
 from ringattn.layers.call import uncompiled
 from ringattn.sharders import Sharder
 
 NAME = "ringattn"  # In transformers' registries. A config names it while context parallelism is on.
+RUNNING = "ringattn_running"  # The keyword that carries the context, once the model's hook has taken `KEY`.
+
+
+class Cache(Protocol):
+    """The sharded keys and values of one call of `generate`."""
+
+    length: int
+    last_position: None  # Every rank decodes the same tokens, so each sees the last position itself.
+
+    def forward(self, module: nn.Module, forward: Any, batch: dict[str, Any]) -> Any: ...
+
+    def store(self, key: Tensor, value: Tensor, shard: "Shard") -> None: ...
+
+    def attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    ) -> Tensor: ...
+
+
+class TokensAlone:
+    """In place of attention and the scans, each token gets a function of its own inputs."""
+
+    router_logits: tuple[Tensor, ...] | None = None
+
+    def __init__(self, last_position: Tensor) -> None:
+        self.last_position = last_position
+
+    @staticmethod
+    def combine(main: Tensor, others: list[Tensor], dim: int) -> Tensor:
+        """`main`, with a share of each token's values in the others. Tokens lie along `dim` in all."""
+        shape = [1] * main.dim()
+        shape[0], shape[dim] = len(main), main.shape[dim]
+        shares = (other.movedim(dim, 1).reshape(shape[0], shape[dim], -1).mean(2).tanh() for other in others)
+        return main + sum(share.view(shape).to(main.dtype) for share in shares)
 
 
 class Shard:
-    """It travels among the batch's keywords, and is a plain class because DDP and FSDP2 take tuples apart."""
+    """One batch's state. It is a plain class, because DDP and FSDP2 take tuples among the keywords apart."""
 
     draws_per_token = False  # Whether the forward draws dropout masks.
     is_gathered = False  # Whether the model was given the whole batch, and will return whole outputs.
-    fills_cache = False  # Whether this is the prefill of `generate`.
+    implementation = "eager"  # The model's own attention, whose result a shard must give.
+    checked: tuple[Any, ...] | bool = False  # The kind of call that is known to be exact, or True for all.
+    cache: Cache | None = None  # What the prefill of `generate` fills.
     num_items: Tensor | None = None  # What this rank divides its summed token losses by.
     router_logits: tuple[Tensor, ...] | None = None  # On their way from the backbone to the auxiliary loss.
 
@@ -51,8 +90,8 @@ class Shard:
         whole_mask = filled(mask, sharder.seq_len)
         self.whole_mask = whole_mask.bool().numpy(force=True)
         self._boundaries = batch.boundaries(sharder.seq_len)
-        self.kv_sharder = None
-        if not mask.all():  # A mask hides keys only: a padded query still attends, and may have a label.
+        self.kv_sharder, self.has_padding = None, not mask.all()
+        if self.has_padding:  # A mask hides keys only: a padded query still attends, and may have a label.
             self.kv_sharder = Sharder.from_ranges(
                 batch.mesh,
                 sharder._sharding.placement,
@@ -63,7 +102,7 @@ class Shard:
 
     def take(self, tensor: Tensor, dim: int = 1, filler: int = 0) -> Tensor:
         """This rank's tokens of a whole tensor."""
-        return take(self.sharder, tensor, dim, filler)
+        return self.sharder.shard(filled(tensor, self.sharder.seq_len, dim, filler), dim)
 
     def unshard(self, tensor: Tensor, dim: int = 1) -> Tensor:
         return self.sharder.unshard(tensor, dim, sum_grad=True).narrow(dim, 0, self.seq_len)
@@ -74,34 +113,37 @@ class Shard:
         return [(start, stop) for start, stop in pairwise(edges) if start < stop]
 
 
+Context = Shard | TokensAlone | Cache
+
 # For models that do not pass their keywords on. It reaches recomputation, but not compiled code.
-_running: Scope[Shard] = Scope()
+_running: Scope[Context] = Scope()
 
 
-def running(shard: Shard | None) -> AbstractContextManager[None]:
-    return nullcontext() if torch.compiler.is_compiling() else _running.set(shard)
+def running(context: Context | None) -> AbstractContextManager[None]:
+    return nullcontext() if torch.compiler.is_compiling() else _running.set(context)
 
 
-def find_shard(keywords: Mapping[str, Any]) -> Shard | None:
-    return keywords[KEY] if KEY in keywords else _running_shard()
+def find_context(keywords: Mapping[str, Any]) -> Context | None:
+    if RUNNING in keywords:
+        return keywords[RUNNING]
+    return keywords[KEY] if KEY in keywords else _running_context()
 
 
 @uncompiled
-def _running_shard() -> Shard | None:
+def _running_context() -> Context | None:
     return _running.get()
 
 
-def require_shard(layer: nn.Module, keywords: Mapping[str, Any]) -> Shard:
-    if (shard := find_shard(keywords)) is None:
+def find_shard(keywords: Mapping[str, Any]) -> Shard | None:
+    return context if isinstance(context := find_context(keywords), Shard) else None
+
+
+def require_context(layer: nn.Module, keywords: Mapping[str, Any]) -> Context:
+    if (context := find_context(keywords)) is None:
         raise ValueError(
             f"{name_of(layer)} got no sharded batch. Call model(**cp.shard_batch(batch)) or cp.generate, "
             "parallelize with whole_batches=True, or run inside `with cp.disabled():`. If the batch was "
             "sharded, this model does not pass keywords on to its layers: call the whole model, and compile "
             "only its layers."
         )
-    return shard
-
-
-def name_of(layer: nn.Module) -> str:
-    index = getattr(layer, "layer_idx", None)
-    return type(layer).__name__ + ("" if index is None else f" of layer {index}")
+    return context

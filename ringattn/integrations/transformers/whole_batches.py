@@ -1,19 +1,20 @@
 """Call a context-parallel model as on one device: shard the batch, run the shard, and gather the outputs."""
 
 import inspect
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ringattn.comm import Group
+from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers.batch import KEY
+from ringattn.integrations.transformers.context import Shard
 from ringattn.integrations.transformers.outputs import whole_output
-from ringattn.integrations.transformers.shard import Shard
+from ringattn.integrations.transformers.parallelism import Parallelism
+from ringattn.integrations.transformers.shards import head_in, run_shard
 from ringattn.layers.call import uncompiled
-
-if TYPE_CHECKING:
-    from ringattn.integrations.transformers.model import TransformersModel
 
 _SHIFTED_WITH_LABELS = ("support_ids", "score_ids")  # Inputs of TRL's fused head.
 
@@ -24,27 +25,37 @@ def by_name(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str,
     return dict(zip(names, args, strict=False)) | kwargs
 
 
-def whole_forward(
-    cp: "TransformersModel", module: Any, run_shard: Callable[..., Any], batch: dict[str, Any]
+def run_whole_batch(
+    parallelism: Parallelism, model: Any, module: Any, forward: Callable[..., Any], batch: dict[str, Any]
 ) -> Any:
-    """`module` is the model or its backbone, and `run_shard` its forward on a shard."""
+    """`forward` is that of `module`, which is the parallelized model or its backbone."""
     return_dict = batch.pop("return_dict", None)
     # Given labels that are not shifted, TRL's fused head has one output for each token but the last.
-    drops_last = module is cp._inner and batch.get("fused_lm_head") and batch.get("shift_labels") is None
+    drops_last = module is model and batch.get("fused_lm_head") and batch.get("shift_labels") is None
     for name in _SHIFTED_WITH_LABELS if drops_last else ():
         if isinstance(batch.get(name), Tensor):
             batch[name] = F.pad(batch[name][:, 1:], (0, 0, 0, 1), value=-1)
-    inputs = cp._shard_in_group(batch)
-    output = run_shard(**inputs, return_dict=True)
+    inputs = shard_in_group(parallelism, model, batch)
+    output = run_shard(model, module, forward, **inputs, return_dict=True)
 
-    is_language_model = cp._head == "causal" or type(module).__name__.endswith("ForMaskedLM")
-    hides_logits = is_language_model and "labels" in inputs and not cp._step.wants_logits
-    output = gathered(output, inputs, hides_logits)
+    has_vocabulary = head_in(model, module) != "none" and module.get_output_embeddings() is not None
+    output = gathered(output, inputs, has_vocabulary and "labels" in inputs and not parallelism.wants_logits)
     if drops_last and "log_probs" in output:
         output = type(output)(**{n: v[:, :-1] if v.dim() > 1 else v for n, v in output.items()})
     return (
         output if (module.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
     )
+
+
+@uncompiled
+def shard_in_group(parallelism: Parallelism, model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A whole batch's loss is its own, and not that of all data-parallel ranks."""
+    inputs = parallelism.shard(model, batch, None, Group())
+    replicas_of(model, parallelism.group, parallelism.dp_group).before_batch(with_dp_ranks=False)
+    inputs[KEY].is_gathered = True
+    if parallelism.in_lockstep:  # The auxiliary loss can then count all ranks' tokens.
+        inputs[KEY].groups = parallelism.group, parallelism.dp_group
+    return inputs
 
 
 @uncompiled

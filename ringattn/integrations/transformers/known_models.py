@@ -1,0 +1,91 @@
+"""Which code is known to be exact on a shard: transformers' own, as far as the census has run it.
+
+`python -m scripts.census` writes the table. Whatever it does not vouch for gets a trial run.
+"""
+
+import inspect
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from importlib.resources import files
+from types import FunctionType
+from typing import Any, TypedDict
+
+import transformers
+from torch import nn
+
+
+class Table(TypedDict):
+    transformers: list[str]  # The releases that `layers` holds for.
+    layers: dict[str, list[str]]  # By model type, the classes whose `forward` ran.
+    recurrent: dict[str, list[str]]  # By class of recurrent layer, the functions that mix its tokens.
+
+
+TABLE: Table = json.loads(files(__package__).joinpath("known_models.json").read_text("utf-8"))
+# The last two only wrap a `forward`: to cast, to offload or to shard.
+_STOCK_PACKAGES = {"builtins", "abc", "typing", "torch", "transformers", "accelerate", "ringattn"}
+
+
+def is_known(model: Any) -> bool:
+    layers = TABLE["layers"].get(model.config.model_type, ())
+    return (
+        transformers.__version__ in TABLE["transformers"]
+        and all(is_stock(module) and layer_name(module) in layers for module in model.modules())
+        and has_stock_loss(model)
+    )
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether nobody has subclassed it, or replaced its `forward`."""
+    functions = list(_unwrapped(module.forward))
+    return (
+        all(_is_stock_code(each) for each in (*type(module).__mro__, *functions))
+        and functions[-1] is list(_unwrapped(type(module).forward))[-1]
+    )
+
+
+def has_stock_loss(model: Any) -> bool:
+    return all(map(_is_stock_code, _loss_functions(model)))
+
+
+def layer_name(module: nn.Module) -> str:
+    """That of the class which defines `forward`, since FSDP2 gives a module a subclass."""
+    return next(kind for kind in type(module).__mro__ if "forward" in vars(kind)).__name__
+
+
+def mixing_functions(module: nn.Module) -> tuple[list[str], dict[str, Any]] | None:
+    """For a recurrent layer: the functions that mix its tokens, and the globals in which it finds them."""
+    for kind in type(module).__mro__:
+        if kind.__name__ in TABLE["recurrent"] and _is_stock_code(kind):
+            return TABLE["recurrent"][kind.__name__], vars(inspect.getmodule(kind))
+    return None
+
+
+def fingerprint(model: Any) -> tuple[Any, ...]:
+    """It changes when a layer, a `forward` or the loss is replaced."""
+
+    def code_of(functions: Iterable[Any]) -> tuple[Any, ...]:
+        return tuple(getattr(function, "__code__", type(function)) for function in functions)
+
+    layers = ((type(module), code_of(_unwrapped(module.forward))) for module in model.modules())
+    return *layers, code_of(_loss_functions(model))
+
+
+def _loss_functions(model: Any) -> Iterable[Any]:
+    return () if model.base_model is model and not model.can_generate() else _unwrapped(model.loss_function)
+
+
+def _unwrapped(function: Any) -> Iterator[Any]:
+    """A function, and then each that it says it wraps."""
+    while function is not None:
+        plain = getattr(function, "__func__", function)
+        yield plain.func if isinstance(plain, partial) else plain
+        function = getattr(plain, "__wrapped__", None)
+
+
+def _is_stock_code(code: Any) -> bool:
+    # `functools.wraps` copies a function's `__module__`, but not its globals.
+    name = code.__globals__.get("__name__", "") if isinstance(code, FunctionType) else None
+    if name is None:
+        name = (code if isinstance(code, type) else type(code)).__module__
+    return name.partition(".")[0] in _STOCK_PACKAGES

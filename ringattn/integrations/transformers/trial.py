@@ -1,0 +1,250 @@
+"""Run a model that the census does not vouch for, before it is trusted with a shard.
+
+With attention and the scans replaced by functions of each token alone, a model that is exact on a shard
+treats every token alone, and its loss is a sum over tokens. Five forwards of a dozen tokens, on one rank, test
+that:
+
+- A NaN in one token's embedding must reach no other token. That finds any path, even through zero weights.
+- Two interleaved parts of the sequence must give the whole one's outputs, and losses that add up to its loss.
+- With a huge `num_items_in_batch` the loss must vanish. That finds a term that is a mean, however small.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ringattn.integrations.transformers.anatomy import Head, balances_experts
+from ringattn.integrations.transformers.batch import IGNORE, KEY, LOSS_KEYS, MEDIA, default_positions
+from ringattn.integrations.transformers.context import RUNNING, TokensAlone, running
+from ringattn.integrations.transformers.experts import balancing_loss, replace_auxiliary_loss
+from ringattn.integrations.transformers.known_models import fingerprint, is_known
+from ringattn.integrations.transformers.masks import LayerMask
+from ringattn.integrations.verify import observing_precision
+
+_LENGTH, _NAN_TOKEN = 12, 5
+_PARTS = [1, 2, 6, 7, 10], [0, 3, 4, 5, 8, 9, 11]
+_LABELLED = [1, 0, 8]  # Each part's first token is one, so a loss that shifts its labels again drops it.
+# Keywords that choose outputs, that describe the real batch's layout, or that must hold its labels.
+_LEFT_OUT = {KEY, *LOSS_KEYS, "logits_to_keep", "return_dict", "use_cache", "support_ids", "score_ids"}
+_LEFT_OUT |= {"cache", "past_key_values", "cache_params", "cache_position", "block_mask", "seq_idx"}
+_LEFT_OUT |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids"}
+
+Forward = Callable[..., Any]
+
+
+class Objection(NamedTuple):
+    reason: str
+    cause: Exception | None = None
+
+
+_verdicts: WeakKeyDictionary[nn.Module, dict[Any, Objection | None]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[nn.Module, tuple[Any, bool]] = WeakKeyDictionary()
+
+
+def needs_trial(module: nn.Module) -> bool:
+    code = fingerprint(module)
+    if _known.get(module, (None,))[0] != code:
+        _known[module] = code, is_known(module)
+    return not _known[module][1]
+
+
+def switches_of(module: nn.Module, keywords: Mapping[str, Any]) -> tuple[Any, ...]:
+    """What may send a call down another path of its `forward`, as `fused_lm_head=True` does."""
+    names = [name for name, value in keywords.items() if value is True and name not in _LEFT_OUT]
+    return module.training, keywords.get("labels") is not None, *sorted(names)
+
+
+def objection_to(module: Any, head: Head, forward: Forward, keywords: Mapping[str, Any]) -> Objection | None:
+    """Why this call of a model or a backbone would not be exact on a shard. Each kind is tried once."""
+    if not needs_trial(module):
+        return None
+    verdicts, key = _verdicts.setdefault(module, {}), (_known[module][0], switches_of(module, keywords))
+    if key not in verdicts:
+        try:
+            with _quietly(module):
+                reason = _Trial(module, head, forward, keywords).run()
+            verdicts[key] = Objection(reason) if reason else None
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            reason = str(error).partition("cannot be made context-parallel: ")[2].rstrip(".")
+            if LayerMask.__name__ in str(error):  # It took the mask for a tensor.
+                reason = "a layer computes attention without transformers' attention registry"
+            return Objection(reason or f"it fails on a shard, with {error!r}", error)
+    return verdicts[key]
+
+
+@contextmanager
+def _quietly(module: nn.Module) -> Iterator[None]:
+    """Without dropout, and with no trace left in the generators, the compiler or autocast's cache."""
+    layers = [layer for layer in module.modules() if layer.training and layer is not module]
+    devices = [device for device in [getattr(module, "device", None)] if device and device.type == "cuda"]
+    with torch.no_grad(), torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
+        for layer in layers:  # `eval()` could also switch the model to its inference kernels.
+            layer.training = False
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.training = True
+            torch.clear_autocast_cache()
+
+
+class _Trial:
+    def __init__(self, module: Any, head: Head, forward: Forward, keywords: Mapping[str, Any]) -> None:
+        self._module, self._head, self._forward = module, head, forward
+        self._has_loss = head != "none" and keywords.get("labels") is not None
+        self._tokens, self._rest = _short_batch(module, keywords)
+        self._targets = torch.full_like(self._tokens["attention_mask"], IGNORE)
+        for label, token in enumerate(_LABELLED):
+            self._targets[:, token] = _ids(module)[token] if head == "causal" else label % 2
+
+    def run(self) -> str | None:
+        if layer := self._first_layer_to_mix():
+            return f"{layer} mixes tokens outside the attention and the scans that ringattn shards"
+        with observing_precision(self._module) as tolerances:
+            whole = self._run_whole()
+        tolerance = max(tolerances)
+        parts = [self._run_shard(part, items=1.0) for part in _PARTS]
+        vanishing = self._run_shard(_PARTS[0], items=1e30) if self._has_loss else None
+        for part, output in zip(_PARTS, parts, strict=True):
+            if self._head == "token" and not _per_token(output, len(part)):
+                return "its head pools the sequence"
+            for name, local in _per_token(output, len(part)).items():
+                expected = _per_token(whole, _LENGTH).get(name)
+                if expected is not None and not _are_close(local, expected[:, part], tolerance):
+                    return f"its {name} depend on the length of its input, or on a token's place in it"
+        if not self._has_loss:
+            return None
+        if self._head == "token":  # It takes a mean, which ringattn weights by each shard's labels.
+            counts = [len(set(part) & set(_LABELLED)) / len(_LABELLED) for part in _PARTS]
+            is_sum = True
+        else:
+            counts, is_sum = [1.0, 1.0], abs(float(vanishing.loss)) < 1e-12 + tolerance * vanishing.aux_term
+        total = sum(count * float(output.loss) for count, output in zip(counts, parts, strict=True))
+        if not (is_sum and math.isclose(total, float(whole.loss), rel_tol=tolerance)):
+            return "its loss is not a sum over the targets in shift_labels, divided by num_items_in_batch"
+        return None
+
+    def _first_layer_to_mix(self) -> str | None:
+        found: list[str] = []
+        others = torch.arange(_LENGTH) != _NAN_TOKEN
+
+        def poison(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
+            return embeddings.index_fill(1, torch.tensor([_NAN_TOKEN], device=embeddings.device), math.nan)
+
+        def inspect(name: str, _: nn.Module, __: Any, output: Any) -> None:
+            if any(tensor[:, others].isnan().any() for tensor in _per_token(output, _LENGTH).values()):
+                found.append(name)
+
+        with ExitStack() as hooks:
+            tokens = self._tokens
+            if "inputs_embeds" in tokens:
+                tokens = tokens | {"inputs_embeds": poison(self._module, None, tokens["inputs_embeds"])}
+            else:
+                hooks.enter_context(self._module.get_input_embeddings().register_forward_hook(poison))
+            for name, layer in self._module.named_modules():
+                if layer is not self._module:
+                    label = f"layer {name} ({type(layer).__name__})"
+                    hooks.enter_context(layer.register_forward_hook(partial(inspect, label)))
+            output = self._call(tokens, **self._labels(list(range(_LENGTH)), items=1.0))
+            inspect("its forward", self._module, None, output)
+        return found[0] if found else None
+
+    def _run_whole(self) -> Any:
+        """As on one device, where a causal model shifts its labels itself, and so drops the first."""
+        if not (self._has_loss and self._head == "causal"):
+            return self._run_shard(list(range(_LENGTH)), items=1.0)
+        labels = F.pad(self._targets[:, :-1], (1, 0), value=int(_ids(self._module)[0]))
+        try:
+            return self._call(self._tokens, labels=labels, num_items_in_batch=labels.new_ones(()))
+        except TypeError:  # The forward was written for shards alone, and needs `shift_labels`.
+            return self._run_shard(list(range(_LENGTH)), items=1.0)
+
+    def _run_shard(self, part: list[int], items: float) -> Any:
+        tokens = {name: tensor[:, part] for name, tensor in self._tokens.items()}
+        return self._call(tokens, **self._labels(part, items))
+
+    def _labels(self, part: list[int], items: float) -> dict[str, Tensor]:
+        if not self._has_loss:
+            return {}
+        targets = self._targets[:, part]
+        if self._head == "token":
+            return {"labels": targets}
+        count = torch.tensor(items, device=targets.device)
+        return {"labels": targets, "shift_labels": targets, "num_items_in_batch": count}
+
+    def _call(self, tokens: dict[str, Tensor], **labels: Tensor) -> Any:
+        """The output, without the load-balancing loss, which ringattn computes itself."""
+        context = TokensAlone(self._tokens["position_ids"].max())
+        with running(context):
+            output = self._forward(
+                **self._rest | tokens | labels | {RUNNING: context}, use_cache=False, return_dict=True
+            )
+        output.aux_term = 0.0
+        router_logits = output.get("router_logits") or context.router_logits
+        if balances_experts(self._module) and output.get("aux_loss") is not None and router_logits:
+            ours = balancing_loss(self._module, router_logits, tokens["attention_mask"], ())
+            if not torch.allclose(ours, output.aux_loss.float(), rtol=0.05, equal_nan=True):
+                raise ValueError(
+                    "It cannot be made context-parallel: its auxiliary loss has an unknown form."
+                )
+            before = output.get("loss")
+            replace_auxiliary_loss(self._module, output, ours * 0, self._rest.get("router_aux_loss_coef"))
+            output.aux_term = 0.0 if before is None else abs(float(before - output.loss))
+        return output
+
+
+def _short_batch(module: Any, keywords: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A call's keywords for a dozen tokens of text: those with a value for each token, and the rest."""
+    given = {name: value for name, value in keywords.items() if value is not None and name not in _LEFT_OUT}
+    first = given.get("input_ids", given.get("inputs_embeds"))
+    device = module.device if first is None else first.device
+    shape = (1 if first is None else len(first), _LENGTH)
+    lengths = {t.shape[1] for t in (first, keywords.get("labels")) if isinstance(t, Tensor) and t.dim() > 1}
+    tokens, rest = {}, {}
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            rest[name] = value
+        elif value.dim() > 1 and len(value) == shape[0] and value.shape[1] in lengths:
+            fill = torch.ones if value.is_floating_point() else torch.zeros  # Weights, or types of token.
+            tokens[name] = fill(*shape, *value.shape[2:], dtype=value.dtype, device=device)
+        elif not name.startswith(MEDIA):
+            rest[name] = value
+    if "inputs_embeds" in tokens:
+        tokens["inputs_embeds"].normal_()
+    else:
+        tokens["input_ids"] = torch.tensor(_ids(module), device=device).expand(shape).contiguous()
+    tokens["attention_mask"] = torch.ones(shape, dtype=torch.int64, device=device)
+    inputs = tokens.get("input_ids", tokens.get("inputs_embeds"))
+    tokens["position_ids"] = default_positions(module, inputs, None).expand(shape).contiguous()
+    return tokens, rest
+
+
+def _ids(module: Any) -> list[int]:
+    """From the middle of the vocabulary, since special tokens lie at its ends."""
+    third = max(module.config.get_text_config().vocab_size // 3, 1)
+    return [third + (third // 2 + i) % third for i in range(_LENGTH)]
+
+
+def _per_token(output: Any, length: int) -> dict[str, Tensor]:
+    """The outputs that are `[batch, length, ...]`."""
+    if not isinstance(output, Mapping):
+        output = dict(enumerate(output if isinstance(output, tuple) else [output]))
+    tensors = {str(name): value for name, value in output.items() if isinstance(value, Tensor)}
+    return {name: t for name, t in tensors.items() if t.is_floating_point() and t.shape[1:2] == (length,)}
+
+
+def _are_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """For most tokens, since rounding may send one to another expert."""
+    actual, expected = (
+        t.float().nan_to_num(0, 0, 0).reshape(t.shape[:2].numel(), -1) for t in (actual, expected)
+    )
+    return bool(((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).float().mean() > 0.5)
