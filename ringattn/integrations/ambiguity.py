@@ -11,9 +11,20 @@ from torch import Tensor
 
 from ringattn._torch.private import SCRIPT_CALLABLES, function_modes, never_compiled, script_operators
 from ringattn.api.lockstep import refuse
+from ringattn.integrations.whole_inputs import WholeInputs
 from ringattn.sharders import Sharder
 
 RESHAPES = (Tensor.reshape, Tensor.flatten, Tensor.contiguous, torch.reshape, torch.flatten)
+PRODUCTS = (
+    torch.matmul,
+    Tensor.matmul,
+    Tensor.__matmul__,
+    torch.bmm,
+    Tensor.bmm,
+    torch.baddbmm,
+    torch.einsum,
+)
+SOFTMAXES = (torch.softmax, Tensor.softmax, torch.nn.functional.softmax)
 _SCRIPTED_ATTENTION = ("scaled_dot_product", "multi_head_attention", "transformer_encoder_layer")
 _KEEP_LOCAL = "put it in `with ringattn.context_parallel(None):`"
 
@@ -26,6 +37,15 @@ class Guard:
         self._swapped: list[tuple[int, int]] = []  # The batch size and length that each swap leads to.
         self._multihead_kinds: set[str] = set()
         self._scripts: dict[int, Any] = {}  # Those that hold no attention.
+        self.is_innermost = True
+        self._has_scores = self._attends_by_hand = False
+        sides = sharder._sharding, (kv_sharder or sharder)._sharding
+        self._whole_inputs = WholeInputs(sides[0].group)
+        # Only then can a whole sequence fit the sharder on every rank.
+        self._is_even = all(len(set(s.counts)) == 1 and not s.sequence.all_replicated for s in sides)
+        self._hides_keys = any(s.valid is not None or max(map(len, s.boundaries)) > 2 for s in sides)
+        is_telling = self._is_sharded and min(min(side.counts) for side in sides) > 1
+        self._scores_shape = tuple(side.local_len for side in sides) if is_telling else None
 
     def refuse(self, query: object, error: Exception) -> NoReturn:
         """Raise on every rank that is comparing its arguments."""
@@ -39,7 +59,34 @@ class Guard:
             if outer == inner > 1 and x.stride(1) < x.stride(2):
                 self._swapped.append((batch * outer, inner))
 
-    def check_attention(self, query: Tensor, *_: Any, **__: Any) -> None:
+    def note_product(self, arguments: tuple[Any, ...], result: Tensor) -> None:
+        """Scores are a product of two activations, which have more dimensions than a weight."""
+        if self._looks_like_scores(result) and all(a.dim() > 2 for a in arguments if isinstance(a, Tensor)):
+            self._has_scores = True
+
+    def note_softmax(self, result: Tensor) -> None:
+        if self._has_scores and self._looks_like_scores(result):
+            self._attends_by_hand = True
+
+    def note_attention(self, query: Tensor, key: Tensor, value: Tensor, depends_on_order: bool) -> None:
+        if self._is_sharded and self._is_even:
+            self._whole_inputs.note(query, key, value, depends_on_order or self._hides_keys)
+
+    @never_compiled
+    def check_calls_so_far(self) -> None:
+        """Before backward, and at the region's end."""
+        self._whole_inputs.compare()
+        if self._attends_by_hand:
+            raise RuntimeError(
+                "Something inside ringattn.context_parallel took the softmax of its own scores of a shard's "
+                "queries and keys, and so saw this rank's tokens only. Call scaled_dot_product_attention; or "
+                f"if it is not over the sharded tokens, {_KEEP_LOCAL}."
+            )
+
+    def _looks_like_scores(self, x: Tensor) -> bool:
+        return self.is_innermost and not x.is_nested and x.dim() > 2 and x.shape[-2:] == self._scores_shape
+
+    def check_attention(self, query: Tensor) -> None:
         tokens = self._sharder.local_len
         if self._is_sharded and query.dim() > 2 and (len(query), tokens) in self._swapped:
             message = (

@@ -12,7 +12,9 @@ from ringattn._torch.private import version
 from ringattn.api.arguments import window
 from ringattn.api.attention import attention
 from ringattn.api.lockstep import refuse
+from ringattn.integrations.ambiguity import Guard
 from ringattn.masks import Mask
+from ringattn.masks.reading import pattern_of
 from ringattn.plan.blocks import UNBOUNDED, Block, tight
 from ringattn.plan.pattern import Pattern
 from ringattn.sharders import Sharder
@@ -23,6 +25,7 @@ _boundaries = WeakIdKeyDictionary()  # Reading them waits for the GPU, and all l
 def sharded_flex_attention(
     sharder: Sharder,
     options: dict[str, Any],
+    guard: Guard | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -44,6 +47,8 @@ def sharded_flex_attention(
     with_lse = return_lse or (return_aux is not None and return_aux.lse)
     options = options | {"score_mod": score_mod, "block_mask": block_mask, "return_lse": with_lse}
     result = attention(query, key, value, sharder, scale=scale, **options)
+    if guard:
+        guard.note_attention(query, key, value, with_lse or score_mod is not None or block_mask is not None)
     if return_aux is None:
         return result
     return (result[0], AuxOutput(lse=result[1])) if with_lse else (result, AuxOutput())
@@ -52,6 +57,7 @@ def sharded_flex_attention(
 def sharded_varlen_attn(
     sharder: Sharder,
     options: dict[str, Any],
+    guard: Guard | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -73,7 +79,7 @@ def sharded_varlen_attn(
             raise ValueError(f"Under context_parallel, varlen_attn takes no {' or '.join(asked)}.")
         sides = sharder, options["kv_sharder"] or sharder
         mask = _documents(_read(cu_seq_q), _read(cu_seq_k), *(s.seq_len for s in sides), window(window_size))
-        batch = mask._pattern.batch or 1
+        batch = pattern_of(mask).batch or 1
         if [len(query), len(key)] != [batch * side.local_len for side in sides]:
             raise ValueError(
                 f"varlen_attn got {len(query)} queries and {len(key)} keys; expected this rank's "
@@ -85,6 +91,8 @@ def sharded_varlen_attn(
     with_lse = return_aux is not None and return_aux.lse
     options = options | {"block_mask": mask, "return_lse": with_lse}
     result = attention(q, k, v, sharder, scale=scale, layout="bshd", **options)
+    if guard:
+        guard.note_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), depends_on_order=True)
     if with_lse:
         return result[0].flatten(0, 1), result[1].transpose(0, 1).flatten(1)
     return result.flatten(0, 1)

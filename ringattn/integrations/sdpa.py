@@ -21,7 +21,7 @@ from ringattn._torch.private import (
 from ringattn._torch.recomputation import Carrier
 from ringattn._torch.redirect import Redirect
 from ringattn.api.attention import attention
-from ringattn.integrations.ambiguity import RESHAPES, Guard, watching_scripts
+from ringattn.integrations.ambiguity import PRODUCTS, RESHAPES, SOFTMAXES, Guard, watching_scripts
 from ringattn.integrations.flex import sharded_flex_attention, sharded_varlen_attn
 from ringattn.integrations.multihead import checked_call, multi_head_attention
 from ringattn.integrations.options import check_options
@@ -29,6 +29,7 @@ from ringattn.sharders import Sharder
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention
 _SDPA = (F.scaled_dot_product_attention, _OPERATOR, _OPERATOR.default)
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # Set while a local call passes through the modes of the regions around it.
 _stays_local: ContextVar[bool] = ContextVar("stays_local", default=False)
 
@@ -58,9 +59,10 @@ def context_parallel(
 
     Raises:
         TypeError, ValueError: The sharder, strategy or kernel is not valid; or a call may not be over the
-            sharder's tokens, or is in TorchScript.
+            sharder's tokens, or is in TorchScript. Inputs that turn out to be whole on every rank raise
+            before backward, or at the region's end.
         RuntimeError: No attention was rerouted, so the model's own must have seen one shard only; or
-            attention ran inside an autograd function that defines `setup_context`.
+            some was written by hand; or attention ran inside an autograd function with `setup_context`.
 
     Example:
         sharder = ringattn.ZigzagSharder(mesh, 100)
@@ -73,7 +75,7 @@ def context_parallel(
             raise ValueError(
                 "context_parallel(None) leaves attention to torch, so it takes no other argument."
             )
-        with Reroute(None):
+        with _nested(), Reroute(None):
             yield
         return
     for given in (sharder, sharder if kv_sharder is None else kv_sharder):
@@ -83,7 +85,8 @@ def context_parallel(
             )
     check_options(sharder._sharding.group, strategy, kernel)
     options = {"kv_sharder": kv_sharder, "strategy": strategy, "kernel": kernel}
-    with watching_scripts(), _region(sharder, options, Guard(sharder, kv_sharder)) as mode:
+    guard = Guard(sharder, kv_sharder)
+    with _nested(), watching_scripts(), _region(sharder, options, guard) as mode:
         yield
     if not mode.calls:
         raise RuntimeError(
@@ -91,6 +94,21 @@ def context_parallel(
             "or varlen_attn, so any attention there saw this rank's tokens only. Switch the model to one of "
             "them, or call ringattn.attention without this context."
         )
+    guard.check_calls_so_far()
+
+
+@contextmanager
+def _nested() -> Iterator[None]:
+    """The modes of the regions around a new one still see its operations, and must not judge them."""
+    guards = [mode.guard for mode in function_modes() if isinstance(mode, Reroute)]
+    outer = next((guard for guard in guards if guard and guard.is_innermost), None)
+    if outer:
+        outer.is_innermost = False
+    try:
+        yield
+    finally:
+        if outer:
+            outer.is_innermost = True
 
 
 @contextmanager
@@ -141,12 +159,19 @@ class Reroute(TorchFunctionMode):
             self.guard.note_reshape(*args)
         if torch.compiler.is_compiling() and traces_a_body(func):  # Its body would not see this mode.
             return _uncompiled(func, *args, **kwargs or {})
-        return func(*args, **kwargs or {})
+        if self.guard is not None and func in _BACKWARDS:
+            self.guard.check_calls_so_far()
+        result = func(*args, **kwargs or {})
+        if self.guard is not None and func in PRODUCTS and isinstance(result, Tensor):
+            self.guard.note_product(args, result)
+        if self.guard is not None and func in SOFTMAXES:
+            self.guard.note_softmax(result)
+        return result
 
     def in_place_of(self, sharded: Callable[..., Any]) -> Callable[..., Any] | None:
         """What runs a call of `flex_attention` or `varlen_attn`, or None if it stays local."""
         self._count_call()
-        return self._region and never_compiled(partial(sharded, *self._region))
+        return self._region and never_compiled(partial(sharded, *self._region, self.guard))
 
     @never_compiled  # Compiled code would not look for checkpoints on each call.
     def _route(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -171,12 +196,24 @@ class Reroute(TorchFunctionMode):
             raise
         return multi_head_attention(self._attend, call)
 
-    def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
         assert self.target is not None
         if self.guard:
-            self.guard.check_attention(*args, **kwargs)
+            self.guard.check_attention(query)
         self._count_call()
-        return self.target(*args, **kwargs)
+        out = self.target(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        if self.guard:
+            self.guard.note_attention(query, key, value, is_causal or attn_mask is not None)
+        return out
 
     def _count_call(self) -> None:
         """And make the checkpoints around it recompute it in the same way."""

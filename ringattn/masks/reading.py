@@ -22,6 +22,11 @@ def pattern_of(block_mask: Any) -> Pattern:
     return block_mask._pattern if isinstance(block_mask, Mask) else _tiles_of(block_mask).pattern
 
 
+def handle_of(mask: Mask) -> Tensor:
+    """What stands for the mask in a compiled graph."""
+    return mask._handle
+
+
 def mask_mod_of(block_mask: Any, heads: int, device: torch.device) -> MaskMod | None:
     """What decides in the partial blocks, if there are any. It is true throughout the full ones."""
     return None if isinstance(block_mask, Mask) else _tiles_of(block_mask).mask_mod(block_mask, heads, device)

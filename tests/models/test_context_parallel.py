@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import ringattn
 from ringattn._torch.private import SCRIPT_CALLABLES, open_checkpoints
 from ringattn.testing import run_on_ranks
-from tests.cases import grid
+from tests.cases import grid, on_ranks
 from tests.checkpoints import Recompute, hook_checkpoint
 
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
@@ -259,6 +259,55 @@ def _temporal(mesh):
 
 def test_temporal_attention_is_refused_unless_it_is_kept_local():
     run_on_ranks(_temporal, 2, timeout=300)
+
+
+@on_ranks(2)
+def test_text_that_is_whole_and_as_long_as_a_shard(mesh):
+    torch.manual_seed(0)
+    image, text = (torch.randn(2, 2, tokens, 8, device=mesh.device_type) for tokens in (8, 4))
+    sharder, attend = ringattn.EquipartitionSharder(mesh, 8), scaled_dot_product_attention
+    padded = ringattn.EquipartitionSharder(mesh, 8, padding_mask=(torch.arange(8) < 6).expand(2, 8))
+    local, text = sharder.shard(image, 2), text.requires_grad_()
+
+    with ringattn.context_parallel(sharder):  # Copies of the keys change no softmax.
+        outs = attend(local, text, text), attend(text, text, text)
+    close(outs, (attend(local, text, text), attend(text, text, text)))
+    with (
+        pytest.raises(ValueError, match="keys and values of attention call 0"),
+        ringattn.context_parallel(padded),
+    ):
+        attend(local, text, text)
+    with ringattn.context_parallel(sharder):
+        out = attend(local, local, local) + attend(text, text, text, is_causal=True)
+        with pytest.raises(ValueError, match=r"queries of attention call 1.*context_parallel\(None\)"):
+            out.sum().backward()
+    assert text.grad is None
+    with ringattn.context_parallel(sharder):
+        attend(local, local, local, is_causal=True)
+        with keep_local():
+            out = attend(text, text, text, is_causal=True)
+    close(out, attend(text, text, text, is_causal=True))
+
+
+@on_ranks(2)
+def test_attention_by_hand_beside_a_rerouted_call(mesh):
+    def by_hand(x):
+        return (x @ x.mT / 4).softmax(-1) @ x
+
+    sharder = ringattn.ZigzagSharder(mesh, 9)
+    x = sharder.shard(torch.randn(2, 9, 16, device=mesh.device_type), 1)
+    block, router = Block().to(x.device), torch.randn(16, sharder.local_len, device=x.device)
+    for run in (by_hand, torch.compile(by_hand, backend="eager")):
+        with (
+            pytest.raises(RuntimeError, match="softmax of its own scores"),
+            ringattn.context_parallel(sharder),
+        ):
+            run(block(x))
+    with ringattn.context_parallel(sharder):
+        (block(x) @ router).softmax(-1)  # As many experts as tokens.
+        with keep_local():
+            out = by_hand(x)
+    close(out, by_hand(x))
 
 
 def _decoder(mesh):

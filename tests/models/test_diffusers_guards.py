@@ -13,6 +13,7 @@ from tests.cases import on_ranks
 from tests.models import diffusion_zoo as families
 from tests.models import zoo
 from tests.models.diffusion_zoo import TEXT, build, diffusers, error_of, flux, wan
+from tests.models.test_diffusers_caches import sample
 
 
 def rows_seen(module):
@@ -31,7 +32,7 @@ def test_a_pipeline_with_cpu_offload_is_sharded_on_every_call(mesh):
     pipeline.set_progress_bar_config(disable=True)
     pipeline.enable_model_cpu_offload(device=mesh.device_type)
 
-    def sample():
+    def image():
         return pipeline(
             prompt_embeds=inputs["encoder_hidden_states"],
             pooled_prompt_embeds=inputs["pooled_projections"],
@@ -42,10 +43,10 @@ def test_a_pipeline_with_cpu_offload_is_sharded_on_every_call(mesh):
             output_type="latent",
         ).images
 
-    expected, seen = sample(), rows_seen(model.x_embedder)
+    expected, seen = image(), rows_seen(model.x_embedder)
     ringattn.parallelize(model, mesh)
     for _ in range(3):
-        torch.testing.assert_close(sample(), expected)
+        torch.testing.assert_close(image(), expected)
     assert seen == [8, 8, 8]
 
 
@@ -141,3 +142,56 @@ def test_dropout_on_text_and_image_together(mesh, family, text, image):
     model.enable_gradient_checkpointing()
     torch.manual_seed(1)
     torch.testing.assert_close(zoo.step(model, model(**inputs).sample.square().mean()), plain)
+
+
+class Around(nn.Module):
+    def __init__(self, inner, function):
+        super().__init__()
+        self.inner, self.function = inner, function
+
+    def forward(self, x):
+        return self.function(self.inner(x))
+
+
+NOT_PER_TOKEN = {
+    "shift": lambda x: x + x.roll(1, 1),
+    "mean": lambda x: x - x.mean(1, keepdim=True),
+    "positions": lambda x: x * torch.arange(x.shape[1], device=x.device)[:, None],
+    "noise": lambda x: nn.functional.dropout(x, 0.5),
+}
+
+
+@on_ranks(2)
+def test_a_layer_that_is_not_stock_is_judged_by_what_it_does(mesh):
+    for name, function in NOT_PER_TOKEN.items():
+        model, inputs = build(wan, mesh.device_type)
+        ringattn.parallelize(model, mesh)
+        model.blocks[0].ffn = type(name, (Around,), {})(model.blocks[0].ffn, function)
+        for _ in range(2):
+            with pytest.raises(ValueError, match="depends on which rank has which token"):
+                model(**inputs)
+
+    (reference, inputs), (model, _) = (build(wan, mesh.device_type) for _ in range(2))
+    for each in (reference, model):
+        each.blocks[0].ffn = type("TokenMixer", (Around,), {})(each.blocks[0].ffn, torch.tanh)
+    ringattn.parallelize(model, mesh)
+    seen = rows_seen(model.blocks[0].ffn)
+    assert max(error_of(model, reference, inputs) for _ in range(2)) < zoo.TOLERANCE
+    assert len(seen) == 4, "it is tried out once, in two more runs"
+
+
+@on_ranks(2)
+def test_a_trial_leaves_a_cache_alone_and_a_hooks_name_decides_nothing(mesh):
+    (reference, inputs), (model, _) = (build(wan, mesh.device_type) for _ in range(2))
+    for each in (reference, model):
+        each.blocks[0].ffn = Around(each.blocks[0].ffn, torch.tanh)
+        each.enable_cache(diffusers.FirstBlockCacheConfig(0.1))
+    ringattn.parallelize(model, mesh)
+    (hook,) = model.blocks[0]._diffusers_hook.hooks.values()
+    hook.__class__ = type("Renamed", (type(hook),), {})
+    torch.testing.assert_close(sample(model, inputs), sample(reference, inputs))
+
+    impostor = type("TaylorSeerCacheHook", (diffusers.hooks.ModelHook,), {"_is_stateful": True})
+    model.blocks[1]._diffusers_hook.register_hook(impostor(), "impostor")
+    with pytest.raises(ValueError, match="would see this rank's tokens only"):
+        model(**inputs)

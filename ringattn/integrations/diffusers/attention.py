@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ringattn.comm import Group
 from ringattn.integrations.diffusers.amendments import TextSide
-from ringattn.integrations.diffusers.hooks import hooks_of
 from ringattn.integrations.diffusers.replicas import gathered_counts, is_whole
 from ringattn.integrations.diffusers.shards import Shards
+from ringattn.integrations.diffusers.stock import hooks_of
 from ringattn.integrations.sdpa import Reroute, sharded_sdpa
 from ringattn.sharders import Sharder
 

@@ -6,7 +6,6 @@ from numbers import Number
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from ringattn._torch.private import before_each_call, never_compiled
 from ringattn._torch.recomputation import Scope
@@ -15,7 +14,10 @@ from ringattn.integrations.diffusers.attention import BlockAttention
 from ringattn.integrations.diffusers.dropout import ShardedDropout
 from ringattn.integrations.diffusers.hooks import Caches, wrap_inside_hooks
 from ringattn.integrations.diffusers.plans import Plan, modules_of, parameter_names
+from ringattn.integrations.diffusers.replicas import leaves
 from ringattn.integrations.diffusers.shards import Shards, sharders
+from ringattn.integrations.diffusers.stock import classes_of
+from ringattn.integrations.diffusers.trial import check_placements, dealt_in_turn
 from ringattn.integrations.dropout import DROPOUT_LAYERS
 from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.same_inputs import require_same_inputs
@@ -41,7 +43,7 @@ class ForwardWrappers:
         self.plan, self.group, self.enabled = Plan(model), Group.of(mesh), True
         self._dp_group = dp_group
         self._shards: Scope[Shards] = Scope()
-        self._sharders = sharders(mesh, build)
+        self._sharders, self._other_sharders = sharders(mesh, build), sharders(mesh, dealt_in_turn)
         self._attention = BlockAttention(self.group, options)
         self._dropout = ShardedDropout(self.group)
         self._caches = Caches(self.group, self._shards.get)
@@ -66,7 +68,24 @@ class ForwardWrappers:
     def model(self, model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.enabled or self._is_running(model):
             return forward(*args, **kwargs)
-        with self._shards.set(self._begin(model, args, kwargs)):
+        shards = self._begin(model, args, kwargs)
+        output = self._run(shards, model, forward, args, kwargs)
+        if not shards.plan.is_trusted:
+            self._try_out(shards, model, forward, args, kwargs)
+        return output
+
+    @never_compiled
+    def _try_out(self, shards: Shards, model: nn.Module, *call: Any) -> None:
+        """After the call itself, so that a checkpoint around it finds the same operators first."""
+        if self.group.size > 1 and (sharder := shards.sharder()) and sharder.seq_len > self.group.size:
+            placed = shards, shards.placed_by(self._other_sharders)
+            runs = (partial(self._run, each, model, *call) for each in placed)
+            shards.plan.is_trusted = check_placements(model, self.group, shards.device, *runs)
+
+    def _run(
+        self, shards: Shards, model: nn.Module, forward: Any, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        with self._shards.set(shards):
             args, kwargs = self.before(model, args, kwargs)
             return self.after(model, args, forward(*args, **kwargs))
 
@@ -107,20 +126,17 @@ class ForwardWrappers:
     def _begin(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Shards:
         """Check a call, on all ranks together."""
         given = dict(zip(parameter_names(model), args, strict=False)) | kwargs
-        inputs = {
-            name + keystr(path): leaf
-            for name, value in given.items()
-            for path, leaf in tree_leaves_with_path(value)
-        }
+        inputs = {name: leaf for pair in given.items() for name, leaf in leaves(*pair)}
         tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
         numbers = sorted((name, value) for name, value in inputs.items() if isinstance(value, Number))
         error, facts, modules = None, {"the model's other arguments": str(numbers)}, modules_of(model)
         dropouts = {name: module for name, module in modules.items() if self._drops(module)}
         try:
             self._check(model, given)
-            if list(modules) != self.plan.module_names:
+            if classes_of(modules) != self.plan.classes:
                 self.plan = Plan(model, self.plan)
             facts["the model's caches"] = self._caches.adopt(model)
+            facts["whether the model has been tried out"] = str(self.plan.is_trusted)
             facts["the number of active dropout layers"] = str(len(dropouts))
         except (TypeError, ValueError) as caught:
             error = caught

@@ -15,25 +15,40 @@ from torch import Tensor, nn
 
 from ringattn.comm import Group
 from ringattn.integrations.diffusers.shards import Shards
+from ringattn.integrations.diffusers.stock import behaviour_of, hooks_of, stock_hook
 from ringattn.integrations.parallel_model import is_wrapped, wrap_forward
 
 # These decide from the step's number or its timestep, or from the model's whole inputs.
 _EXACT_ON_SHARDS = (
-    "PyramidAttentionBroadcastHook",
-    "FasterCacheDenoiserHook",
-    "FasterCacheBlockHook",
-    "TaylorSeerCacheHook",
-    "MagCacheHeadHook",
-    "SeaCacheRootHook",
-    "TextKVCacheTransformerHook",
-    "TextKVCacheBlockHook",
+    "pyramid_attention_broadcast:PyramidAttentionBroadcastHook",
+    "faster_cache:FasterCacheDenoiserHook",
+    "faster_cache:FasterCacheBlockHook",
+    "taylorseer_cache:TaylorSeerCacheHook",
+    "mag_cache:MagCacheHeadHook",
+    "sea_cache:SeaCacheRootHook",
+    "text_kv_cache:TextKVCacheTransformerHook",
+    "text_kv_cache:TextKVCacheBlockHook",
 )
 
 
-def hooks_of(module: nn.Module) -> list[Any]:
-    """The innermost comes first."""
-    registry = vars(module).get("_diffusers_hook")
-    return list(registry.hooks.values()) if registry else []
+@contextmanager
+def without_caches(model: nn.Module) -> Iterator[None]:
+    """A cache's hooks are passed over, so that they neither count nor skip a call.
+
+    Only one of them need say that it keeps state. The others, from the same file, write to that state too.
+    """
+    hooks = [(hook, behaviour_of(type(hook)).__module__) for m in model.modules() for hook in hooks_of(m)]
+    caches = {file for hook, file in hooks if hook._is_stateful}
+    references = [hook.fn_ref for hook, file in hooks if file in caches]
+    saved = [(own.pre_forward, own.forward, own.post_forward) for own in references]
+    for own in references:
+        own.pre_forward, own.post_forward = lambda _, /, *args, **kwargs: (args, kwargs), lambda _, out: out
+        own.forward = own.original_forward or own.forward
+    try:
+        yield
+    finally:
+        for own, functions in zip(references, saved, strict=True):
+            own.pre_forward, own.forward, own.post_forward = functions
 
 
 def wrap_inside_hooks(module: nn.Module, wrapper: Callable[..., Any], *args: Any) -> None:
@@ -70,14 +85,16 @@ class Caches:
         """Make the model's caches decide for all ranks, and describe them for the ranks to compare."""
         caches = set()
         for hook in (hook for module in model.modules() for hook in hooks_of(module)):
-            name = type(hook).__name__
-            if name == "FBCHeadBlockHook":
+            name, kind = type(hook).__name__, behaviour_of(type(hook))
+            if kind is stock_hook("first_block_cache:FBCHeadBlockHook"):
                 _wrap_method(hook, "_should_compute_remaining_blocks", self._decide_from_whole_residuals)
-            elif name == "MagCacheBlockHook":
+            elif kind is stock_hook("mag_cache:MagCacheBlockHook"):
                 _wrap_method(hook, "_perform_calibration_step", self._calibrate_on_whole_residuals)
-            elif name == "SeaCacheLeaderBlockHook":
+            elif kind is stock_hook("sea_cache:SeaCacheLeaderBlockHook"):
                 _wrap_method(hook.shared_state, "resolve_gate", self._decide_as_first_rank)
-            elif name == "SmoothedEnergyGuidanceHook" or (hook._is_stateful and name not in _EXACT_ON_SHARDS):
+            elif isinstance(
+                hook, stock_hook("smoothed_energy_guidance_utils:SmoothedEnergyGuidanceHook")
+            ) or (hook._is_stateful and kind not in map(stock_hook, _EXACT_ON_SHARDS)):
                 raise ValueError(
                     f"The hook {name} would see this rank's tokens only, which cannot be made exact. "
                     "Remove it, or use cp.disabled()."

@@ -14,6 +14,7 @@ import diffusers
 from torch import nn
 
 from ringattn.integrations.diffusers.amendments import AMENDMENTS, Amendment
+from ringattn.integrations.diffusers.stock import classes_of, is_stock
 
 # What torch.compile and the checkpoint wrapper add to a module's name.
 _WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)\b")
@@ -53,7 +54,9 @@ class Plan:
         self.is_guessed = not known  # Its attention is then checked on the first call.
         self.rules: dict[str, Rule] = {}
         modules = modules_of(model)
-        self.module_names = list(modules)
+        self.classes = classes_of(modules)
+        # Any other model is run before it is trusted.
+        self.is_trusted = bool(known) and all(is_stock(kind) for _, kind in self.classes)
 
         if amendment.replaces_plan:
             self._rule("proj_out", modules).gathered[0] = 1

@@ -1,5 +1,8 @@
 """Tell a tensor that is whole on every rank from a shard, by comparing it between the ranks."""
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,3 +30,12 @@ def gathered_counts(group: Group, device: torch.device, *counts: int) -> list[tu
     """For each of these numbers, its values on all ranks."""
     with unseen_by_modes():
         return list(zip(*gathered(group, torch.tensor(counts, device=device)).tolist(), strict=True))
+
+
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """What an argument or a result holds in its lists and dicts, each with its path."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(f"{name}[{key!r}]", item)
+    else:
+        yield name, value

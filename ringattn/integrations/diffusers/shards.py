@@ -1,6 +1,7 @@
 """How one forward's tokens are sharded. Their number is read from the first tensor that the plan splits."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -57,6 +58,11 @@ class Shards:
         self.running: set[nn.Module] = set()  # The modules whose wrappers have been entered.
         self._parts: tuple[int, ...] = ()
         self._is_sharded = False
+
+    def placed_by(self, sharders: Sharders) -> "Shards":
+        other = copy(self)
+        other._sharders, other._parts, other._is_sharded = sharders, (), False
+        return other
 
     @property
     def local_len(self) -> int:
