@@ -3,11 +3,12 @@
 from ringattn import layers, masks  # noqa: F401
 from ringattn.api.attention import attention
 from ringattn.api.explain import explain, list_kernels
+from ringattn.api.planning import plan_ahead
 from ringattn.comm.mesh import init_mesh
 from ringattn.integrations.module import ContextParallelAttention
 from ringattn.integrations.parallel_model import ContextParallelModel
 from ringattn.integrations.parallelize import parallelize
-from ringattn.integrations.sdpa import context_parallel
+from ringattn.integrations.torch.sdpa import context_parallel
 from ringattn.kernels.contract import Kernel, Support
 from ringattn.kernels.registry import register_kernel, use_kernel
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
@@ -29,6 +30,7 @@ __all__ = [
     "init_mesh",
     "list_kernels",
     "parallelize",
+    "plan_ahead",
     "register_kernel",
     "use_kernel",
 ]

@@ -5,8 +5,8 @@ from pathlib import Path
 from ringattn import BalancedSharder, masks
 from ringattn.cli.picture import draw
 from ringattn.masks.reading import pattern_of
-from ringattn.plan.sequence import Mask, Sequence
-from ringattn.plan.steps import Plan
+from ringattn.plan.sequence import Sequence, Visibility
+from ringattn.plan.steps import BlockPlan
 from scripts.sparse_masks import block_causal, random_tree, shared_prefix, sliding_tiles
 
 TOKENS, RANKS = 1 << 16, 4
@@ -29,5 +29,7 @@ if __name__ == "__main__":
     sequence, plans = Sequence.plain(TOKENS), {}
     for name, mask in GALLERY.items():
         placement = BalancedSharder.ranges(RANKS, TOKENS, block_mask=mask)
-        plans[name] = Plan(Mask(sequence, sequence, pattern=pattern_of(mask)), placement, placement)
+        plans[name] = BlockPlan(
+            Visibility(sequence, sequence, pattern=pattern_of(mask)), placement, placement
+        )
     draw(plans, str(Path(__file__).parents[1] / "docs" / "block-masks.png"))

@@ -28,8 +28,8 @@ import ringattn
 from ringattn.kernels.adapters.math import Math
 from ringattn.kernels.adapters.triton import work_tables
 from ringattn.masks.reading import pattern_of
-from ringattn.plan.sequence import Mask
-from ringattn.plan.steps import Plan
+from ringattn.plan.sequence import Visibility
+from ringattn.plan.steps import BlockPlan
 from ringattn.runtime.compute import Compute
 from ringattn.runtime.executor import Executor
 from ringattn.runtime.schedule import Attend, Schedule
@@ -90,11 +90,11 @@ def plan_call(
     sharder: ringattn.Sharder, strategy: str = "auto", block_mask: Any = None
 ) -> tuple[str, list[Schedule]]:
     """The strategy that runs, and this rank's schedules."""
-    sharding = sharder._sharding
-    mask = Mask(sharding.sequence, sharding.sequence, CAUSAL)
+    sharding = sharder._plan
+    mask = Visibility(sharding.sequence, sharding.sequence, CAUSAL)
     if block_mask is not None:
-        mask = Mask(sharding.sequence, sharding.sequence, pattern=pattern_of(block_mask))
-    plan = Plan(mask, sharding.placement, sharding.placement)
+        mask = Visibility(sharding.sequence, sharding.sequence, pattern=pattern_of(block_mask))
+    plan = BlockPlan(mask, sharding.placement, sharding.placement)
     links = Links(sharding.group.shape, (300e9,) * len(sharding.group.shape))
     strategy, tuning, _ = choose(strategy, plan, HEADS, links)
     return strategy, list(schedules(strategy, Job(plan, HEADS, links, sharding.group.rank, tuning)))

@@ -10,8 +10,8 @@ from statistics import fmean
 
 import torch
 
-from ringattn.plan.sequence import Mask, Sequence
-from ringattn.plan.steps import Plan
+from ringattn.plan.sequence import Sequence, Visibility
+from ringattn.plan.steps import BlockPlan
 from ringattn.sharders.placements import split_ring_shards, zigzag
 from ringattn.strategies import choice, cost
 from ringattn.strategies.job import Heads, Links
@@ -21,10 +21,10 @@ NODE, WITHIN, BETWEEN = 8, 300e9, 40e9
 M = 2**20
 
 
-def causal_plan(tokens: int, ranks: int, ulysses_ranks: int = 1) -> Plan:
+def causal_plan(tokens: int, ranks: int, ulysses_ranks: int = 1) -> BlockPlan:
     sequence = Sequence.plain(tokens)
     placement = split_ring_shards(zigzag(sequence, ranks // ulysses_ranks), ulysses_ranks)
-    return Plan(Mask(sequence, sequence, (-1, 0)), placement, placement)
+    return BlockPlan(Visibility(sequence, sequence, (-1, 0)), placement, placement)
 
 
 def predictions() -> None:

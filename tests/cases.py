@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import ringattn
-from ringattn.api import cache as call_cache
+from ringattn.sharders import batch_plan
 from ringattn.strategies import choice
 from ringattn.tensors import eight_bit
 from ringattn.testing import reference, run_on_ranks
@@ -295,7 +295,7 @@ def tuned(**changes):
         return chosen._replace(tuning=chosen.tuning._replace(**changes))
 
     calls = _calls_by_tuning.setdefault(tuple(sorted(changes.items())), {})
-    with patch.object(choice, "choose", overruled), patch.object(call_cache, "_calls", calls):
+    with patch.object(choice, "choose", overruled), patch.object(batch_plan, "_recent_calls", calls):
         yield
 
 

@@ -1,4 +1,4 @@
-"""Private parts of torch that ringattn relies on. `tests/test_torch_private.py` watches each.
+"""Private parts of torch that ringattn relies on. `tests/_torch/test_torch_private.py` watches each.
 
 The attention operators of `torch.ops.aten` are private too; each lives in its kernel's adapter.
 """

@@ -16,13 +16,13 @@ from ringattn.api.dtensor import Distributed
 from ringattn.api.lockstep import References, refuse
 from ringattn.kernels.registry import KernelLike, check_kernel_argument, check_trainable
 from ringattn.masks import Mask
-from ringattn.masks.reading import mask_mod_of, pattern_of
-from ringattn.sharders import Sharder
+from ringattn.masks.reading import handle_of, mask_mod_of, pattern_of
+from ringattn.sharders import Sharder, handles_of, plan_of
 from ringattn.sharders.describe import flag
 from ringattn.sharders.dtensor import is_dtensor
 
 
-class Options(TypedDict, total=False):
+class AttentionOptions(TypedDict, total=False):
     is_causal: bool
     scale: float | None
     dropout_p: float
@@ -51,7 +51,7 @@ def attention(
     sharder: Sharder | None = None,
     *,
     return_lse: Literal[False] = False,
-    **options: Unpack[Options],
+    **options: Unpack[AttentionOptions],
 ) -> Tensor: ...
 
 
@@ -63,7 +63,7 @@ def attention(
     sharder: Sharder | None = None,
     *,
     return_lse: Literal[True],
-    **options: Unpack[Options],
+    **options: Unpack[AttentionOptions],
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -289,7 +289,7 @@ def _with_block_mask(prepared: Prepared) -> Callbacks:
 
 def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None) -> tuple[Tensor, Tensor]:
     if prepared.config.compiled:
-        held = None if prepared.block_mask is None else prepared.block_mask._handle
+        held = None if prepared.block_mask is None else handle_of(prepared.block_mask)
     else:
         try:
             if transform := active_transform(prepared.inputs):
@@ -301,14 +301,8 @@ def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None
     (q, k, v, mask, sinks, alibi, _), config = prepared.inputs, prepared.config
     seed = torch.randint(1 << 32, (2,), device=q.device) if config.dropout_p else None
     kv_sharder = None if kv_sharder is sharder else kv_sharder
-    references = References(
-        None if sharder is None else sharder._number,
-        None if kv_sharder is None else kv_sharder._number,
-        None if sharder is None else sharder._anchor,
-        None if kv_sharder is None else kv_sharder._anchor,
-        held,
-        prepared.layer,
-    )
+    queries, keys = handles_of(sharder), handles_of(kv_sharder)
+    references = References(queries.number, keys.number, queries.keeper, keys.keeper, held, prepared.layer)
     if not config.compiled and (q.is_meta or is_fake(q)):
         return without_data(references, config, q, k, v, mask, sinks, alibi, seed)
     if not config.compiled:
@@ -320,14 +314,13 @@ def _run(prepared: Prepared, sharder: Sharder | None, kv_sharder: Sharder | None
 
 
 def _handles(sharder: object, kv_sharder: object) -> tuple[Tensor | None, Tensor | None]:
-    queries, keys = [s._handle if isinstance(s, Sharder) else None for s in (sharder, kv_sharder)]
-    return queries, keys
+    return handles_of(sharder).handle, handles_of(kv_sharder).handle
 
 
 def _is_capturable(sharder: Sharder, device: torch.device) -> bool:
     """A replay cannot compare the ranks, nor save what an eager first call made the ranks agree to save."""
-    sharding = sharder._sharding
-    return not (sharding.check_every_call or sharding.saves_received) and sharder._anchor.device == device
+    plan = plan_of(sharder)
+    return not (plan.check_every_call or plan.saves_received) and handles_of(sharder).keeper.device == device
 
 
 def _run_eagerly(prepared: Prepared, *sharders: Sharder | None) -> tuple[Tensor, Tensor]:
@@ -341,7 +334,7 @@ def _breaks_graph(prepared: Prepared, *sharders: Sharder | None) -> bool:
         prepared.block_mask is None or isinstance(prepared.block_mask, Mask)
     ):
         return True
-    return any(sharder is not None and sharder._breaks_graph for sharder in sharders)
+    return any(handles_of(sharder).breaks_graph for sharder in sharders)
 
 
 def autocast(tensor: Tensor) -> Tensor:

@@ -18,46 +18,53 @@ from ringattn.api.arguments import Callbacks, Config, Inputs, from_bhsd, to_bhsd
 from ringattn.api.callbacks import Replay
 from ringattn.api.cuts import check_cuts
 from ringattn.comm import Group
+from ringattn.comm.history import signature
 from ringattn.kernels import registry
 from ringattn.kernels.contract import Kernel
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.kernels.registry import KernelLike
-from ringattn.plan.sequence import Mask
-from ringattn.plan.steps import Plan
+from ringattn.plan.sequence import Visibility
+from ringattn.plan.steps import BlockPlan
 from ringattn.runtime.compute import Compute
 from ringattn.runtime.executor import Executor, running
 from ringattn.runtime.schedule import Attend, Buffer, Operands, Schedule
 from ringattn.runtime.state import State
-from ringattn.sharders.sharding import Sharding
+from ringattn.sharders.batch_plan import BatchPlan
 from ringattn.strategies import choice
 from ringattn.strategies.job import Heads, Job, Links
 from ringattn.strategies.passes import schedules
 from ringattn.tensors import accum_dtype, are_disjoint, is_aligned, upload, with_zeros
+from ringattn.tensors.layout import stand_in
 
 logger = logging.getLogger("ringattn")
 
 
 class Call:
-    """It holds no sharder, process group or kernel of the user's, so that the cache keeps none alive."""
+    """It holds no sharder, process group or kernel of the user's, so that a later batch keeps none alive."""
 
     def __init__(
         self,
         inputs: Inputs,
-        queries: Sharding,
-        keys: Sharding,
+        queries: BatchPlan,
+        keys: BatchPlan,
         config: Config,
         callbacks: Callbacks,
         saves_received: bool,
     ) -> None:
+        # A call can be planned ahead unless it has masks or code of its own, which the next batch would not.
+        is_plain = isinstance(callbacks.kernel, str) and inputs.attn_mask is None and not any(callbacks[1:])
+        self.callbacks = callbacks if is_plain else Callbacks()
+        self._kinds = [None if t is None else (t.shape, t.dtype, t.device) for t in inputs if is_plain]
         inputs = inputs.in_bhsd(config.layout)
         shapes.check_shapes(inputs, queries, keys, config)
+        self._signature = shapes.signature_of(inputs, queries, keys, config, callbacks)
         if callbacks.pattern:
             shapes.check_pattern(callbacks.pattern, len(inputs.query), queries, keys)
         choice.check_mesh(config.strategy, queries.group)
         q, k, v = inputs.query, inputs.key, inputs.value
         self.config, self.batch, self.dtype, self.device = config, len(q), q.dtype, q.device
         bottom_right = config.align == "bottom_right"
-        mask = Mask(queries.sequence, keys.sequence, config.window, bottom_right, callbacks.pattern)
+        mask = Visibility(queries.sequence, keys.sequence, config.window, bottom_right, callbacks.pattern)
         heads = Heads(
             len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype, config.eight_bit
         )
@@ -71,7 +78,7 @@ class Call:
         # Backward then starts from this rank's shards and results, and forward saves nothing else.
         from_shards = not saves_received or self._shifts_rows
         self.job = Job(
-            Plan(mask, queries.placement, keys.placement),
+            BlockPlan(mask, queries.placement, keys.placement),
             heads,
             Links(queries.group.shape, tuple(speed * 1e9 for speed in queries.link_speeds)),
             queries.group.rank,
@@ -82,6 +89,19 @@ class Call:
             mask=None if bias is None else _buffer_for(self._mask(bias)),
             one_mask_row=one_mask_row,
             learns_mask=learns_mask and not is_shift,
+        )
+
+        self._padded = [_padded(plan, q.device) for plan in (queries, keys)]
+        scale = q.shape[3] ** -0.5 if config.scale is None else config.scale
+        # Kernels take the largest score before scaling it, so the sign goes into the query.
+        self._sign = int(np.sign(scale))
+        self._fixed_modifiers = Modifiers(
+            abs(scale) or 1.0,
+            softcap=config.softcap,
+            valid_queries=_holes(queries, q.device),
+            valid_keys=_holes(keys, q.device),
+            dropout_p=config.dropout_p,
+            first_head=config.first_head,
         )
 
         # The strategy comes first, since small steps want a kernel that is cheap to call.
@@ -103,7 +123,9 @@ class Call:
         if requested == "auto" and mask.pattern and any(op.step.dense_blocks for op in attentions):
             fastest = registry.choose("auto", replace(self.problem, ragged=False, tiles=1, layers=1))
             self.dense_kernel = None if fastest is kernel else fastest
-        self._compute = Compute(self.kernel, q.device, self.partial_kernel, self.dense_kernel)
+        self._compute = Compute(
+            self.kernel, q.device, self._fixed_modifiers, self.partial_kernel, self.dense_kernel
+        )
         if not kernel.supports.lse:
             attentions = self._choose_strategy(has_lse=False)
         if kernel.supports.masks == "causal" and not registry.is_built_in(kernel):
@@ -115,22 +137,27 @@ class Call:
         self._saves_shards = "q" in outputs
         self.sends, self.peers = self.forward_schedule.sends(), self.forward_schedule.peers()
 
-        self._padded = [_padded(sharding, q.device) for sharding in (queries, keys)]
-        scale = q.shape[3] ** -0.5 if config.scale is None else config.scale
-        # Kernels take the largest score before scaling it, so the sign goes into the query.
-        self._sign = int(np.sign(scale))
-        self._fixed_modifiers = Modifiers(
-            abs(scale) or 1.0,
-            softcap=config.softcap,
-            valid_queries=_holes(queries, q.device),
-            valid_keys=_holes(keys, q.device),
-            dropout_p=config.dropout_p,
-            first_head=config.first_head,
-        )
         logger.info(
             "%d tokens on %d ranks: strategy %s with %s, because %s; kernel %s",
             *(mask.queries.length, queries.group.size, *self.choice, self.kernel.name),
         )
+
+    def stand_ins(self, batch: int | None, queries: int, keys: int) -> Inputs | None:
+        """Inputs like this call's, for so many samples and local tokens, if it can be planned ahead."""
+        tensors: list[Any] = [kind and stand_in(*kind) for kind in self._kinds]
+        for i, (tensor, tokens) in enumerate(zip(tensors, (queries, keys, keys), strict=False)):
+            sizes = {"b": batch or self.batch, "s": tokens, "t": tokens}
+            shape = [sizes.get(dim, size) for dim, size in zip(self.config.layout, tensor.shape, strict=True)]
+            tensors[i] = stand_in(shape, tensor.dtype, tensor.device)
+        return Inputs(*tensors) if tensors else None
+
+    def signature(self, callbacks: Callbacks) -> str:
+        """What the group's history notes of a call."""
+        if callbacks.mask_mod is None and callbacks.score_mod is None:
+            return self._signature
+        functions = {"mask_mod": callbacks.mask_mod, "score_mod": callbacks.score_mod}
+        names = {name: getattr(f, "__qualname__", type(f).__qualname__) for name, f in functions.items() if f}
+        return self._signature + signature(names)
 
     def with_replay(self, callbacks: Callbacks) -> Callbacks:
         """The callbacks of one forward, with what its backward needs to run the user's code again."""
@@ -219,8 +246,9 @@ class Call:
         dq = dq if self._sign == 1 else dq * self._sign
         return [dq, dk, dv, _like(mask_grad, inputs.attn_mask), _like(modifiers.sinks_grad, inputs.sinks)]
 
-    def prepare_backward(self) -> None:
-        _ = self._backward
+    def prepare(self) -> None:
+        """Do now what the first forward and backward would."""
+        _ = self._forward, self.config.gradients and self._backward
 
     @cached_property
     def backward_schedule(self) -> Schedule:
@@ -325,14 +353,14 @@ def _buffer_for(mask: Tensor) -> Buffer:
     return Buffer("mask", batch, (0, heads), (0, heads), rows, keys, mask.dtype)
 
 
-def _padded(sharding: Sharding, device: torch.device) -> Tensor | None:
-    valid = sharding.valid
-    return None if valid is None else upload(~valid[:, None, sharding.indices, None], device)
+def _padded(plan: BatchPlan, device: torch.device) -> Tensor | None:
+    valid = plan.valid
+    return None if valid is None else upload(~valid[:, None, plan.indices, None], device)
 
 
-def _holes(sharding: Sharding, device: torch.device) -> Tensor | None:
+def _holes(plan: BatchPlan, device: torch.device) -> Tensor | None:
     """Which tokens are valid, if there is padding inside a document. Blocks leave out any other."""
-    return upload(sharding.valid, device) if sharding.has_holes and sharding.valid is not None else None
+    return upload(plan.valid, device) if plan.has_holes and plan.valid is not None else None
 
 
 def _for_kernels(tensor: Tensor, padded: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.vetting.dependence import depends_on
 from ringattn.plan.blocks import rectangles_and_triangles
 from ringattn.plan.ranges import Range, coalesce
-from ringattn.plan.steps import Plan
+from ringattn.plan.steps import BlockPlan
 from ringattn.strategies.choice import Choice
 from ringattn.strategies.job import Job
 from ringattn.strategies.reshard import on_zigzag_shards, reshards
@@ -51,7 +51,7 @@ def check_cuts(kernel: Kernel, problem: Problem, job: Job, choice: Choice) -> No
         raise ValueError(f"The kernel {kernel.name!r} cannot take this call: it depends on {reason}. {hint}")
 
 
-def _has_whole_documents(plan: Plan) -> bool:
+def _has_whole_documents(plan: BlockPlan) -> bool:
     """Whether each document's queries and keys lie on one rank, in one piece."""
     whole: set[int] = set()
     for queries, keys in zip(plan.queries, plan.keys, strict=True):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ringattn.api.arguments import token_dim
 from ringattn.plan.ranges import Range
-from ringattn.sharders import Sharder
+from ringattn.sharders import Sharder, plan_of
 from ringattn.sharders.dtensor import context_dims, from_local, is_dtensor
 
 
@@ -44,7 +44,7 @@ class Distributed:
             )
         dims = context_dims(tensor, sharder)
         whole = sharder is not None and sharder.local_len == sharder.seq_len
-        even = sharder is not None and sharder._is_even
+        even = sharder is not None and plan_of(sharder).is_even
         gradients = []
         for dim, (own, queries) in enumerate(zip(tensor.placements, self.placements, strict=True)):
             if dim in dims:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ringattn.api.arguments import Callbacks
 from ringattn.api.attention import attention, prepare, with_callbacks
-from ringattn.api.cache import resolve
+from ringattn.api.planning import resolve
 from ringattn.kernels import registry
 from ringattn.kernels.contract import OPTIONS, Problem, usable_device
-from ringattn.sharders import Sharder
+from ringattn.sharders import Sharder, plan_of
 from ringattn.strategies.choice import estimates
 from ringattn.strategies.reshard import reshards
 
@@ -109,7 +109,7 @@ def explain(
     bound = inspect.signature(attention).bind(query, key, value, sharder, **options)
     bound.apply_defaults()
     inputs, config, callbacks = with_callbacks(prepare(*bound.args, **bound.kwargs))[:3]
-    queries, keys = (None if s is None else s._sharding for s in (sharder, options.get("kv_sharder")))
+    queries, keys = (None if s is None else plan_of(s) for s in (sharder, options.get("kv_sharder")))
     call, _ = resolve(inputs, queries, keys, config, callbacks or Callbacks(), compare=False)
     plan, heads, links = call.job.plan, call.job.heads, call.job.links
     lines = [f"strategy: {call.choice.strategy}, because {call.choice.reason}"]

@@ -5,11 +5,11 @@ a `mask_mod` or padding inside a document hides are counted, since they are comp
 """
 
 from ringattn.api.arguments import Config, Inputs
-from ringattn.api.cache import alone
+from ringattn.api.planning import alone
 from ringattn.plan.pattern import Pattern
-from ringattn.plan.sequence import Mask
-from ringattn.plan.steps import Plan
-from ringattn.sharders.sharding import Sharding
+from ringattn.plan.sequence import Visibility
+from ringattn.plan.steps import BlockPlan
+from ringattn.sharders.batch_plan import BatchPlan
 from ringattn.strategies.job import Heads, Job
 
 
@@ -19,8 +19,8 @@ def of_job(job: Job, backward: bool) -> int:
 
 def of_arguments(
     inputs: Inputs,
-    queries: Sharding | None,
-    keys: Sharding | None,
+    queries: BatchPlan | None,
+    keys: BatchPlan | None,
     config: Config,
     pattern: Pattern | None,
     backward: bool,
@@ -30,12 +30,12 @@ def of_arguments(
         queries, keys = alone("query", inputs.query, config.layout), alone("key", inputs.key, config.layout)
     keys = keys or queries
     q, k, v = inputs.in_bhsd(config.layout)[:3]
-    mask = Mask(queries.sequence, keys.sequence, config.window, config.align == "bottom_right", pattern)
+    mask = Visibility(queries.sequence, keys.sequence, config.window, config.align == "bottom_right", pattern)
     heads = Heads(len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype)
-    return _count(Plan(mask, queries.placement, keys.placement), heads, queries.group.rank, backward)
+    return _count(BlockPlan(mask, queries.placement, keys.placement), heads, queries.group.rank, backward)
 
 
-def _count(plan: Plan, heads: Heads, rank: int, backward: bool) -> int:
+def _count(plan: BlockPlan, heads: Heads, rank: int, backward: bool) -> int:
     replicated = sum(block.pairs for block in plan.mask.blocks) - sum(plan.pairs)  # The ranks share these.
     pairs = plan.pairs[rank] + (replicated + rank) // plan.size
     sizes = 3 * heads.head_size + 2 * heads.value_size if backward else heads.head_size + heads.value_size

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from ringattn._torch import handles
 from ringattn.api.arguments import Callbacks, Config, Inputs
-from ringattn.api.cache import mark_agreed, must_compare, resolve, signature_of
 from ringattn.api.call import Call
+from ringattn.api.planning import mark_made, must_compare, resolve
 from ringattn.comm import Group, Turn, agreement
-from ringattn.sharders.sharding import Sharding
-from ringattn.tensors import Alarm
+from ringattn.sharders.batch_plan import BatchPlan
 
 
 class References(NamedTuple):
@@ -26,7 +25,7 @@ class References(NamedTuple):
     callbacks: Tensor | None
     layer: int
 
-    def shardings(self) -> list[Sharding | None]:
+    def plans(self) -> list[BatchPlan | None]:
         return [
             None if number is None else handles.held(number) for number in (self.sharder, self.kv_sharder)
         ]
@@ -52,24 +51,24 @@ class ForwardRecord(NamedTuple):
 def run_forward(
     inputs: Inputs, references: References, config: Config
 ) -> tuple[Tensor, Tensor, list[Tensor], ForwardRecord]:
-    queries, keys = references.shardings()
+    queries, keys = references.plans()
     callbacks = references.held_callbacks()
     with _no_autocast(inputs.query):
         call, group = resolve(inputs, queries, keys, config, callbacks)
         callbacks = call.with_replay(callbacks)
-        is_compared = queries is not None and must_compare(queries, keys or queries)
-        signature, device, layer = signature_of(call, callbacks), call.device, references.layer
+        is_compared = queries is not None and must_compare(queries, keys or queries, config.compiled)
+        signature, device, layer = call.signature(callbacks), call.device, references.layer
         # A first call may still fail on one rank, as in a kernel, so the ranks compare again after it.
         with (
             agreement(group, device) if is_compared else nullcontext(),
-            Turn(group, signature, device, Alarm, None, layer, call.peers, call.sends) as turn,
+            Turn(group, signature, device, None, layer, call.peers, call.sends) as turn,
         ):
             out, lse, received = call.forward(inputs, callbacks, group)
             turn.seal((out, lse))
-            if is_compared and config.gradients:
-                call.prepare_backward()  # While the GPU is busy, since the comparison waits for it.
-        if queries is not None and is_compared:
-            mark_agreed(queries, keys or queries, config)
+            if is_compared:
+                call.prepare()  # While the GPU is busy, since the comparison waits for it.
+        if queries is not None:
+            mark_made(call, queries, keys or queries)
         forward = ForwardRecord(call, group, callbacks, turn.number, layer, always_checks(queries, keys))
         return out, lse, received, forward
 
@@ -83,7 +82,7 @@ def run_backward(
     with (
         _no_autocast(grad_out),
         agreement(group, call.device) if is_compared else nullcontext(),
-        Turn(group, signature_of(call, callbacks), call.device, Alarm, number, layer) as turn,
+        Turn(group, call.signature(callbacks), call.device, number, layer) as turn,
     ):
         grads = call.backward(grad_out, grad_lse, saved, callbacks, group)
         turn.seal(grads)
@@ -97,15 +96,15 @@ def compare_backward(forward: ForwardRecord, error: Exception | None) -> None:
             raise error
 
 
-def always_checks(*shardings: Sharding | None) -> bool:
-    return any(s is not None and s.check_every_call and s.group.size > 1 for s in shardings)
+def always_checks(*plans: BatchPlan | None) -> bool:
+    return any(s is not None and s.check_every_call and s.group.size > 1 for s in plans)
 
 
 def refuse(query: object, sharder: Tensor | None, kv_sharder: Tensor | None, error: Exception) -> NoReturn:
     """Raise `error` in place of a call to `attention`, and on every rank if that call would compare them.
 
     The other ranks may be inside the operator, waiting to compare arguments, or in here too. The
-    sharders are given by their `_handle`, and `query` only says which device the call is on.
+    sharders are given by their handles, and `query` only says which device the call is on.
     """
     if sharder is not None:
         queries = handles.held(sharder)

@@ -15,7 +15,6 @@ from ringattn._torch import handles
 from ringattn._torch.private import add_flop_formulas, is_fake
 from ringattn.api import flops
 from ringattn.api.arguments import Config, Inputs, from_bhsd, to_bhsd
-from ringattn.api.cache import resolve
 from ringattn.api.lockstep import (
     ForwardRecord,
     References,
@@ -24,8 +23,9 @@ from ringattn.api.lockstep import (
     run_backward,
     run_forward,
 )
+from ringattn.api.planning import resolve
 from ringattn.comm.history import UNKNOWN
-from ringattn.sharders.sharding import Sharding
+from ringattn.sharders.batch_plan import BatchPlan
 from ringattn.tensors import accum_dtype, copy_into, empty_output, is_capturing, tables
 
 _ARGUMENTS = (
@@ -38,7 +38,7 @@ _ARGUMENTS = (
 )
 _REFERENCES_START = len(Inputs._fields)
 _CONFIG_START = _REFERENCES_START + len(References._fields)
-_captured: set[Sharding | None] = set()  # A CUDA graph may run their backward at any later time.
+_captured: set[BatchPlan | None] = set()  # A CUDA graph may run their backward at any later time.
 
 
 def _parse(arguments: Sequence[Any]) -> tuple[Inputs, References, Config]:
@@ -67,7 +67,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
         return out, lse, handles.anchor(forward, out.device), received
     handles.survive_offloading()
     if is_capturing(out.device):
-        _captured.update(references.shardings())
+        _captured.update(references.plans())
     # A compiled graph fixes its outputs' shapes and strides, and what was received depends on the sharder.
     out, lse = _canonical(out, config.layout), lse.clone(memory_format=torch.contiguous_format)
     return out, lse, handles.anchor(forward._replace(received=received), out.device), []
@@ -79,7 +79,7 @@ def _backward(
     inputs, references, config = _parse(arguments)
     forward, context = handles.anchored(anchor), _in_operator(config)
     if forward is None:  # The forward was a CUDA graph's replay, or the graph itself copied its anchor.
-        queries, keys = references.shardings()
+        queries, keys = references.plans()
         callbacks = references.held_callbacks()
         call, group = context.run(resolve, inputs, queries, keys, config, callbacks, compare=False)
         forward = ForwardRecord(
@@ -169,7 +169,7 @@ def _flops(arguments: Sequence[Any], backward: bool) -> int:
     inputs, references, config = _parse(arguments)
     if config.compiled and is_fake(inputs.query):  # The compiler asks, and its graph serves any sharder.
         return 0
-    queries, keys = references.shardings()
+    queries, keys = references.plans()
     return flops.of_arguments(inputs, queries, keys, config, references.held_callbacks().pattern, backward)
 
 

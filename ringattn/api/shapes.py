@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from ringattn.api.arguments import DIFFERENTIABLE, Callbacks, Config, Inputs
+from ringattn.comm.history import signature
 from ringattn.kernels.contract import FLOATS, Problem
 from ringattn.plan.pattern import Pattern
-from ringattn.sharders.sharding import Sharding, digest
+from ringattn.sharders.batch_plan import BatchPlan, digest
 from ringattn.strategies.job import Job
 
 
-def check_shapes(inputs: Inputs, queries: Sharding, keys: Sharding, config: Config) -> None:
+def check_shapes(inputs: Inputs, queries: BatchPlan, keys: BatchPlan, config: Config) -> None:
     q, k, v = inputs[:3]
     given = f"read as layout={config.layout!r}"
     for name, tensor in inputs._asdict().items():
@@ -52,26 +53,26 @@ def check_shapes(inputs: Inputs, queries: Sharding, keys: Sharding, config: Conf
     _check_options(inputs, keys.sequence.length, config)
 
 
-def _check_tokens(name: str, tensor: Tensor, sharding: Sharding, given: str, cross: bool) -> None:
+def _check_tokens(name: str, tensor: Tensor, plan: BatchPlan, given: str, cross: bool) -> None:
     tokens = tensor.shape[2]
-    if tokens != sharding.local_len:
-        if tokens == sharding.sequence.length:
+    if tokens != plan.local_len:
+        if tokens == plan.sequence.length:
             hint = f"That is the whole sequence: pass sharder.shard({name}, dim)."
         else:
             hint = "Check the layout and seq_len" + (
                 "; for cross-attention, pass kv_sharder." if cross else "."
             )
         raise ValueError(
-            f"{name} has {tokens} tokens ({given}); expected this rank's {sharding.local_len}. {hint}"
+            f"{name} has {tokens} tokens ({given}); expected this rank's {plan.local_len}. {hint}"
         )
-    if sharding.batch not in (None, len(tensor)):
+    if plan.batch not in (None, len(tensor)):
         raise ValueError(
             f"{name} has batch size {len(tensor)} ({given}), but its sharder's cu_seqlens or padding_mask "
-            f"has {sharding.batch} rows. Give one for each sample."
+            f"has {plan.batch} rows. Give one for each sample."
         )
 
 
-def _check_pair(queries: Sharding, keys: Sharding) -> None:
+def _check_pair(queries: BatchPlan, keys: BatchPlan) -> None:
     if not queries.group.same_ranks(keys.group):
         raise ValueError("sharder and kv_sharder are on different meshes; build both on one.")
     for row in range(max(len(queries.boundaries), len(keys.boundaries))):
@@ -115,7 +116,7 @@ def _check_options(inputs: Inputs, keys: int, config: Config) -> None:
         )
 
 
-def check_pattern(pattern: Pattern, batch: int, queries: Sharding, keys: Sharding) -> None:
+def check_pattern(pattern: Pattern, batch: int, queries: BatchPlan, keys: BatchPlan) -> None:
     lengths = queries.sequence.length, keys.sequence.length
     if (pattern.queries, pattern.keys) != lengths:
         raise ValueError(
@@ -128,8 +129,8 @@ def check_pattern(pattern: Pattern, batch: int, queries: Sharding, keys: Shardin
 
 def problem(
     inputs: Inputs,
-    queries: Sharding,
-    keys: Sharding,
+    queries: BatchPlan,
+    keys: BatchPlan,
     config: Config,
     callbacks: Callbacks,
     job: Job,
@@ -171,7 +172,7 @@ def problem(
 
 
 def fields(
-    inputs: Inputs, queries: Sharding, keys: Sharding, config: Config, callbacks: Callbacks
+    inputs: Inputs, queries: BatchPlan, keys: BatchPlan, config: Config, callbacks: Callbacks
 ) -> dict[str, str]:
     """What every rank must agree on."""
     q, k, v, mask = inputs[:4]
@@ -205,14 +206,30 @@ def fields(
     return {name: str(value) for name, value in described.items()}
 
 
-def _mask_shape(mask: Tensor, queries: Sharding) -> str:
+def signature_of(
+    inputs: Inputs, queries: BatchPlan, keys: BatchPlan, config: Config, callbacks: Callbacks
+) -> str:
+    """For stamps. It reads no tensor, and nothing that an equal call of another batch might lack."""
+    if queries.group.size == 1:
+        return ""
+    bare = inputs._replace(sinks=None, alibi_slopes=None)
+    own = fields(bare, queries, queries, config, Callbacks(callbacks.kernel, pattern=callbacks.pattern))
+    del own["torch.compile"]  # A rank may fall back to eager mode.
+    for name, tensor in (("sinks", inputs.sinks), ("alibi_slopes", inputs.alibi_slopes)):
+        own[name] = str(None if tensor is None else list(tensor.shape))
+    if keys is not queries:
+        own["kv_sharder"] = f"#{digest(keys.signature.encode())}"
+    return signature({"the call": "attention"} | own) + queries.signature
+
+
+def _mask_shape(mask: Tensor, queries: BatchPlan) -> str:
     shape: list[Any] = [1] * (4 - mask.dim()) + list(mask.shape)
     if not has_one_row(mask, queries):
         shape[2] = "queries"
     return f"{mask.dtype} {shape}"
 
 
-def has_one_row(mask: Tensor | None, queries: Sharding) -> bool:
+def has_one_row(mask: Tensor | None, queries: BatchPlan) -> bool:
     """Whether the mask is broadcast over queries. With a rank of one token, the others could not tell."""
     return mask is not None and (mask.dim() < 2 or mask.shape[-2] == 1) and min(queries.counts) > 1
 

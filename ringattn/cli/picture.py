@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ringattn.plan.steps import Plan
+from ringattn.plan.steps import BlockPlan
 
 _PIXELS = 768
 
 
-def draw(plans: dict[str, Plan], path: str) -> None:
+def draw(plans: dict[str, BlockPlan], path: str) -> None:
     try:
         from matplotlib import colormaps
         from matplotlib.cm import ScalarMappable
@@ -42,7 +42,7 @@ def draw(plans: dict[str, Plan], path: str) -> None:
         raise ValueError(f"--picture cannot be written: {error}") from error
 
 
-def pixels(plan: Plan, palette: np.ndarray) -> np.ndarray:
+def pixels(plan: BlockPlan, palette: np.ndarray) -> np.ndarray:
     """An RGB image. A pixel shows if any of its pairs is visible, so that thin windows do too."""
     tokens = plan.mask.queries.length
     side = min(tokens, _PIXELS)

@@ -8,18 +8,18 @@ import numpy as np
 
 from ringattn import masks
 from ringattn.cli import common
+from ringattn.comm.topology import BETWEEN_NODES, WITHIN_NODE
 from ringattn.masks.reading import pattern_of
 from ringattn.plan.heads import ulysses_chunks
 from ringattn.plan.limits import check_ranks
 from ringattn.plan.pattern import Pattern
 from ringattn.plan.ranges import length
-from ringattn.plan.sequence import Mask
-from ringattn.plan.steps import Placement, Plan
+from ringattn.plan.sequence import Visibility
+from ringattn.plan.steps import BlockPlan, Placement
 from ringattn.sharders import placements
 from ringattn.sharders.balanced import balanced
 from ringattn.sharders.describe import describe
 from ringattn.sharders.halving import Halving
-from ringattn.sharders.sharding import BETWEEN_NODES, WITHIN_NODE
 from ringattn.strategies import choice
 from ringattn.strategies.job import Heads, Links
 
@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--ulysses-ranks is {a.ulysses_ranks}, which does not divide --ranks {a.ranks}.")
     documents = [sum(a.lengths)] if a.parents else a.lengths
     sequence = describe(sum(documents), [0, *accumulate(documents)], None, (0, 0)).sequence
-    mask = Mask(sequence, sequence, (a.window[0], 0 if a.causal else a.window[1]), pattern=_pattern(a))
+    mask = Visibility(sequence, sequence, (a.window[0], 0 if a.causal else a.window[1]), pattern=_pattern(a))
     if not mask.blocks:
         raise ValueError("The mask shows no pair of tokens, so there is nothing to plan.")
     heads = Heads(a.batch, a.heads, a.key_heads, a.head_size, a.head_size, common.dtype(a))
@@ -106,7 +106,7 @@ def run(arguments: argparse.Namespace) -> int:
         placements.document_segments(sequence, a.ranks)
     for name in sharders:
         placement = _place(name, mask, a.ranks)
-        plans[name] = Plan(mask, placement, placement)
+        plans[name] = BlockPlan(mask, placement, placement)
     if a.picture:
         from ringattn.cli.picture import draw
 
@@ -139,13 +139,13 @@ def _pattern(a: argparse.Namespace) -> Pattern | None:
     return None
 
 
-def _place(sharder: str, mask: Mask, ranks: int) -> Placement:
+def _place(sharder: str, mask: Visibility, ranks: int) -> Placement:
     if sharder == "balanced" and mask.pattern:
         return Halving(mask.pattern)(mask.queries, ranks)
     return _SHARDERS[sharder](mask.queries, ranks)
 
 
-def _ranks(plan: Plan, heads: Heads) -> str:
+def _ranks(plan: BlockPlan, heads: Heads) -> str:
     tokens = np.array(plan.query_counts)
     ring_sent = plan.sent * heads.key_heads * heads.head_bytes
     groups = list(
@@ -170,7 +170,7 @@ def _shares(work: np.ndarray) -> list[str]:
     return [f"{share:.2f}" for share in work / work.mean()]
 
 
-def _times(plans: dict[str, Plan], heads: Heads, links: Links) -> str:
+def _times(plans: dict[str, BlockPlan], heads: Heads, links: Links) -> str:
     rows = []
     for name, plan in plans.items():
         estimates = choice.estimates(plan, heads, links)
@@ -179,12 +179,12 @@ def _times(plans: dict[str, Plan], heads: Heads, links: Links) -> str:
     return common.table([["sharder", *(e.strategy for e in estimates), '"auto" takes'], *rows])
 
 
-def _hybrid(mask: Mask, sharders: list[str], heads: Heads, links: Links) -> str:
+def _hybrid(mask: Visibility, sharders: list[str], heads: Heads, links: Links) -> str:
     rows = [["sharder", "ms", "ring: most work", "MiB sent by rank 0"]]
     ring_ranks, ulysses_ranks = links.shape
     for name in sharders:
         placement = placements.split_ring_shards(_place(name, mask, ring_ranks), ulysses_ranks)
-        plan = Plan(mask, placement, placement)
+        plan = BlockPlan(mask, placement, placement)
         price = choice.estimate("hybrid", plan, heads, links).price
         work = max(_shares(np.array(plan.pooled(ulysses_ranks).pairs, dtype=float)), key=float)
         rows.append([name, f"{price.seconds * 1e3:.2f}", work, f"{price.sent_bytes / 2**20:.1f}"])

@@ -14,7 +14,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from multiprocessing.util import Finalize
@@ -38,6 +38,7 @@ from ringattn.comm.history import (
     disagreements,
 )
 from ringattn.comm.transport import can_point_to_point, point_to_point
+from ringattn.tensors import Alarm, is_capturing
 
 _ALARM = "The ranks parted ways: a call met another rank's different one, and its results are NaN."
 _ELSEWHERE = "The ranks parted ways: some are at a batch's first call, and others within an earlier batch."
@@ -47,7 +48,11 @@ _watched: set[History] = set()  # Those with an alarm, which must outlive a grou
 
 @contextmanager
 def agreement(
-    group: Group, device: torch.device | None = None, *, compare: bool = True
+    group: Group,
+    device: torch.device | None = None,
+    *,
+    compare: bool = True,
+    fields: dict[str, str] | None = None,
 ) -> Iterator[dict[str, str]]:
     """Check a call on this rank, and raise on every rank if any raises or if their fields differ.
 
@@ -56,32 +61,32 @@ def agreement(
             fields["the dtype"] = str(tensor.dtype)
 
     Without `compare` nothing is sent. An error is then recorded, and the other ranks raise later.
-    `device` is that of the call's tensors, which need not be the current one.
+    `device` is that of the call's tensors, which need not be the current one. Nest two of them to reach
+    the ranks of two groups.
     """
-    fields: dict[str, str] = {}
+    fields = fields or {}
     if compare:
         group.meet(device)
     try:
         yield fields
     except Exception as error:  # Of any kind: the other ranks are waiting to hear.
         if compare:
-            agree(group, fields, error, device)
+            _compare(group, fields, error, device)
         elif group.size > 1:
             group.history.record_failure()
         raise
     if compare:
-        agree(group, fields, None, device)
+        _compare(group, fields, None, device)
 
 
-def agree(
-    group: Group, fields: dict[str, str], error: Exception | None = None, device: torch.device | None = None
+def _compare(
+    group: Group, fields: dict[str, str], error: Exception | None, device: torch.device | None
 ) -> None:
     """The comparison that ends an `agreement`. When all is well, it is one all-reduce of 64 bytes."""
     if error and (group.size == 1 or group.history.transfer_failed):
         raise error
     if group.size == 1:
         return
-    group.meet(device)
     history, device = group.history, group.control_device(device)
     with history.lock, outside_transforms(), unseen_by_modes():
         history.comparisons += 1
@@ -97,7 +102,6 @@ class Turn:
     """One pass of a call, in step with the other ranks. Give its results to `seal`, within the `with`.
 
     Args:
-        alarm: The class that reads stamps on the device, `tensors.Alarm`.
         forward, layer: As for `History.record`.
         peers: If this rank only sends and receives, with which ranks of the mesh's first dimension. Only
             they get the stamp, so that it makes the call no barrier. By default all ranks get it.
@@ -110,7 +114,6 @@ class Turn:
         group: Group,
         signature: str,
         device: torch.device,
-        alarm: Callable[[torch.device, int], Any],
         forward: int | None = None,
         layer: int = UNKNOWN,
         peers: Sequence[int] | None = None,
@@ -126,12 +129,12 @@ class Turn:
         try:
             if history.parted:
                 raise ValueError(history.parted)
-            capturing = _is_capturing(device)
+            capturing = is_capturing(device)
             digests = history.record(signature, capturing, forward, layer)
             self.number = history.last_forward
             if sends:
                 if device not in history.alarms:
-                    history.alarms[device] = alarm(device, LIMIT)
+                    history.alarms[device] = Alarm(device, LIMIT)
                     _watch(history)
                 with unseen_by_modes():
                     self._send(group, digests, device, peers, waits, capturing)
@@ -171,15 +174,16 @@ class Turn:
         waits: bool,
         capturing: bool,
     ) -> None:
+        alarm = group.history.alarms[device]
         if peers is not None and can_point_to_point(group.axes[0], device):
             if peers:
-                self._stamp = _on_device(_words(*digests), device, capturing).repeat(1 + len(peers), 1)
+                self._stamp = alarm.stamp(_words(*digests), 1 + len(peers)).view(-1, 8)
                 own, *theirs = self._stamp.unbind()
                 sends = [(own, peer) for peer in peers]
                 self._works = point_to_point(group.axes[0], sends, [*zip(theirs, peers, strict=True)])
             return
         waits = device.type in _FREE_TO_READ or (waits and not capturing)
-        stamp, self._works = _to_all(group, _on_device(_words(*digests, waits), device, capturing), waits)
+        stamp, self._works = _to_all(group, alarm.stamp(_words(*digests, waits)), waits)
         if not waits:
             self._stamp = stamp
             return
@@ -191,22 +195,18 @@ class Turn:
             raise
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def seal_again(group: Group, results: Sequence[Tensor]) -> None:
+    """For a transfer that ends a pass whose `Turn` is over: NaN, if that one's stamps differed."""
+    with unseen_by_modes():
+        group.history.alarms[results[0].device].check(None, results)
 
 
 def _words(call: int, chain: int, number: int, waits: bool = False, has_news: bool = False) -> list[int]:
     """A stamp. In the maximum over ranks, a pair adds up to more than LIMIT if two ranks' values differ."""
-    words = []
+    words: list[int] = []
     for value in (call, chain, number):
         words += (0, 0) if value == UNKNOWN else (value, LIMIT - value)
     return [*words, int(not waits), int(has_news)]
-
-
-def _on_device(words: list[int], device: torch.device, capturing: bool) -> Tensor:
-    if capturing:  # A graph would keep a copy's address on the host, but it keeps a kernel's numbers.
-        return torch.stack([torch.full((), word, device=device) for word in words])
-    return torch.tensor(words, device="cpu").to(device, non_blocking=True)
 
 
 def _to_all(group: Group, stamp: Tensor, blocking: bool) -> tuple[Tensor, list[Any]]:
@@ -227,7 +227,7 @@ def _settle(group: Group, stamp: Tensor, fields: dict[str, str], error: Exceptio
         raise ValueError(f"{_ELSEWHERE}\n{ADVICE}") from error
     history = group.history
     problem = error and {"is_type_error": isinstance(error, TypeError), "text": _text(error)}
-    own = {"fields": fields, "problem": problem, "history": history.report()}
+    own: dict[str, Any] = {"fields": fields, "problem": problem, "history": history.report()}
     own |= {"comparisons": history.comparisons, "alarm": history.alarm_has_rung()}
     reports = _gather(group, own | {"captured": sorted(history.captured)}, stamp.device)
     history.captured.update(*(report["captured"] for report in reports))

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ringattn.api.attention import Options, attention
+from ringattn.api.attention import AttentionOptions, attention
 from ringattn.kernels.registry import KernelLike, check_kernel_argument
 from ringattn.sharders import Sharder
 
@@ -29,7 +29,7 @@ class ContextParallelAttention(nn.Module):
     def __init__(self, local_attention: KernelLike = "auto", **options: Any) -> None:
         super().__init__()
         check_kernel_argument(local_attention)
-        known = {*Options.__annotations__, "return_lse"} - {"kernel"}
+        known = {*AttentionOptions.__annotations__, "return_lse"} - {"kernel"}
         if unknown := options.keys() - known:
             raise TypeError(f"Unknown options {sorted(unknown)}; expected any of {sorted(known)}.")
         self.local_attention, self.options = local_attention, options

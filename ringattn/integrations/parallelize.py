@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ringattn.comm import Group, Mesh, agree
+from ringattn.comm import Group, Mesh, agreement
 from ringattn.integrations.parallel_model import ContextParallelModel
 from ringattn.sharders import Sharder
 
@@ -57,21 +57,14 @@ def parallelize(
         ids = torch.randint(100, (2, 37))
         model(**cp.shard_batch({"input_ids": ids, "labels": ids})).loss.backward()
     """
-    group, error = Group.of(mesh), None
+    group, options = Group.of(mesh), {"strategy": strategy, "kernel": kernel}
+    with agreement(group) as fields:
+        fields.update({"the model": type(model).__name__, "whole_batches": str(whole_batches)})
+        cp = _class_for(model)(model, mesh, dp_mesh, options, sharder, link_speed, whole_batches)
     try:
-        cp = _class_for(model)(
-            model, mesh, dp_mesh, {"strategy": strategy, "kernel": kernel}, sharder, link_speed, whole_batches
-        )
-    except (TypeError, ValueError) as caught:
-        error = caught
-    agree(group, {"the model": type(model).__name__, "whole_batches": str(whole_batches)}, error)
-    try:
-        cp._install()
-    except ValueError as caught:
-        error = caught
-    try:
-        agree(group, {}, error)
-    except ValueError:
+        with agreement(group):
+            cp._install()
+    except Exception:
         cp._uninstall()
         raise
     return cp

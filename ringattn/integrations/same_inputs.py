@@ -1,13 +1,14 @@
 """Notice when the ranks of a context-parallel group were given different inputs."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ringattn.comm import Group, agree
+from ringattn.comm import Group, agreement
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
 _ADVICE = (
@@ -15,29 +16,23 @@ _ADVICE = (
 )
 
 
-def require_same_inputs(
-    group: Group,
-    inputs: Mapping[str, Any],
-    error: Exception | None,
-    facts: dict[str, str],
-    device: torch.device | None,
-) -> None:
-    """Raise on every rank if one has an error, or if their tensors or `facts` differ."""
-    if group.size == 1:
-        return agree(group, {}, error)
-    tensors = {name: value.detach() for name, value in sorted(inputs.items()) if isinstance(value, Tensor)}
-    fields = {f"the batch's {name}": _describe(tensor) for name, tensor in tensors.items()}
+@contextmanager
+def same_inputs(
+    group: Group, inputs: Mapping[str, Any], device: torch.device | None
+) -> Iterator[dict[str, str]]:
+    """An `agreement` that also compares the tensors among the inputs."""
+    tensors: dict[str, Tensor] = {}
     try:
-        agree(
-            group,
-            {} if error else {"the batch's tensors": str(list(tensors))} | fields | facts,
-            error,
-            device,
-        )
-    except ValueError as caught:
-        if "disagree on the batch's" not in str(caught):
-            raise
-        raise ValueError(f"{caught}\n{_ADVICE}") from error
+        with agreement(group, device) as fields:
+            yield fields
+            if group.size > 1:
+                tensors = {name: v.detach() for name, v in sorted(inputs.items()) if isinstance(v, Tensor)}
+            fields["the batch's tensors"] = str(list(tensors))
+            fields.update({f"the batch's {name}": _describe(tensor) for name, tensor in tensors.items()})
+    except ValueError as error:
+        if "disagree on the batch's" in str(error):
+            error.args = (f"{error}\n{_ADVICE}",)
+        raise
 
     # Floats may come out of kernels that round differently on each rank, so they need only be close.
     floats = {

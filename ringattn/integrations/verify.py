@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ringattn.comm import Group, agree
+from ringattn.comm import Group, agreement
 from ringattn.sharders.dtensor import is_dtensor
 
 _FLOAT32, _TF32, _HALF = 1e-4, 1e-2, 0.1  # The relative error that rounding can explain.
@@ -105,32 +105,25 @@ def _reference(
     run: Callable[[], Tensor], parameters: dict[str, nn.Parameter], groups: tuple[Group, ...]
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The unsharded results. If there are none to compare with, every rank says so."""
-    problem, cause = None, None
-    try:
-        loss, gradients = _measure(run, parameters)
+    device = next((p.device for p in parameters.values()), None)
+    with agreement(groups[1], device), agreement(groups[0], device):
+        try:
+            loss, gradients = _measure(run, parameters)
+        except Exception as error:
+            raise _no_reference(f"it raised {error!r}") from error
         results = {"loss": loss} | {f"gradient of {name}": gradient for name, gradient in gradients.items()}
         for name, result in results.items():
             local = result.to_local() if is_dtensor(result) else result  # type: ignore[attr-defined]
             if not local.isfinite().all():
-                problem = f"its {name} is not finite"
-                break
-    except Exception as caught:
-        problem, cause = f"it raised {caught!r}", caught
-    error = None
-    if problem:
-        error = ValueError(
-            f"verify has no reference: the unsharded model fails by itself on this batch, where {problem}. "
-            "That says nothing about the sharded model. Try a shorter batch without padding, in float32."
-        )
-        error.__cause__ = cause
-    for group in groups:
-        try:
-            agree(group, {}, error, next((p.device for p in parameters.values()), None))
-        except ValueError as caught:
-            error = caught
-    if error:
-        raise error
+                raise _no_reference(f"its {name} is not finite")
     return loss, gradients
+
+
+def _no_reference(problem: str) -> ValueError:
+    return ValueError(
+        f"verify has no reference: the unsharded model fails by itself on this batch, where {problem}. "
+        "That says nothing about the sharded model. Try a shorter batch without padding, in float32."
+    )
 
 
 def _measure(

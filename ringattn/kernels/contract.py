@@ -231,6 +231,9 @@ class Kernel:
         calls = {"causal": problem.tiles, "varlen": problem.layers, "blocks": 1}[self.supports.masks]
         return problem.flops / (self._speed(problem) * 1e12) + calls * self.supports.call_seconds
 
+    def _prepare(self, *_: Any) -> None:
+        """A "blocks" kernel may derive its tables here, ahead of its first call. See `Launch.prepare`."""
+
     def _speed(self, problem: Problem) -> float:
         """In TFLOP/s."""
         return self.supports.tflops

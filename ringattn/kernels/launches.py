@@ -17,7 +17,7 @@ from ringattn.kernels.contract import Kernel
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.blocks import Block, rectangles_and_triangles, strips
 from ringattn.plan.ranges import Range, intersect
-from ringattn.tensors import TokenIndex, accum_dtype, upload
+from ringattn.tensors import TokenIndex, accum_dtype, upload, upload_soon
 
 TokenTables = Callable[
     [], tuple[np.ndarray, np.ndarray]
@@ -54,7 +54,7 @@ class Sequences:
     def boundaries(self, batch: int, device: torch.device) -> tuple[Tensor, Tensor]:
         if (batch, device) not in self._boundaries:
             q, k = (np.array([0, *accumulate(n * batch)], dtype=np.int32) for n in (self.queries, self.keys))
-            self._boundaries[batch, device] = upload(q, device), upload(k, device)
+            self._boundaries[batch, device] = upload_soon(q, device), upload_soon(k, device)
         return self._boundaries[batch, device]
 
 
@@ -71,6 +71,15 @@ class Launch:
     def any_stream(self) -> bool:
         """Whether it may run beside other calls, on the stream that is current."""
         return self.kernel._any_stream
+
+    def prepare(self, q: Tensor, v: Tensor, modifiers: Modifiers, backward: bool) -> None:
+        """Make the tables that the first run would. `q` and `v` only show the batch, sizes and device."""
+        for tokens in (self.queries, self.keys):
+            tokens.prepare(q.device)
+        if sequences := self.mask.get("sequences"):
+            sequences.boundaries(len(q), q.device)
+        if blocks := self.mask.get("blocks"):
+            self.kernel._prepare(q, v, blocks, (self.queries.count, self.keys.count), modifiers, backward)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, modifiers: Modifiers) -> tuple[Tensor, Tensor | None]:
         out, lse = self.kernel.forward(

@@ -1,37 +1,21 @@
 """What every layer does first: check its arguments, compare the ranks, and find the fragments."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ringattn.comm.history import signature
 from ringattn.layers.fragments import Fragments
-from ringattn.sharders import Sharder
+from ringattn.sharders import Sharder, plan_of
 from ringattn.sharders.dtensor import is_dtensor
 from ringattn.tensors import protect_tables
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     fragments: Fragments
     signature: str  # What the ranks must agree on, for the group's history.
-
-
-def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
-    """As `torch.compiler.disable`, which would load the compiler when ringattn is imported."""
-
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(
-            *args, **kwargs
-        )
-
-    return call
 
 
 def begin(
@@ -40,7 +24,7 @@ def begin(
     tensors: dict[str, tuple[Tensor | None, str]],
     options: dict[str, Any],
     check: Callable[[dict[str, int]], None] | None = None,
-) -> Call:
+) -> LayerCall:
     """Raise unless the call is sound: on every rank, if it is the first of its kind with this sharder.
 
     Each tensor comes with the names of its dimensions, such as "batch tokens heads"; a final "?" lets
@@ -50,46 +34,35 @@ def begin(
         raise TypeError(
             f"sharder must be a Sharder; got {type(sharder).__name__}. For one device, use mesh=None."
         )
-    sharding, error, fields = sharder._sharding, None, {}
-    device = getattr(next(iter(tensors.values()))[0], "device", None)
-    try:
+    plan, device = plan_of(sharder), getattr(next(iter(tensors.values()))[0], "device", None)
+    with plan.agreement(name, device) as compared:
         sizes = _sizes(tensors, sharder)
         if check:
             check(sizes)
-        fields = {key: str(value) for key, value in (sizes | options).items() if key != "tokens"}
-        for key, (tensor, _) in tensors.items():
-            fields[key] = "None" if tensor is None else _describe(tensor)
-    except (TypeError, ValueError) as caught:
-        error = caught
-    if sharding.must_compare(name):
-        sharding.compare(name, fields, error, device)
-        sharding.mark_agreed(name)
-    if error:
-        raise error
+        fields = {key: value for key, value in (sizes | options).items() if key != "tokens"}
+        fields |= {key: getattr(tensor, "dtype", None) for key, (tensor, _) in tensors.items()}
+        if compared:
+            trained = [key for key, (tensor, _) in tensors.items() if getattr(tensor, "requires_grad", False)]
+            compared.update({key: str(value) for key, value in fields.items()})
+            compared["what requires grad"] = str(trained if torch.is_grad_enabled() else [])
+    plan.mark_agreed(name)
     assert device is not None
     protect_tables(device)
-    own = signature({"the call": name} | {k: v.removesuffix(_NEEDS_GRAD) for k, v in fields.items()})
-    return Call(Fragments.of(sharding, sizes["batch"], device), own + sharding.signature)
-
-
-_NEEDS_GRAD = " that requires grad"
-
-
-def _describe(tensor: Tensor) -> str:
-    return str(tensor.dtype) + _NEEDS_GRAD * (tensor.requires_grad and torch.is_grad_enabled())
+    own = signature({"the call": name} | fields) + plan.signature
+    return LayerCall(plan.derive(Fragments, sizes["batch"], device), own)
 
 
 def _sizes(tensors: dict[str, tuple[Tensor | None, str]], sharder: Sharder) -> dict[str, int]:
-    sharding, sizes = sharder._sharding, {"tokens": sharder.local_len}
-    if sharding.batch is not None:
-        sizes["batch"] = sharding.batch
+    plan, sizes = plan_of(sharder), {"tokens": sharder.local_len}
+    if plan.batch is not None:
+        sizes["batch"] = plan.batch
     for name, (tensor, layout) in tensors.items():
         if tensor is None and layout.endswith("?"):
             continue
         if not isinstance(tensor, Tensor) or is_dtensor(tensor) or not tensor.is_floating_point():
             found = tensor.dtype if type(tensor) is Tensor else type(tensor).__name__
             raise TypeError(f"{name} must be a plain floating-point tensor; got {found}.")
-        if reason := sharding.group.unreachable_reason(name, tensor.device):
+        if reason := plan.group.unreachable_reason(name, tensor.device):
             raise ValueError(reason)
         dims = layout.removesuffix("?").split()
         found_sizes = dict(zip(dims, tensor.shape, strict=False))

@@ -7,14 +7,14 @@ that really come before them, or zeros at a document's start.
 
 from collections.abc import Callable
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringattn.layers.call import Call, begin, uncompiled
+from ringattn._torch.compiler import uncompiled
+from ringattn.layers.call import LayerCall, begin
 from ringattn.layers.exchange import across_ranks
 from ringattn.layers.fragments import NONE, Fragments, Selection, first_tokens
 from ringattn.sharders import Sharder
@@ -88,10 +88,11 @@ def causal_conv1d(
     return y, None
 
 
-def _with_halos(call: Call, x: Tensor, y: Tensor, reach: int, local: Callable[[Tensor], Tensor]) -> Tensor:
+def _with_halos(
+    call: LayerCall, x: Tensor, y: Tensor, reach: int, local: Callable[[Tensor], Tensor]
+) -> Tensor:
     fragments, tokens = call.fragments, x.flatten(0, 1)
-    known = _tables.setdefault(fragments, {})
-    tables = known[reach] = known.get(reach) or _Tables(fragments, reach)
+    tables = fragments.halos[reach] = fragments.halos.get(reach) or _Tables(fragments, reach)
     starts, ends = (
         tables.starts_and_ends(tokens).unflatten(0, (-1, reach)).tensor_split([len(fragments.local)])
     )
@@ -129,9 +130,6 @@ class _Tables:
                 end = (before + 1) * reach + steps[-min(fragments.cut[before].length, reach) :]
                 halos[i] = np.concatenate([halos[before], end])[-reach:]
         self.halos = Selection(halos, device)
-
-
-_tables: WeakKeyDictionary[Fragments, dict[int, _Tables]] = WeakKeyDictionary()
 
 
 def _plain(

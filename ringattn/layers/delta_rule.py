@@ -14,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.layers import plain
 from ringattn.layers.batch_sizes import in_powers_of_two
-from ringattn.layers.call import begin, require_multiple, uncompiled
+from ringattn.layers.call import begin, require_multiple
 from ringattn.layers.scan import Recurrence, Started, check_final_state, sharded_scan
 from ringattn.layers.staged import StagedDeltaRule, check_staged
 from ringattn.sharders import Sharder

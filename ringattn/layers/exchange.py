@@ -14,13 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ringattn.comm import Group
+from ringattn.comm import Group, Turn, seal_again
 from ringattn.comm.transport import Axis, all_to_all
-from ringattn.layers.call import Call
-from ringattn.tensors import is_capturing
+from ringattn.layers.call import LayerCall
 
 
-def across_ranks(call: Call, rows: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+def across_ranks(call: LayerCall, rows: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """This rank's rows of `function(all ranks' rows)`. Both are `[cut fragments, heads, ...]`."""
     group, counts, heads = call.fragments.group, call.fragments.cut_counts, rows.shape[1]
     if heads % group.size:
@@ -32,11 +31,11 @@ def across_ranks(call: Call, rows: Tensor, function: Callable[[Tensor], Tensor])
             own, theirs = [len(rows)] * size, counts[first : first + size]
             transfers.append(_Transfer(group, group.axes[dim], own, theirs, call.signature))
             rows = rows.unflatten(1, (size, -1)).transpose(0, 1).flatten(0, 1)
-            rows = _AllToAll.apply(rows, transfers[-1])
+            rows = _AllToAll.apply(rows, transfers[-1], len(transfers) == 1, False)
         counts = [sum(counts[i : i + size]) for i in range(0, len(counts), size)]
     rows = function(rows)
     for transfer in reversed(transfers):
-        rows = _AllToAll.apply(rows, transfer.back())
+        rows = _AllToAll.apply(rows, transfer.back(), False, transfer is transfers[0])
         rows = rows.unflatten(0, (len(transfer.send_counts), -1)).transpose(0, 1).flatten(1, 2)
     return rows[:, :heads] if heads % group.size else rows
 
@@ -51,26 +50,29 @@ class _Transfer(NamedTuple):
     def back(self) -> "_Transfer":
         return self._replace(send_counts=self.receive_counts, receive_counts=self.send_counts)
 
-    def run(self, sent: Tensor, forward: int | None = None) -> Tensor:
-        self.group.history.record(self.signature, is_capturing(sent.device), forward)
+    def run(self, sent: Tensor, is_first: bool, is_last: bool, forward: int | None = None) -> Tensor:
+        """A pass's first transfer carries its stamp, and its last gives NaN if the stamps differed."""
         received = sent.new_empty(sum(self.receive_counts), *sent.shape[1:])
-        all_to_all(
-            self.axis, sent.contiguous(), received, self.send_counts, self.receive_counts, blocking=True
-        )
+        with Turn(self.group, self.signature, sent.device, forward, sends=is_first) as turn:
+            counts = self.send_counts, self.receive_counts
+            all_to_all(self.axis, sent.contiguous(), received, *counts, blocking=True)
+            turn.seal([received])
+        if is_last:
+            seal_again(self.group, [received])
         return received
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sent: Tensor, transfer: _Transfer) -> Tensor:
-        received = transfer.run(sent)
-        ctx.transfer, ctx.number = transfer, transfer.group.history.last_forward
+    def forward(ctx: Any, sent: Tensor, transfer: _Transfer, is_first: bool, is_last: bool) -> Tensor:
+        received = transfer.run(sent, is_first, is_last)
+        ctx.transfer, ctx.place = transfer, (is_last, is_first, transfer.group.history.last_forward)
         # A checkpoint recomputes up to its last saved tensor, which must include this on every rank.
         ctx.save_for_backward(sent.new_empty(0))
         return received
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # Any recomputation's exchanges come first, on every rank.
-        return ctx.transfer.back().run(grad, ctx.number), None
+        return ctx.transfer.back().run(grad, *ctx.place), None, None, None

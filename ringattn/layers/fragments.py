@@ -15,15 +15,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ringattn._torch.private import unseen_by_modes
-from ringattn.sharders.sharding import Sharding
+from ringattn.sharders.batch_plan import BatchPlan
 from ringattn.tensors import upload
 
 NONE = -1  # In a table of indices: take zeros.
@@ -82,10 +81,10 @@ class Chains(NamedTuple):
 class Fragments:
     """The fragments of one sharder and batch size, with their index tables on one device."""
 
-    def __init__(self, sharding: Sharding, batch_size: int, device: torch.device) -> None:
-        self.group, self.device = sharding.group, device
-        self.shape = batch_size, sharding.local_len
-        held = [list(_held_by(sharding, rank, batch_size)) for rank in range(self.group.size)]
+    def __init__(self, plan: BatchPlan, batch_size: int, device: torch.device) -> None:
+        self.group, self.device = plan.group, device
+        self.shape = batch_size, plan.local_len
+        held = [list(_held_by(plan, rank, batch_size)) for rank in range(self.group.size)]
         cut = [[fragment for fragment in own if fragment.is_cut] for own in held]
         whole = [fragment for fragment in held[self.group.rank] if not fragment.is_cut]
         # A rank with nothing to do runs an empty fragment. Then its autograd graph is like the
@@ -103,17 +102,11 @@ class Fragments:
         ends = {(f.sample, f.start + f.length): i for i, f in enumerate(self.cut)}
         self.predecessors = [ends[f.sample, f.start] if f.continues else NONE for f in self.cut]
 
+        self.halos: dict[int, Any] = {}  # The convolution's tables, by its reach.
         self._is_padding = None
-        if sharding.valid is not None:
+        if plan.valid is not None:
             with unseen_by_modes():
-                self._is_padding = upload(~sharding.valid[:, sharding.indices], device)
-
-    @staticmethod
-    def of(sharding: Sharding, batch_size: int, device: torch.device) -> "Fragments":
-        known = _cache.setdefault(sharding, {})
-        if (batch_size, device) not in known:
-            known[batch_size, device] = Fragments(sharding, batch_size, device)
-        return known[batch_size, device]
+                self._is_padding = upload(~plan.valid[:, plan.indices], device)
 
     def zero_padding(self, tensor: Tensor) -> Tensor:
         return tensor if self._is_padding is None else _zeroed(tensor, self._is_padding)
@@ -156,9 +149,6 @@ class Fragments:
         return Chains(Selection(order, self.device), levels, Selection(np.argsort(order), self.device))
 
 
-_cache: WeakKeyDictionary[Sharding, dict[tuple[int, torch.device], Fragments]] = WeakKeyDictionary()
-
-
 def first_tokens(fragments: list[Fragment], count: int) -> np.ndarray:
     """`[fragments, count]`: where each fragment's first tokens are on this rank, and then NONE."""
     offsets, lengths = np.array([(f.offset, f.length) for f in fragments]).T[:, :, None]
@@ -166,11 +156,11 @@ def first_tokens(fragments: list[Fragment], count: int) -> np.ndarray:
     return np.where(steps < lengths, offsets + steps, NONE)
 
 
-def _held_by(sharding: Sharding, rank: int, batch_size: int) -> Iterator[Fragment]:
-    ranges = [(start, stop) for start, stop in sharding.held_by(rank) if start < stop]
+def _held_by(plan: BatchPlan, rank: int, batch_size: int) -> Iterator[Fragment]:
+    ranges = [(start, stop) for start, stop in plan.held_by(rank) if start < stop]
     offsets = list(accumulate((stop - start for start, stop in ranges), initial=0))
     for sample in range(batch_size):
-        edges = sharding.boundaries[sample % len(sharding.boundaries)]
+        edges = plan.boundaries[sample % len(plan.boundaries)]
         for (start, stop), offset in zip(ranges, offsets, strict=False):
             near = set(edges[bisect_left(edges, start) : bisect_right(edges, stop)])
             for a, b in pairwise(sorted(near | {start, stop})):

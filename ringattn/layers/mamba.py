@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.layers import plain
-from ringattn.layers.call import Call, begin, require_multiple, uncompiled
+from ringattn.layers.call import LayerCall, begin, require_multiple
 from ringattn.layers.scan import Recurrence, Started, check_final_state, sharded_scan
 from ringattn.sharders import Sharder
 from ringattn.tensors import accum_dtype
@@ -120,14 +121,14 @@ def selective_scan(
     return _skip_and_gate(call, y, x, D, z).to(x.dtype)
 
 
-def _step_sizes(call: Call, dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
+def _step_sizes(call: LayerCall, dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
     """Outside the local scan, so that a token of zeros takes a step of zero there."""
     dt = call.fragments.zero_padding(dt).to(accum_dtype(dt.dtype))
     dt = dt if bias is None else dt + bias
     return F.softplus(dt) if softplus else dt
 
 
-def _skip_and_gate(call: Call, y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
+def _skip_and_gate(call: LayerCall, y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
     out = y if D is None else torch.addcmul(y, call.fragments.zero_padding(x), D)
     return (out if z is None else out * F.silu(call.fragments.zero_padding(z))).to(y.dtype)
 

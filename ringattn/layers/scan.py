@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn.layers.call import Call
+from ringattn.layers.call import LayerCall
 from ringattn.layers.exchange import across_ranks
 from ringattn.layers.fragments import Chains, Fragments
 from ringattn.tensors import protect_tables
@@ -31,7 +31,7 @@ class Started(NamedTuple):
     """A bucket of cut fragments, scanned from zeros."""
 
     final_state: Tensor  # [fragments, heads, ..., width]
-    transition: Tensor  # The same, but for its width.
+    transition: Tensor  # As the final state, but with a last dimension of its own.
     finish: Callable[[Tensor], Tensor]  # From the true initial states to the outputs.
 
 
@@ -74,7 +74,7 @@ def final_states() -> Iterator[list[Tensor]]:
         _final_states.reset(token)
 
 
-def sharded_scan(call: Call, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+def sharded_scan(call: LayerCall, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
     fragments = call.fragments
     by_bucket = zip(*(fragments.to_buckets(fragments.zero_padding(each)) for each in inputs), strict=True)
     started, outputs = [], []

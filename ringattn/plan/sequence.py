@@ -54,7 +54,7 @@ class Sequence:
 
 
 @dataclass(frozen=True)
-class Mask:
+class Visibility:
     """The visible pairs: one block a document, or what a pattern leaves of those.
 
     If the samples' masks differ, the samples are laid end to end and planned as one long sequence,

@@ -10,7 +10,7 @@ import numpy as np
 
 from ringattn.plan.blocks import Block, join
 from ringattn.plan.ranges import Range, coalesce, intersect, length, union
-from ringattn.plan.sequence import Mask, Sequence
+from ringattn.plan.sequence import Sequence, Visibility
 from ringattn.plan.traffic import Counts, Traffic
 
 Placement = list[list[Range]]  # Each rank's sharded tokens, in its local order.
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 class Step:
     """One exchange of keys, and the blocks that the fetched keys serve. The local step fetches none."""
 
-    mask: Mask
+    mask: Visibility
     full_blocks: list[Block]  # In positions of the rank's queries and of the step's keys.
     partial_blocks: list[Block]  # Those in which a block mask's `mask_mod` decides.
     queries: list[Range]  # The tokens of the sequence at those positions.
@@ -68,14 +68,14 @@ class Step:
         return max((min(b.queries, b.high - b.low + 1) for b in self.blocks), default=0)
 
 
-class Plan:
+class BlockPlan:
     """Every rank derives the same plan, so each send meets its receive."""
 
-    def __init__(self, mask: Mask, queries: Placement, keys: Placement) -> None:
+    def __init__(self, mask: Visibility, queries: Placement, keys: Placement) -> None:
         self.mask = mask
         self.size = len(queries)
         self.placements = queries, keys
-        self._pooled: dict[int, Plan] = {}
+        self._pooled: dict[int, BlockPlan] = {}
         self._steps: dict[tuple[int, int], list[Step]] = {}
         self.sides_match = keys is queries and mask.keys is mask.queries
         # Each rank's tokens in one sample, with the replicated ones.
@@ -159,20 +159,20 @@ class Plan:
         """The ring steps in which any rank fetches anything."""
         return self.transfers.distances
 
-    def pooled(self, ranks: int) -> "Plan":
+    def pooled(self, ranks: int) -> "BlockPlan":
         """The plan once every `ranks` successive ranks have pooled their tokens, as Ulysses has them do."""
         if ranks not in self._pooled:
             self._pooled[ranks] = self._pool(ranks)
         return self._pooled[ranks]
 
-    def _pool(self, ranks: int) -> "Plan":
+    def _pool(self, ranks: int) -> "BlockPlan":
         if ranks == self.size:
             return _WholePlan(self.mask)
         queries, keys = (
             [union(r for own in placement[i : i + ranks] for r in own) for i in range(0, self.size, ranks)]
             for placement in self.placements
         )
-        return Plan(self.mask, queries, keys)
+        return BlockPlan(self.mask, queries, keys)
 
     def local_step(self, rank: int) -> Step:
         if (rank, 0) not in self._steps:
@@ -253,10 +253,10 @@ class Plan:
         return full, partial
 
 
-class _WholePlan(Plan):
+class _WholePlan(BlockPlan):
     """One rank has every token. The padding lies last, so a varlen kernel need not gather the documents."""
 
-    def __init__(self, mask: Mask) -> None:
+    def __init__(self, mask: Visibility) -> None:
         q, k = (replace(side, replicated=(0, 0)) for side in (mask.queries, mask.keys))
         super().__init__(replace(mask, queries=q, keys=k), [[(0, q.length)]], [[(0, k.length)]])
         self.queries = [_laid_out(q.padding_last(mask.samples))]

@@ -9,11 +9,13 @@ import torch
 
 from ringattn.kernels.contract import Kernel
 from ringattn.kernels.launches import Launch, launches
+from ringattn.kernels.modifiers import Modifiers
 from ringattn.plan.steps import Step
 from ringattn.plan.tokens import token_tables
 from ringattn.runtime.schedule import Attend, Buffer, Merge, Sinks, Zero
 from ringattn.runtime.state import Action, State, allocator, in_turn, reader
 from ringattn.tensors import TokenIndex, accum_dtype, is_capturing
+from ringattn.tensors.layout import stand_in
 from ringattn.tensors.merge import PARTS_PER_PASS, Merger
 
 
@@ -32,10 +34,12 @@ class Compute:
         self,
         kernel: Kernel,
         device: torch.device,
+        modifiers: Modifiers,
         partial_kernel: Kernel | None = None,
         dense_kernel: Kernel | None = None,
     ) -> None:
         self.kernel, self.device = kernel, device
+        self._modifiers = modifiers  # Those that every run has.
         self.partial_kernel = partial_kernel  # For a block mask's partial blocks, which need a `mask_mod`.
         self.dense_kernel = dense_kernel  # For its blocks that span a whole sequence.
         self._launches: dict[Step, list[Launch]] = {}
@@ -67,7 +71,7 @@ class Compute:
         partials: list[list[_Partial]] = [[] for _ in results]
         for launch in self.launches(op) if op.x.q.head_count else ():
             # A user's kernel may keep its result, or return a view of an input.
-            writable = launch.kernel._any_stream or launch.kernel.supports.masks != "causal"
+            writable = launch.any_stream or launch.kernel.supports.masks != "causal"
             sides = launch.queries, launch.keys, launch.keys
             for result, parts, tokens in zip(results, partials, sides, strict=False):
                 assert result is not None
@@ -77,7 +81,7 @@ class Compute:
                 parts.append(_Partial(result._replace(name=f"{result.name}.{len(parts)}"), tokens, writable))
             actions.append(self._call_kernel(op, launch, [parts[-1].buffer.name for parts in partials]))
         self._partials.update(zip(op.writes, partials, strict=True))
-        any_stream = actions and all(launch.kernel._any_stream for launch in self.launches(op))
+        any_stream = actions and all(launch.any_stream for launch in self.launches(op))
         # Kernels that run side by side would add to the mask's gradient at the same time.
         if op.stream and any_stream and not (op.grad and op.grad.mask):
             return methodcaller("on_side_stream", in_turn(actions), op.stream, op.writes[0])
@@ -136,6 +140,8 @@ class Compute:
             reader(x.mask),
             reader(grad.mask if grad else None),
         )
+        like_q, like_v = (stand_in(buffer.shape, buffer.dtype, self.device) for buffer in (x.q, x.v))
+        launch.prepare(like_q, like_v, self._modifiers, backward=grad is not None)
         names = names if grad else [names[0], f"{names[0]}.lse"]
 
         def action(state: State) -> None:

@@ -16,7 +16,7 @@ from ringattn.runtime import schedule as ops
 from ringattn.runtime import transfers
 from ringattn.runtime.compute import Compute
 from ringattn.runtime.state import Action, State, allocator
-from ringattn.tensors import protect_tables
+from ringattn.tensors import protect_tables, uploading_together
 
 _TRANSFERS = ops.Exchange, ops.Wait, ops.AllReduce
 _NAN_CODE = 127  # Of float8.
@@ -25,27 +25,35 @@ _NAN_CODE = 127  # Of float8.
 class Executor:
     def __init__(self, schedule: ops.Schedule, compute: Compute) -> None:
         self._compute, self._operations = compute, schedule.operations
-        self._actions = [self._prepare(op) for op in schedule.operations]
+        # Each operation's number and action, and the tensors that are free after it.
+        self._steps: list[tuple[int, Action, list[str]]] = []
+        with uploading_together():
+            for number, op in enumerate(schedule.operations):
+                if isinstance(op, ops.Free):
+                    self._steps[-1][2].extend(name for own in op.buffers for name in compute.tensors_of(own))
+                else:
+                    self._steps.append((number, self._prepare(op), []))
 
     def run(self, state: State) -> None:
         """From the schedule's inputs to its outputs, both in `state.buffers`. Call it within `running`."""
+        is_profiled, drop = is_profiling(), state.buffers.pop
         try:
-            if is_profiling():
-                for state.step, (op, action) in enumerate(zip(self._operations, self._actions, strict=True)):
+            for state.step, action, dead in self._steps:
+                if is_profiled:
+                    op = self._operations[state.step]
                     with torch.profiler.record_function(f"ringattn::{type(op).__name__}", str(op)):
                         action(state)
-            else:
-                for state.step, action in enumerate(self._actions):
+                else:
                     action(state)
-            state.step = len(self._actions)
+                for name in dead:
+                    drop(name, None)
+            state.step = len(self._operations)
         finally:
             protect_tables(state.device)
 
     def _prepare(self, op: ops.Operation) -> Action:
         compute, device = self._compute, self._compute.device
         match op:
-            case ops.Free():
-                return methodcaller("free", [name for own in op.buffers for name in compute.tensors_of(own)])
             case ops.Pack():
                 return transfers.pack(op, device)
             case ops.Quantize():
@@ -66,6 +74,7 @@ class Executor:
                 return compute.sinks(op)
             case ops.Zero():
                 return compute.zero(op)
+        raise AssertionError(op)
 
 
 @contextmanager

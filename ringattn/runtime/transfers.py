@@ -14,7 +14,8 @@ from ringattn.plan.traffic import Counts
 from ringattn.runtime.schedule import AllReduce, Buffer, Exchange, Pack, Quantize, Transfer, Unpack
 from ringattn.runtime.state import Action, State, allocator
 from ringattn.tensors import TokenIndex, eight_bit, merge_stacked
-from ringattn.tensors.message import Field, Message
+from ringattn.tensors.layout import Field
+from ringattn.tensors.message import Message
 
 
 def pack(op: Pack, device: torch.device) -> Action:

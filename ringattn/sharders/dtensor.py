@@ -1,13 +1,26 @@
 """Where a sharder's mesh lies in a `DTensor`'s, and sharding one."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from ringattn.sharders.sharder import Sharder
+from ringattn.sharders.batch_plan import BatchPlan
+
+
+class Sharder(Protocol):
+    """What this file needs of the public class, which is built on it."""
+
+    seq_len: int
+    local_len: int
+    _plan: BatchPlan
+    _group_names: tuple[str, ...]
+    _members: tuple[int, ...]
+
+    def shard(self, tensor: Tensor, dim: int) -> Tensor: ...
+
+    def unshard(self, tensor: Tensor, dim: int, *, sum_grad: bool = False) -> Tensor: ...
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -15,7 +28,7 @@ def is_dtensor(tensor: object) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
 
 
-def context_dims(tensor: Any, sharder: "Sharder | None") -> list[int]:
+def context_dims(tensor: Any, sharder: Sharder | None) -> list[int]:
     """The dimensions of the tensor's mesh that are the sharder's; none if it spans other ranks only."""
     if sharder is None:
         return []
@@ -34,33 +47,33 @@ def context_dims(tensor: Any, sharder: "Sharder | None") -> list[int]:
     return dims
 
 
-def shard(sharder: "Sharder", tensor: Any, dim: int) -> Tensor:
+def shard(sharder: Sharder, tensor: Any, dim: int) -> Tensor:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     dims = _checked_dims(sharder, tensor, dim, Replicate())
-    if dims and not sharder._is_even:
+    if dims and not sharder._plan.is_even:
         raise ValueError(
-            f"A DTensor must be sharded evenly, but this sharder gives the ranks {sharder._sharding.counts} "
+            f"A DTensor must be sharded evenly, but this sharder gives the ranks {sharder._plan.counts} "
             f"of {sharder.seq_len} tokens. Choose a length that divides, or pass tensor.to_local()."
         )
     local = tensor.to_local(grad_placements=_replaced(tensor, dims, Partial()))
     return _wrap(DTensor, sharder.shard(local, dim), tensor, dims, Shard(dim), dim, sharder.local_len)
 
 
-def unshard(sharder: "Sharder", tensor: Any, dim: int, sum_grad: bool, dims: list[int]) -> Tensor:
+def unshard(sharder: Sharder, tensor: Any, dim: int, sum_grad: bool, dims: list[int]) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
     whole = sharder.unshard(tensor.to_local(), dim, sum_grad=sum_grad)
     return _wrap(DTensor, whole, tensor, dims, Replicate(), dim, sharder.seq_len)
 
 
-def sharded_dims(sharder: "Sharder", tensor: Any, dim: int) -> list[int]:
+def sharded_dims(sharder: Sharder, tensor: Any, dim: int) -> list[int]:
     from torch.distributed.tensor import Shard
 
     return _checked_dims(sharder, tensor, dim, Shard(dim))
 
 
-def _checked_dims(sharder: "Sharder", tensor: Any, dim: int, expected: Any) -> list[int]:
+def _checked_dims(sharder: Sharder, tensor: Any, dim: int, expected: Any) -> list[int]:
     dims = context_dims(tensor, sharder)
     for d, placement in enumerate(tensor.placements):
         if placement != expected if d in dims else placement.is_shard(dim) or placement.is_partial():

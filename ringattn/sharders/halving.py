@@ -14,7 +14,7 @@ import numpy as np
 from ringattn.plan.limits import check_ranks
 from ringattn.plan.pattern import Pattern
 from ringattn.plan.ranges import Range, chunks, coalesce, length
-from ringattn.plan.sequence import Mask, Sequence
+from ringattn.plan.sequence import Sequence, Visibility
 from ringattn.plan.steps import Placement
 
 _TOLERANCE = 0.03  # How much of its work a rank may be off by, to make cheaper cuts.
@@ -36,7 +36,7 @@ class Halving:
         sides = sequence, sequence
         if self.pattern.keys != sequence.length:  # Cross-attention, whose keys' documents are unknown here.
             sides = Sequence.plain(sequence.length), Sequence.plain(self.pattern.keys)
-        work = _Work.of(Mask(*sides, pattern=self.pattern), ranks)
+        work = _Work.of(Visibility(*sides, pattern=self.pattern), ranks)
         counts = [stop - start for start, stop in chunks(*sequence.sharded, ranks)]
         return _halve(coalesce([sequence.sharded]), counts, work, _TOLERANCE / ranks.bit_length())
 
@@ -48,7 +48,7 @@ class _Work(NamedTuple):
     before: np.ndarray
 
     @staticmethod
-    def of(mask: Mask, ranks: int) -> "_Work":
+    def of(mask: Visibility, ranks: int) -> "_Work":
         tokens = mask.queries.length
         q_start, q_stop, k_start, k_stop, low, high = np.array(mask.blocks, dtype=np.int64).reshape(-1, 6).T
         base = q_start - q_start % tokens  # All samples share one placement, so their work adds up.

@@ -19,13 +19,13 @@ from ringattn.plan.sequence import Sequence
 from ringattn.plan.steps import Placement
 from ringattn.sharders import dtensor, placements, unshard
 from ringattn.sharders.balanced import balanced
+from ringattn.sharders.batch_plan import BatchPlan
 from ringattn.sharders.describe import checked_ranges, describe, flag, replicated_counts
 from ringattn.sharders.halving import Halving
-from ringattn.sharders.sharding import Sharding
 from ringattn.tensors import protect_tables, upload
 
 
-class Options(TypedDict, total=False):
+class SharderOptions(TypedDict, total=False):
     """The keywords of every sharder; `Sharder` says what they mean."""
 
     cu_seqlens: Any
@@ -33,6 +33,20 @@ class Options(TypedDict, total=False):
     replicated: tuple[int, int]
     link_speed: float | tuple[float, ...] | None
     check_every_call: bool
+
+
+class Handles:
+    """How an operator reaches a sharder's plan, and all that a compiled graph may know of it."""
+
+    def __init__(self, plan: BatchPlan | None = None) -> None:
+        self.handle: Any = None if plan is None else handles.hold(plan)
+        self.number: Any = None if plan is None else handles.number(self.handle)
+        # It keeps the plan alive on the device, where a compiled graph can save it for backward.
+        self.keeper: Any = (
+            None if plan is None else handles.anchor(self.handle, torch.device(plan.group.device_type))
+        )
+        # A compiled graph may drop a call on no tokens, which other ranks would wait for.
+        self.breaks_graph = plan is not None and 0 in plan.counts
 
 
 class Sharder:
@@ -76,22 +90,20 @@ class Sharder:
     position_ids: Tensor
     """`[1 or batch, local_len]`: as `indices`, but restarting at each document."""
 
-    _sharding: Sharding
-    _handle: Tensor
-    _number: int
-    _anchor: Tensor
+    _plan: BatchPlan
+    _handles: Handles
     _index: Tensor
     _host_index: Tensor
     _group_names: tuple[str, ...]
     _members: tuple[int, ...]
-    _is_even: bool
-    _breaks_graph: bool  # A compiled graph may drop a call on no tokens, which other ranks would wait for.
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("Use EquipartitionSharder, ZigzagSharder, BalancedSharder or Sharder.from_ranges.")
 
     @staticmethod
-    def from_ranges(mesh: Mesh, ranges: Iterable[Iterable[Range]], **options: Unpack[Options]) -> "Sharder":
+    def from_ranges(
+        mesh: Mesh, ranges: Iterable[Iterable[Range]], **options: Unpack[SharderOptions]
+    ) -> "Sharder":
         """A sharder with any placement of tokens.
 
         Args:
@@ -145,7 +157,7 @@ class Sharder:
             return dtensor.shard(self, tensor, dim)
         is_eager = not torch.compiler.is_compiling()
         if is_eager and is_fake(tensor):  # It cannot be mixed with a real index.
-            index = _fake_table(self._sharding.indices, tensor.device)
+            index = _fake_table(self._plan.indices, tensor.device)
         else:
             index = self._index if tensor.device == self._index.device else self._host_index.to(tensor.device)
             if is_eager:
@@ -176,21 +188,21 @@ class Sharder:
         Example:
             assert torch.equal(sharder.unshard(sharder.indices, dim=0), torch.arange(100, device=device))
         """
-        dims, handle = None, self._handle
+        dims, handle = None, self._handles.handle
         try:
             dim, sum_grad = _checked_dim(tensor, dim), flag(sum_grad, "sum_grad")
             if dtensor.is_dtensor(tensor):
                 dims = dtensor.sharded_dims(self, tensor, dim)
             elif not torch.compiler.is_compiling() and (tensor.is_meta or is_fake(tensor)):
-                unshard.check_tokens(self._sharding, tensor, dim)  # It never reaches the operator's check.
+                unshard.check_tokens(self._plan, tensor, dim)  # It never reaches the operator's check.
                 handle = handles.fake(handle)
         except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
-            unshard.refuse(self._sharding, error, tensor)
+            unshard.refuse(self._plan, error, tensor)
         if dims is not None:
             return dtensor.unshard(self, tensor, dim, sum_grad, dims)
         grad = tensor.requires_grad and torch.is_grad_enabled()
         gather = unshard.gather
-        if torch.compiler.is_compiling() and (self._breaks_graph or may_transform()):
+        if torch.compiler.is_compiling() and (self._handles.breaks_graph or may_transform()):
             gather = torch.compiler.disable(gather)
         return gather(tensor, handle, dim, self.seq_len, sum_grad, grad)
 
@@ -209,11 +221,11 @@ class Sharder:
         )
 
     def __repr__(self) -> str:
-        group = self._sharding.group
+        group = self._plan.group
         return f"{type(self).__name__}(seq_len={self.seq_len}, rank {group.rank} of {group.size})"
 
     def _build_by_rule(
-        self, mesh: Mesh, seq_len: int, rule: Callable[[Sequence, int], Placement], options: Options
+        self, mesh: Mesh, seq_len: int, rule: Callable[[Sequence, int], Placement], options: SharderOptions
     ) -> None:
         group = Group.of(mesh)
         ulysses = group.shape[1] if len(group.shape) == 2 else 1
@@ -240,13 +252,13 @@ class Sharder:
         if unknown:
             raise TypeError(
                 f"{type(self).__name__} has no option {min(unknown)!r}; "
-                f"expected some of {', '.join(Options.__annotations__)}."
+                f"expected some of {', '.join(SharderOptions.__annotations__)}."
             )
         check_ranks(group.size)
         description = describe(seq_len, cu_seqlens, padding_mask, replicated)
         placement = place(description.sequence)
         speeds = _link_speeds(link_speed, len(group.shape))
-        sharding = Sharding(
+        plan = BatchPlan(
             group,
             description,
             placement,
@@ -256,22 +268,18 @@ class Sharder:
         )
         # Tensors are made now: made on first use, they would upset selective checkpointing's replay.
         with torch.inference_mode(False):
-            handle, table = handles.hold(sharding), _fake_table if is_faking() else upload
+            table = _fake_table if is_faking() else upload
             vars(self).update(
-                seq_len=sharding.sequence.length,
-                local_len=sharding.local_len,
-                indices=table(sharding.indices.copy(), group.device_type),
-                position_ids=table(sharding.positions, group.device_type),
-                _sharding=sharding,
-                _handle=handle,
-                _number=handles.number(handle),
-                _anchor=handles.anchor(handle, torch.device(group.device_type)),
-                _breaks_graph=0 in sharding.counts,
-                _index=table(sharding.indices, group.device_type),
-                _host_index=table(sharding.indices, "cpu"),
+                seq_len=plan.sequence.length,
+                local_len=plan.local_len,
+                indices=table(plan.indices.copy(), group.device_type),
+                position_ids=table(plan.positions, group.device_type),
+                _plan=plan,
+                _handles=Handles(plan),
+                _index=table(plan.indices, group.device_type),
+                _host_index=table(plan.indices, "cpu"),
                 _group_names=tuple(axis.group.group_name for axis in group.axes),
                 _members=tuple(rank for axis in group.axes for rank in axis.members),
-                _is_even=all(count * group.size == seq_len for count in sharding.counts),
             )
 
 
@@ -290,7 +298,7 @@ class EquipartitionSharder(Sharder):
         assert sharder.indices.tolist() in ([0, 1, 2, 3], [4, 5, 6, 7])
     """
 
-    def __init__(self, mesh: Mesh, seq_len: int, **options: Unpack[Options]) -> None:
+    def __init__(self, mesh: Mesh, seq_len: int, **options: Unpack[SharderOptions]) -> None:
         self._build_by_rule(mesh, seq_len, placements.equipartition, options)
 
 
@@ -311,7 +319,7 @@ class ZigzagSharder(Sharder):
     """
 
     def __init__(
-        self, mesh: Mesh, seq_len: int, *, per_document: bool = False, **options: Unpack[Options]
+        self, mesh: Mesh, seq_len: int, *, per_document: bool = False, **options: Unpack[SharderOptions]
     ) -> None:
         rule = placements.zigzag_per_document if flag(per_document, "per_document") else placements.zigzag
         self._build_by_rule(mesh, seq_len, rule, options)
@@ -337,7 +345,7 @@ class BalancedSharder(Sharder):
     """
 
     def __init__(
-        self, mesh: Mesh, seq_len: int, *, block_mask: Any = None, **options: Unpack[Options]
+        self, mesh: Mesh, seq_len: int, *, block_mask: Any = None, **options: Unpack[SharderOptions]
     ) -> None:
         self._build_by_rule(mesh, seq_len, _balancing_rule(block_mask), options)
 
@@ -375,6 +383,15 @@ class BalancedSharder(Sharder):
         return _balancing_rule(block_mask)(sequence, ranks)
 
 
+def plan_of(sharder: Sharder) -> BatchPlan:
+    return sharder._plan
+
+
+def handles_of(sharder: object) -> Handles:
+    return sharder._handles if isinstance(sharder, Sharder) else _NO_HANDLES
+
+
+_NO_HANDLES = Handles()
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 

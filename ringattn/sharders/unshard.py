@@ -2,7 +2,6 @@
 
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,8 +11,8 @@ from ringattn._torch.private import active_transform
 from ringattn.comm import Turn
 from ringattn.comm.history import UNKNOWN, signature
 from ringattn.plan.ranges import length
-from ringattn.sharders.sharding import Sharding
-from ringattn.tensors import Alarm, TokenIndex, protect_tables
+from ringattn.sharders.batch_plan import BatchPlan
+from ringattn.tensors import TokenIndex, protect_tables
 
 _library = torch.library.Library("ringattn", "FRAGMENT")
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -31,18 +30,12 @@ _library.define(
 class _Gather:
     """Moves sharded tokens only: every rank has its own copy of the replicated ones."""
 
-    def __init__(self, sharding: Sharding) -> None:
-        self.group = sharding.group
-        self.counts = [length(ranges) for ranges in sharding.placement]
-        self.prefix, self.suffix = sharding.sequence.replicated
-        self.local = TokenIndex(sharding.placement[self.group.rank])
-        self.by_rank = TokenIndex(r for ranges in sharding.placement for r in ranges)
-
-    @staticmethod
-    def of(sharding: Sharding) -> "_Gather":
-        if sharding not in _gathers:
-            _gathers[sharding] = _Gather(sharding)
-        return _gathers[sharding]
+    def __init__(self, plan: BatchPlan) -> None:
+        self.group = plan.group
+        self.counts = [length(ranges) for ranges in plan.placement]
+        self.prefix, self.suffix = plan.sequence.replicated
+        self.local = TokenIndex(plan.placement[self.group.rank])
+        self.by_rank = TokenIndex(r for ranges in plan.placement for r in ranges)
 
     @cached_property
     def in_order(self) -> TokenIndex:
@@ -68,12 +61,9 @@ class _Gather:
         return torch.cat([prefix, self.local.select(grad), suffix])
 
 
-_gathers: WeakKeyDictionary[Sharding, _Gather] = WeakKeyDictionary()
-
-
-def refuse(sharding: Sharding, error: Exception, tensor: object) -> None:
+def refuse(plan: BatchPlan, error: Exception, tensor: object) -> None:
     """Raise `error` in place of a call, and on every rank if they are comparing it."""
-    with sharding.agreement("unshard", getattr(tensor, "device", None)):
+    with plan.agreement("unshard", getattr(tensor, "device", None)):
         raise error
 
 
@@ -84,11 +74,11 @@ def gather(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: boo
     return torch.ops.ringattn.unshard(shard, sharder, dim, seq_len, sum_grad, grad)
 
 
-def check_tokens(sharding: Sharding, shard: Tensor, dim: int) -> None:
-    if shard.shape[dim] != sharding.local_len:
+def check_tokens(plan: BatchPlan, shard: Tensor, dim: int) -> None:
+    if shard.shape[dim] != plan.local_len:
         raise ValueError(
             f"unshard got {shard.shape[dim]} tokens along dim {dim} of shape {list(shard.shape)}; "
-            f"expected this rank's {sharding.local_len}. Pass a shard, and the dimension of its tokens."
+            f"expected this rank's {plan.local_len}. Pass a shard, and the dimension of its tokens."
         )
 
 
@@ -98,24 +88,24 @@ def _fields(tensor: Tensor, dim: int, sum_grad: bool) -> dict[str, str]:
     return {name: str(value) for name, value in fields.items()}
 
 
-def _turn(sharding: Sharding, tensor: Tensor, dim: int, sum_grad: bool, forward: int | None = None) -> Turn:
-    own = signature({"the call": "unshard"} | _fields(tensor, dim, sum_grad)) + sharding.signature
-    return Turn(sharding.group, own, tensor.device, Alarm, forward, waits=not tensor.is_floating_point())
+def _turn(plan: BatchPlan, tensor: Tensor, dim: int, sum_grad: bool, forward: int | None = None) -> Turn:
+    own = signature({"the call": "unshard"} | _fields(tensor, dim, sum_grad)) + plan.signature
+    return Turn(plan.group, own, tensor.device, forward, waits=not tensor.is_floating_point())
 
 
 def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: bool, grad: bool) -> Tensor:
-    sharding: Sharding = handles.held(sharder)
-    with sharding.agreement("unshard", shard.device) as fields:
-        check_tokens(sharding, shard, dim)
-        if reason := sharding.group.unreachable_reason("The tensor", shard.device):
+    plan: BatchPlan = handles.held(sharder)
+    with plan.agreement("unshard", shard.device) as fields:
+        check_tokens(plan, shard, dim)
+        if reason := plan.group.unreachable_reason("The tensor", shard.device):
             raise ValueError(reason)
-        gather, by_token = _Gather.of(sharding), shard.movedim(dim, 0)
+        gather, by_token = plan.derive(_Gather), shard.movedim(dim, 0)
         data = gather.pack(by_token)
         fields.update(_fields(shard, dim, sum_grad), requires_grad=str(grad))
-    sharding.mark_agreed("unshard")
+    plan.mark_agreed("unshard")
     if grad:
         handles.survive_offloading()
-    with _turn(sharding, shard, dim, sum_grad) as turn:
+    with _turn(plan, shard, dim, sum_grad) as turn:
         whole = gather.forward(by_token, data).movedim(0, dim).contiguous()
         turn.seal([whole])
     protect_tables(shard.device)
@@ -125,14 +115,15 @@ def _unshard(shard: Tensor, sharder: Tensor, dim: int, seq_len: int, sum_grad: b
 def _unshard_backward(
     grad: Tensor, sharder: Tensor, dim: int, local_len: int, sum_grad: bool, forward: int
 ) -> Tensor:
-    sharding: Sharding = handles.held(sharder)
-    gather, by_token = _Gather.of(sharding), grad.movedim(dim, 0)
+    plan: BatchPlan = handles.held(sharder)
+    gather, by_token = plan.derive(_Gather), grad.movedim(dim, 0)
     if not sum_grad:  # Nothing is sent, and a rank may do as it likes.
         shard = gather.backward(by_token, sum_grad)
     else:
-        if sharding.check_every_call:
-            sharding.compare("unshard's backward", {}, None, grad.device)
-        with _turn(sharding, grad, dim, sum_grad, forward) as turn:
+        if plan.check_every_call:
+            with plan.agreement("unshard's backward", grad.device, compare=True):
+                pass
+        with _turn(plan, grad, dim, sum_grad, forward) as turn:
             shard = gather.backward(by_token, sum_grad)
             turn.seal([shard])
     protect_tables(grad.device)

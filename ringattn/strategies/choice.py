@@ -6,7 +6,7 @@ import numpy as np
 
 from ringattn.comm import Group
 from ringattn.plan.heads import ulysses_chunks
-from ringattn.plan.steps import Plan
+from ringattn.plan.steps import BlockPlan
 from ringattn.strategies import cost
 from ringattn.strategies.job import Heads, Job, Links, Tuning
 from ringattn.strategies.passes import BY_NAME, write_passes
@@ -42,7 +42,7 @@ def check_mesh(name: str, group: Group) -> None:
         )
 
 
-def choose(name: str, plan: Plan, heads: Heads, links: Links, has_lse: bool = True) -> Choice:
+def choose(name: str, plan: BlockPlan, heads: Heads, links: Links, has_lse: bool = True) -> Choice:
     queries, keys = plan.mask.queries, plan.mask.keys
     if plan.size == 1:
         return Choice("ring", Tuning(), "there is one rank, so nothing moves")
@@ -64,7 +64,7 @@ def choose(name: str, plan: Plan, heads: Heads, links: Links, has_lse: bool = Tr
     return Choice(name, _tuning(name, plan, heads, links), reason)
 
 
-def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
+def fastest(plan: BlockPlan, heads: Heads, links: Links) -> Choice:
     """What "auto" takes on a 1-D mesh. It writes no schedule, and prices only those that could win."""
     names = ["allgather"] if _fetched("allgather", Tuning(), plan, heads) <= ALLGATHER_LIMIT else []
     # Allgather moves the ring's bytes in fewer steps. The ring can win only on memory, or where
@@ -82,7 +82,7 @@ def fastest(plan: Plan, heads: Heads, links: Links) -> Choice:
     return Choice(names[0], _tuning(names[0], plan, heads, links), reason)
 
 
-def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
+def estimates(plan: BlockPlan, heads: Heads, links: Links) -> list[Estimate]:
     """Every strategy that fits the mesh, or on a fragmented placement only Ulysses."""
     if is_fragmented(plan, links):
         return [estimate("ulysses", plan, heads, links)]
@@ -90,7 +90,7 @@ def estimates(plan: Plan, heads: Heads, links: Links) -> list[Estimate]:
     return [estimate(name, plan, heads, links) for name in names]
 
 
-def estimate(strategy: str, plan: Plan, heads: Heads, links: Links) -> Estimate:
+def estimate(strategy: str, plan: BlockPlan, heads: Heads, links: Links) -> Estimate:
     """From the busiest rank's schedules. It is finer than what `fastest` goes by, and takes milliseconds."""
     tuning = _tuning(strategy, plan, heads, links)
     job = Job(plan, heads, links, _busiest_rank(strategy, plan, heads, links), tuning)
@@ -98,7 +98,7 @@ def estimate(strategy: str, plan: Plan, heads: Heads, links: Links) -> Estimate:
     return Estimate(strategy, tuning, cost.price(operations, job), _fetched(strategy, tuning, plan, heads))
 
 
-def _counted_price(strategy: str, plan: Plan, heads: Heads, links: Links) -> cost.Price:
+def _counted_price(strategy: str, plan: BlockPlan, heads: Heads, links: Links) -> cost.Price:
     """On a 1-D mesh, the arithmetic, the copies, and the part of the transfers that nothing hides."""
     chunks, ranks_per_step, _ = _tuning(strategy, plan, heads, links)
     is_ragged, speed = plan.mask.is_ragged, links.speeds[0]
@@ -137,7 +137,7 @@ def _counted_price(strategy: str, plan: Plan, heads: Heads, links: Links) -> cos
     return cost.Price(gpu, cost.cpu_seconds(0.5 + chunks * steps), 0)
 
 
-def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
+def _tuning(strategy: str, plan: BlockPlan, heads: Heads, links: Links) -> Tuning:
     query_bytes, key_bytes = _query_bytes(plan, heads), heads.key_heads * heads.head_bytes
     arithmetic = plan.total_pairs / plan.size * heads.flops_per_pair / cost.FLOPS
     if strategy in ("ulysses", "hybrid"):
@@ -160,23 +160,23 @@ def _tuning(strategy: str, plan: Plan, heads: Heads, links: Links) -> Tuning:
     )
 
 
-def _kv_seconds(plan: Plan, heads: Heads, links: Links) -> float:
+def _kv_seconds(plan: BlockPlan, heads: Heads, links: Links) -> float:
     """On the link under ring and allgather, for the rank that moves most."""
     fetches = 1 if plan.fetches_a_halo else 2
     return (fetches + 1) * plan.transfers.most_fetched * heads.key_heads * heads.head_bytes / links.speeds[0]
 
 
-def _query_seconds(plan: Plan, heads: Heads, links: Links) -> float:
+def _query_seconds(plan: BlockPlan, heads: Heads, links: Links) -> float:
     """On the link under Ulysses, for queries and outputs and their gradients."""
     return 4 * _query_bytes(plan, heads) * (1 - 1 / links.shape[-1]) / links.speeds[-1]
 
 
-def _query_bytes(plan: Plan, heads: Heads) -> int:
+def _query_bytes(plan: BlockPlan, heads: Heads) -> int:
     """Of the largest shard's queries, or its output."""
     return max(plan.query_counts) * plan.mask.samples * heads.heads * heads.head_bytes // 2
 
 
-def _busiest_rank(strategy: str, plan: Plan, heads: Heads, links: Links) -> int:
+def _busiest_rank(strategy: str, plan: BlockPlan, heads: Heads, links: Links) -> int:
     if strategy in ("ulysses", "hybrid"):
         return 0  # It has the most heads.
     keys = np.maximum(plan.transfers.served, plan.transfers.fetched)
@@ -184,7 +184,7 @@ def _busiest_rank(strategy: str, plan: Plan, heads: Heads, links: Links) -> int:
     return int(np.argmax(np.array(plan.pairs, dtype=float) * heads.flops_per_pair / cost.FLOPS + link))
 
 
-def _fetched(strategy: str, tuning: Tuning, plan: Plan, heads: Heads) -> int:
+def _fetched(strategy: str, tuning: Tuning, plan: BlockPlan, heads: Heads) -> int:
     if strategy not in ("ring", "allgather"):
         return 0
     keys = plan.transfers.most_fetched

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ringattn.plan.heads import HeadChunk, head_chunks
-from ringattn.plan.steps import Plan, Step
+from ringattn.plan.steps import BlockPlan, Step
 from ringattn.runtime.schedule import Buffer, Operands
 from ringattn.strategies.builder import Builder
 from ringattn.tensors import TokenIndex
@@ -57,7 +57,7 @@ class Tuning(NamedTuple):
 class Job(NamedTuple):
     """One rank's share of a call."""
 
-    plan: Plan
+    plan: BlockPlan
     heads: Heads
     links: Links
     rank: int
@@ -89,7 +89,7 @@ class Strategy(Protocol):
         """Write the gradients of q, k, v and attn_mask."""
 
 
-def replicated(plan: Plan, rank: int, *, keys: bool = False) -> TokenIndex:
+def replicated(plan: BlockPlan, rank: int, *, keys: bool = False) -> TokenIndex:
     """Where the replicated queries, or keys, lie in a rank's tensor."""
     prefix, suffix = (plan.mask.keys if keys else plan.mask.queries).replicated
     if not prefix + suffix:

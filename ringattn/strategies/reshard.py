@@ -10,7 +10,7 @@ import numpy as np
 
 from ringattn.plan.ranges import expand
 from ringattn.plan.sequence import Sequence
-from ringattn.plan.steps import Placement, Plan
+from ringattn.plan.steps import BlockPlan, Placement
 from ringattn.plan.traffic import Counts
 from ringattn.runtime.schedule import Buffer, Operands, Pack, Unpack
 from ringattn.sharders.placements import split_ring_shards, zigzag
@@ -22,7 +22,7 @@ from ringattn.tensors import TokenIndex
 AFFORDABLE = 1 << 12
 
 
-def is_fragmented(plan: Plan, links: Links) -> bool:
+def is_fragmented(plan: BlockPlan, links: Links) -> bool:
     plan = plan.pooled(links.shape[1]) if len(links.shape) == 2 else plan  # As hybrid's ring sees it.
     return plan.is_fragmented(AFFORDABLE)
 
@@ -32,11 +32,11 @@ def reshards(strategy: str, job: Job) -> bool:
     return strategy != "ulysses" and job.mask is None and is_fragmented(job.plan, job.links)
 
 
-def on_zigzag_shards(plan: Plan, links: Links) -> Plan:
+def on_zigzag_shards(plan: BlockPlan, links: Links) -> BlockPlan:
     ulysses = links.shape[1] if len(links.shape) == 2 else 1
     sides = plan.mask.queries, plan.mask.keys
     queries, keys = (split_ring_shards(zigzag(side, plan.size // ulysses), ulysses) for side in sides)
-    return Plan(plan.mask, queries, queries if plan.sides_match else keys)
+    return BlockPlan(plan.mask, queries, queries if plan.sides_match else keys)
 
 
 class Resharded:

@@ -8,7 +8,7 @@ from ringattn.tensors.alarm import Alarm
 from ringattn.tensors.index import TokenIndex, are_disjoint
 from ringattn.tensors.layout import accum_dtype, copy_into, empty_output, heads_of, is_aligned, with_zeros
 from ringattn.tensors.merge import merge_stacked
-from ringattn.tensors.tables import is_capturing, protect_tables, upload
+from ringattn.tensors.tables import is_capturing, protect_tables, upload, upload_soon, uploading_together
 
 __all__ = [
     "Alarm",
@@ -23,5 +23,7 @@ __all__ = [
     "merge_stacked",
     "protect_tables",
     "upload",
+    "upload_soon",
+    "uploading_together",
     "with_zeros",
 ]

@@ -28,3 +28,17 @@ def poison(
         _fill(a, a_size)
         _fill(b, b_size)
         _fill(c, c_size)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["copies", "a", "b", "c", "d", "e", "f", "g"])
+def write_stamp(
+    stamps, copies: tl.int64,
+    a: tl.int64, b: tl.int64, c: tl.int64, d: tl.int64, e: tl.int64, f: tl.int64, g: tl.int64,
+):  # fmt: skip
+    place = tl.arange(0, 8)
+    words = tl.where(place == 0, a, tl.where(place == 1, b, tl.where(place == 2, c, 0)))
+    words += tl.where(place == 3, d, tl.where(place == 4, e, tl.where(place == 5, f, 0)))
+    words += tl.where(place == 6, g, 0)
+    for copy in range(copies):
+        tl.store(stamps + 8 * copy + place, words)

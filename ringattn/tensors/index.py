@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ringattn.plan.ranges import Range, coalesce, expand, length, union
 from ringattn.tensors.layout import tokens_first, tokens_third
-from ringattn.tensors.tables import upload
+from ringattn.tensors.tables import upload_soon
 
 
 class TokenIndex:
@@ -57,8 +57,13 @@ class TokenIndex:
 
     def on(self, device: torch.device, table: str = "positions") -> Tensor:
         if (table, device) not in self._uploaded:
-            self._uploaded[table, device] = upload(getattr(self, table), device)
+            self._uploaded[table, device] = upload_soon(getattr(self, table), device)
         return self._uploaded[table, device]
+
+    def prepare(self, device: torch.device, table: str = "positions") -> None:
+        """Upload now what a first use would."""
+        if not self.is_slice:
+            self.on(device, table)
 
     def covers(self, tokens: int) -> bool:
         return self.is_slice and self.count == tokens

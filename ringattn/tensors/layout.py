@@ -3,11 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ringattn._torch.private import unseen_by_modes
 from ringattn.plan.ranges import Range
+
+
+class Field(NamedTuple):
+    """One tensor's share of a message."""
+
+    size: int | None  # Of a head. An LSE has none.
+    heads: tuple[Range, ...]  # For each section of the message.
+    adds: bool = False  # Whether unpacking adds to the tensor, since several ranks return the same head.
+    is_strided: bool = False  # Whether its last dimension may have any stride, as attn_mask's may.
 
 
 def accum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -66,3 +77,9 @@ def is_aligned(tensor: Tensor) -> bool:
 def heads_of(tensor: Tensor, heads: Range) -> Tensor:
     start, stop = heads
     return tensor if stop - start == tensor.shape[1] else tensor.narrow(1, start, stop - start)
+
+
+def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For planning, which reads no values. It takes one element of memory."""
+    with unseen_by_modes():
+        return torch.empty((), dtype=dtype, device=device).expand(*shape)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ringattn.tensors.index import TokenIndex
 from ringattn.tensors.layout import accum_dtype, empty_output
-from ringattn.tensors.triton_launcher import Site
+from ringattn.tensors.triton_launcher import TENSORS_PER_LAUNCH, Site
 from ringattn.tensors.triton_support import suits_triton
 
-PARTS_PER_PASS = 3
+PARTS_PER_PASS = TENSORS_PER_LAUNCH
 
 
 def merge_stacked(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,6 +48,8 @@ class Merger:
     ) -> None:
         self.shape, self.spans, self.in_place, self.first_head = shape, spans, in_place, first_head
         self._site = Site() if spans and 0 not in shape and suits_triton(device, dtype) else None
+        for tokens, _ in spans if self._site else ():
+            tokens.prepare(device, "sources")
 
     def __call__(self, totals: list[Tensor], parts: list[Tensor]) -> None:
         """`totals` is the total, and an output's LSE. `parts` are the parts, and then their LSEs."""
@@ -76,7 +78,7 @@ class Merger:
     def _describe_launch(self, totals: list[Tensor], parts: list[Tensor]) -> Any:
         from ringattn.tensors.merge_triton import describe_launch
 
-        return describe_launch(self, totals, parts)
+        return describe_launch(self.shape, self.spans, self.in_place, self.first_head, totals, parts)
 
 
 def merge(like: Tensor, parts: list[tuple[TokenIndex, Sequence[Tensor]]]) -> Sequence[Tensor]:

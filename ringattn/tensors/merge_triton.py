@@ -3,6 +3,7 @@
 Absent parts and token tables are switched at run time, so that a new batch compiles nothing.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -13,20 +14,26 @@ import triton.language as tl
 from torch import Tensor
 
 from ringattn.tensors.index import TokenIndex
-from ringattn.tensors.merge import PARTS_PER_PASS, Merger
 from ringattn.tensors.tables import upload
-from ringattn.tensors.triton_launcher import Launcher
+from ringattn.tensors.triton_launcher import TENSORS_PER_LAUNCH, Launcher
 
 
-def describe_launch(merger: Merger, totals: list[Tensor], parts: list[Tensor]) -> tuple[Any, ...]:
+def describe_launch(
+    shape: Sequence[int],
+    spans: list[tuple[TokenIndex, int]],
+    in_place: bool,
+    total_first_head: int,
+    totals: list[Tensor],
+    parts: list[Tensor],
+) -> tuple[Any, ...]:
     """For a `Site` that is given the totals and then the parts."""
-    (batch, heads, tokens, size), spans, device = merger.shape, merger.spans, totals[0].device
+    (batch, heads, tokens, size), device = shape, totals[0].device
     start, stop, count, with_lse = 0, tokens, len(spans), len(totals) > 1
-    if merger.in_place:
+    if in_place:
         start, stop = min(index.start for index, _ in spans[1:]), max(index.stop for index, _ in spans[1:])
     arguments: list[Any] = [0, 1 if with_lse else None]
-    numbers = [*totals[0].stride()[:3], *totals[-1].stride()[:3], merger.first_head]
-    for slot in range(PARTS_PER_PASS):
+    numbers = [*totals[0].stride()[:3], *totals[-1].stride()[:3], total_first_head]
+    for slot in range(TENSORS_PER_LAUNCH):
         i = min(slot, count - 1)  # An absent part is the last one again, with no tokens.
         index, first_head = spans[i] if i == slot else (TokenIndex.all(0), 0)
         table = _no_table(device) if index.is_slice else index.on(device, "sources")

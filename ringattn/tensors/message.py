@@ -11,22 +11,12 @@ from torch import Tensor
 
 from ringattn.plan.ranges import Range
 from ringattn.tensors.index import TokenIndex
-from ringattn.tensors.layout import copy_into
+from ringattn.tensors.layout import Field, copy_into
 from ringattn.tensors.tables import upload
-from ringattn.tensors.triton_launcher import Site
+from ringattn.tensors.triton_launcher import TENSORS_PER_LAUNCH, Site
 from ringattn.tensors.triton_support import suits_triton
 
-TENSORS_PER_LAUNCH = 3
 _WIDEST = 1024  # Of a head that fits in a Triton tile.
-
-
-class Field(NamedTuple):
-    """One tensor's share of a message."""
-
-    size: int | None  # Of a head. An LSE has none.
-    heads: tuple[Range, ...]  # For each section of the message.
-    adds: bool = False  # Whether unpacking adds to the tensor, since several ranks return the same head.
-    is_strided: bool = False  # Whether its last dimension may have any stride, as attn_mask's may.
 
 
 class _Slot(NamedTuple):
@@ -89,6 +79,7 @@ class Message:
             return in_torch
         from ringattn.tensors.message_triton import describe_launch
 
+        tokens.prepare(device)
         if device not in self._tables:
             self._tables[device] = [(first, upload(table, device)) for first, table in self._launches]
         launches = [

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ringattn.tensors.index import TokenIndex
-from ringattn.tensors.message import TENSORS_PER_LAUNCH, Field
-from ringattn.tensors.triton_launcher import Launcher
+from ringattn.tensors.layout import Field
+from ringattn.tensors.triton_launcher import TENSORS_PER_LAUNCH, Launcher
 
 
 def describe_launch(

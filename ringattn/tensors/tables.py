@@ -6,9 +6,12 @@ complete before `upload` returns, and its memory must not be reused while a stre
 
 import threading
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -25,6 +28,8 @@ _newest = 0
 # Set in compiled code. While `torch.compile` warms a CUDA graph up, all that the thread allocates
 # comes from the graph's memory pool, so tables are then made on another thread.
 compiled: ContextVar[bool] = ContextVar("compiled", default=False)
+_waiting: ContextVar[list[tuple[np.ndarray, Tensor]] | None] = ContextVar("waiting", default=None)
+_ALIGNMENT = 128
 _uploader = ThreadPoolExecutor(1, "ringattn-tables")
 
 
@@ -41,6 +46,41 @@ def upload(array: np.ndarray, device: torch.device | str) -> Tensor:
         )
     index = torch.cuda.current_device() if device.index is None else device.index
     return _uploader.submit(_copy, array, index).result() if compiled.get() else _copy(array, index)
+
+
+def upload_soon(array: np.ndarray, device: torch.device) -> Tensor:
+    """As `upload`. But inside `uploading_together` the table is empty until that ends."""
+    if device.type != "cuda" or (waiting := _waiting.get()) is None:
+        return upload(array, device)
+    array = np.ascontiguousarray(array)
+    with torch.inference_mode(False):
+        waiting.append((array, table := torch.empty(0, dtype=torch.from_numpy(array).dtype, device=device)))
+    return table
+
+
+@contextmanager
+def uploading_together() -> Iterator[None]:
+    """The tables of `upload_soon`, which are all for one device, travel in one copy."""
+    waiting: list[tuple[np.ndarray, Tensor]] = []
+    token = _waiting.set(waiting)
+    try:
+        yield
+    finally:
+        _waiting.reset(token)
+        if waiting:
+            _fill(waiting)
+
+
+def _fill(waiting: list[tuple[np.ndarray, Tensor]]) -> None:
+    *starts, size = accumulate((array.nbytes + -array.nbytes % _ALIGNMENT for array, _ in waiting), initial=0)
+    joined = np.empty(size, dtype=np.uint8)
+    for (array, _), start in zip(waiting, starts, strict=True):
+        joined[start : start + array.nbytes] = array.ravel().view(np.uint8)
+    with unseen_by_modes(), torch.inference_mode(False):
+        whole = upload(joined, waiting[0][1].device)
+        for (array, table), start in zip(waiting, starts, strict=True):
+            table.set_(whole.untyped_storage(), start // array.itemsize, array.shape)
+            vars(table)["part_of"] = whole  # `protect_tables` knows only that one.
 
 
 def protect_tables(device: torch.device) -> None:

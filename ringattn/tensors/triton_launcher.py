@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ringattn._torch.private import triton_launch
 
-_DTYPE, _MISALIGNMENT = attrgetter("dtype"), (15).__and__
+TENSORS_PER_LAUNCH = 3  # How many the programs that pack, merge and poison take.
+_DTYPE = attrgetter("dtype")
 
 
 class Launcher:
@@ -60,7 +61,7 @@ class Site:
         pointer is a constant table, None, or a position in `tensors` and then `descriptors`.
         """
         addresses = list(map(Tensor.data_ptr, tensors))
-        layouts = [*map(_DTYPE, tensors), *map(Tensor.stride, tensors), *map(_MISALIGNMENT, addresses)]
+        layouts = [*map(_DTYPE, tensors), *map(Tensor.stride, tensors), *[a % 16 for a in addresses]]
         last_layouts, launch, pick, constants, _ = self._last
         if layouts == last_layouts and launch:
             launch(*pick(addresses + descriptors + constants))

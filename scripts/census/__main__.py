@@ -41,7 +41,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("types", nargs="*", help="model types, as in a config's model_type")
     types = parser.parse_args().types
-    if not torch.cuda.is_available():  # Ranks are started anew after each failure, and these imports are slow.
+    if (
+        not torch.cuda.is_available()
+    ):  # Ranks are started anew after each failure, and these imports are slow.
         forkserver.set_forkserver_preload(["scripts.census.trial", "torch.distributed.tensor"])
         forkserver.ensure_running()
     results: dict[str, dict[str, Result]] = {family: {} for family in FAMILIES}

@@ -37,10 +37,21 @@ def trial(mesh: Any, class_name: str, with_images: bool) -> Result:
     except ValueError as error:
         if _REFUSAL not in str(error):
             raise
+        if "it fails on a shard" in str(error) and not _runs_unsharded(mesh, class_name):
+            return Result(UNTRIED, detail=str(error))
         reason = str(error).partition(_REFUSAL)[2].partition(". ")[0].rstrip(".")
         return Result(
             REFUSED, re.sub(r"^layer \S+ (\(\w+\) )?", "a layer ", reason).partition(", with")[0], str(error)
         )
+
+
+def _runs_unsharded(mesh: Any, class_name: str) -> bool:
+    reference = tiny_model(class_name, mesh.device_type)
+    try:
+        step(reference, make_batches(reference, KINDS[0], None)[1])
+    except Exception:
+        return False
+    return True
 
 
 def _trial(mesh: Any, class_name: str, with_images: bool) -> Result:

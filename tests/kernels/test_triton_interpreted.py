@@ -23,8 +23,8 @@ from ringattn.layers import pages
 from ringattn.tensors import merge, message, triton_support
 from ringattn.testing import ranks, run_on_ranks
 from tests.cases import Case, Side, check_on_rank
+from tests.inference.test_kv_cache import conversation
 from tests.kernels.gpus import pretend
-from tests.test_kv_cache import conversation
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs the package triton")
 

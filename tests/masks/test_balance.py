@@ -6,15 +6,15 @@ import torch
 from ringattn import BalancedSharder, masks
 from ringattn.masks.reading import pattern_of
 from ringattn.plan.ranges import length, union
-from ringattn.plan.sequence import Mask, Sequence
-from ringattn.plan.steps import Plan
+from ringattn.plan.sequence import Sequence, Visibility
+from ringattn.plan.steps import BlockPlan
 from ringattn.sharders import placements
 from ringattn.sharders.describe import describe
 from scripts.sparse_masks import block_causal, random_tree, shared_prefix, sliding_tiles
 from tests.masks.samples import KINDS, random_mask
 from tests.masks.test_definitions import shown_by
-from tests.test_balanced import TOKENS, busiest
-from tests.test_plan import draws
+from tests.plan.test_plan import draws
+from tests.sharders.test_balanced import TOKENS, busiest
 
 
 def plan(workload, ranks, cu_seqlens=None, rule=None):
@@ -22,7 +22,7 @@ def plan(workload, ranks, cu_seqlens=None, rule=None):
     sequence = describe(TOKENS, cu_seqlens, None, (0, 0)).sequence
     placement = BalancedSharder.ranges(ranks, TOKENS, cu_seqlens=cu_seqlens, block_mask=mask)
     placement = rule(sequence, ranks) if rule else placement
-    return Plan(Mask(sequence, sequence, pattern=pattern_of(mask)), placement, placement)
+    return BlockPlan(Visibility(sequence, sequence, pattern=pattern_of(mask)), placement, placement)
 
 
 @draws(100)

@@ -17,6 +17,10 @@ from ringattn import masks
 from ringattn.kernels.adapters.flex import Flex
 from ringattn.kernels.adapters.math import Math
 from ringattn.testing import reference
+from tests.api.test_compile import compiled
+from tests.api.test_dtensor import cp_by_tp, spread, whole_results
+from tests.api.test_errors import assert_raises_before_sending
+from tests.api.test_torch_features import count
 from tests.cases import (
     DEVICE,
     assert_equal,
@@ -30,11 +34,7 @@ from tests.cases import (
     with_gradients,
 )
 from tests.masks.samples import KINDS, listed, random_mask
-from tests.test_compile import compiled
-from tests.test_dtensor import cp_by_tp, spread, whole_results
-from tests.test_errors import assert_raises_before_sending
-from tests.test_torch_features import count
-from tests.test_traffic import Counting, traffic
+from tests.strategies.test_traffic import Counting, traffic
 
 
 def flex_mask(mask_mod, tokens, size=4):

@@ -14,7 +14,7 @@ from ringattn.masks.reading import pattern_of
 from ringattn.plan.tiles import blocks_of_tiles
 from tests.cases import DEVICE, random_qkv
 from tests.masks.samples import KINDS, listed, random_mask
-from tests.test_plan import draws, pairs_of
+from tests.plan.test_plan import draws, pairs_of
 
 
 def shown_by(mask, tokens, batch=1, heads=1):

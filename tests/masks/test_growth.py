@@ -11,8 +11,8 @@ import ringattn
 from ringattn import masks
 from ringattn.cli import main
 from ringattn.plan.blocks import first_overlap, tight
-from ringattn.plan.steps import Plan
-from tests.test_plan import draws
+from ringattn.plan.steps import BlockPlan
+from tests.plan.test_plan import draws
 
 
 def calls_of(function, *arguments):
@@ -52,7 +52,7 @@ def test_the_sweep_finds_an_overlap_if_there_is_one(random):
 
 @pytest.mark.parametrize("documents", [1000, 10000])
 def test_plan_leaves_out_a_sharder_that_would_cut_too_finely(documents, capsys):
-    with patch("ringattn.cli.plan.Plan", wraps=Plan) as planned:
+    with patch("ringattn.cli.plan.BlockPlan", wraps=BlockPlan) as planned:
         assert main(["plan", *["2048"] * documents, "--ranks", "512", "--causal"]) == 0
     assert sum(len(ranges) for call in planned.call_args_list for ranges in call.args[1]) < 10000
     lines = capsys.readouterr().out.splitlines()

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringattn.comm import Group
-from ringattn.integrations.diffusers.amendments import TextSide
-from ringattn.integrations.diffusers.replicas import gathered_counts, is_whole
+from ringattn.integrations.diffusers.comparison import gathered_counts, is_whole
+from ringattn.integrations.diffusers.overrides import TextSide
 from ringattn.integrations.diffusers.shards import Shards
 from ringattn.integrations.diffusers.stock import hooks_of
-from ringattn.integrations.sdpa import Reroute, sharded_sdpa
+from ringattn.integrations.torch.sdpa import Reroute, sharded_sdpa
 from ringattn.sharders import Sharder
 
 _BY_HAND = "Shard the model yourself, with ringattn.context_parallel."
@@ -19,7 +19,7 @@ _BY_HAND = "Shard the model yourself, with ringattn.context_parallel."
 class BlockAttention:
     """A `_cp_plan` says neither which attention is over sharded tokens nor where the text is.
 
-    For a model with no amendment the first is guessed from names. Each module's first call then checks
+    For a model with no override the first is guessed from names. Each module's first call then checks
     the guess, and finds the text, by which keys are the same on all ranks.
     """
 
@@ -84,7 +84,7 @@ class BlockAttention:
         return sharded_sdpa(queries, options, query, key, value, attn_mask, *args, **kwargs)
 
     def _text_side(self, shards: Shards, name: str, key: Tensor, text: int) -> TextSide:
-        if side := shards.plan.amendment.text or self._text_sides.get(name):
+        if side := shards.plan.override.text or self._text_sides.get(name):
             return side
         if self._group.size == 1:  # Nothing moves, so either side is right.
             return "first"

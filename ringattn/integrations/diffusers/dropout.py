@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ringattn.comm import Group
-from ringattn.integrations.diffusers.replicas import gathered_counts, is_whole
+from ringattn.integrations.diffusers.comparison import gathered_counts, is_whole
 from ringattn.integrations.diffusers.shards import Shards
 from ringattn.integrations.dropout import with_own_generator
 

@@ -11,16 +11,16 @@ from ringattn._torch.private import before_each_call, never_compiled
 from ringattn._torch.recomputation import Scope
 from ringattn.comm import Group, Mesh
 from ringattn.integrations.diffusers.attention import BlockAttention
+from ringattn.integrations.diffusers.comparison import leaves
 from ringattn.integrations.diffusers.dropout import ShardedDropout
 from ringattn.integrations.diffusers.hooks import Caches, wrap_inside_hooks
-from ringattn.integrations.diffusers.plans import Plan, modules_of, parameter_names
-from ringattn.integrations.diffusers.replicas import leaves
+from ringattn.integrations.diffusers.plans import ModelPlan, modules_of, parameter_names
 from ringattn.integrations.diffusers.shards import Shards, sharders
 from ringattn.integrations.diffusers.stock import classes_of
 from ringattn.integrations.diffusers.trial import check_placements, dealt_in_turn
 from ringattn.integrations.dropout import DROPOUT_LAYERS
 from ringattn.integrations.replicas import replicas_of
-from ringattn.integrations.same_inputs import require_same_inputs
+from ringattn.integrations.same_inputs import same_inputs
 from ringattn.sharders import Sharder
 
 
@@ -40,7 +40,7 @@ class ForwardWrappers:
         build: Callable[..., Sharder],
     ) -> None:
         _check_own_parallelism(model)
-        self.plan, self.group, self.enabled = Plan(model), Group.of(mesh), True
+        self.plan, self.group, self.enabled = ModelPlan(model), Group.of(mesh), True
         self._dp_group = dp_group
         self._shards: Scope[Shards] = Scope()
         self._sharders, self._other_sharders = sharders(mesh, build), sharders(mesh, dealt_in_turn)
@@ -129,18 +129,16 @@ class ForwardWrappers:
         inputs = {name: leaf for pair in given.items() for name, leaf in leaves(*pair)}
         tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
         numbers = sorted((name, value) for name, value in inputs.items() if isinstance(value, Number))
-        error, facts, modules = None, {"the model's other arguments": str(numbers)}, modules_of(model)
+        modules = modules_of(model)
         dropouts = {name: module for name, module in modules.items() if self._drops(module)}
-        try:
+        with same_inputs(self.group, inputs, tensors[0].device if tensors else None) as fields:
             self._check(model, given)
             if classes_of(modules) != self.plan.classes:
-                self.plan = Plan(model, self.plan)
-            facts["the model's caches"] = self._caches.adopt(model)
-            facts["whether the model has been tried out"] = str(self.plan.is_trusted)
-            facts["the number of active dropout layers"] = str(len(dropouts))
-        except (TypeError, ValueError) as caught:
-            error = caught
-        require_same_inputs(self.group, inputs, error, facts, tensors[0].device if tensors else None)
+                self.plan = ModelPlan(model, self.plan)
+            fields["the model's other arguments"] = str(numbers)
+            fields["the model's caches"] = self._caches.adopt(model)
+            fields["whether the model has been tried out"] = str(self.plan.is_trusted)
+            fields["the number of active dropout layers"] = str(len(dropouts))
         replicas = replicas_of(model, self.group, self._dp_group)
         replicas.before_batch(with_dp_ranks=False)
         replicas.before_forward()
@@ -171,7 +169,7 @@ class ForwardWrappers:
         _check_own_parallelism(model)
         if "hidden_states" in inputs and not isinstance(inputs["hidden_states"], Tensor):
             raise TypeError("The model needs hidden_states, whole, as a tensor.")
-        for name in self.plan.amendment.refused:
+        for name in self.plan.override.refused:
             if inputs.get(name) is not None:
                 raise ValueError(
                     f"{name} does not work on a sharded sequence. Drop it, or use cp.disabled()."

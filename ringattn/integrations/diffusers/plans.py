@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import diffusers
 from torch import nn
 
-from ringattn.integrations.diffusers.amendments import AMENDMENTS, Amendment
+from ringattn.integrations.diffusers.overrides import OVERRIDES, Override
 from ringattn.integrations.diffusers.stock import classes_of, is_stock
 
 # What torch.compile and the checkpoint wrapper add to a module's name.
@@ -40,17 +40,17 @@ class Rule:
     gathered: dict[int, int] = field(default_factory=dict)  # The token dimension of each result.
 
 
-class Plan:
+class ModelPlan:
     """`rules` and `attention` are by the names that `modules_of` gives.
 
     `earlier` is the plan from before the model's modules changed.
     """
 
-    def __init__(self, model: nn.Module, earlier: "Plan | None" = None) -> None:
+    def __init__(self, model: nn.Module, earlier: "ModelPlan | None" = None) -> None:
         known = [
-            entry for name, entry in AMENDMENTS.items() if isinstance(model, getattr(diffusers, name, ()))
+            entry for name, entry in OVERRIDES.items() if isinstance(model, getattr(diffusers, name, ()))
         ]
-        self.amendment = amendment = known[0] if known else Amendment()
+        self.override = override = known[0] if known else Override()
         self.is_guessed = not known  # Its attention is then checked on the first call.
         self.rules: dict[str, Rule] = {}
         modules = modules_of(model)
@@ -58,13 +58,13 @@ class Plan:
         # Any other model is run before it is trusted.
         self.is_trusted = bool(known) and all(is_stock(kind) for _, kind in self.classes)
 
-        if amendment.replaces_plan:
+        if override.replaces_plan:
             self._rule("proj_out", modules).gathered[0] = 1
         else:
             for pattern, entry in (getattr(model, "_cp_plan", None) or {}).items():
                 for name in _matching(pattern, modules):
                     _add_entry(self._rule(name, modules), entry)
-        for pattern, dims in amendment.shard.items():
+        for pattern, dims in override.shard.items():
             for name in _matching(pattern, modules):
                 for key, dim in dims.items():
                     _set_split(self._rule(name, modules), key, None if dim is None else Split(dim))
@@ -86,10 +86,10 @@ class Plan:
 
     def _kind(self, name: str, module: nn.Module) -> AttentionKind:
         own_name = name.rpartition(".")[2]
-        if own_name in self.amendment.whole_queries:
+        if own_name in self.override.whole_queries:
             return "whole queries"
         to_text = own_name in ("attn2", "cross_attn") or getattr(module, "is_cross_attention", False)
-        is_local = to_text or own_name in self.amendment.local_attention or not _IN_BLOCK.match(name)
+        is_local = to_text or own_name in self.override.local_attention or not _IN_BLOCK.match(name)
         return "local" if is_local else "sharded"
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ringattn.comm import Group, Mesh
-from ringattn.integrations.diffusers.plans import Plan, Rule, Split
-from ringattn.sharders import Sharder
+from ringattn.integrations.diffusers.plans import ModelPlan, Rule, Split
+from ringattn.sharders import Sharder, plan_of
 
 # From the lengths of the sequence's parts, and the numbers of whole tokens before and after them.
 Sharders = Callable[[tuple[int, ...], tuple[int, int]], Sharder]
@@ -27,13 +27,13 @@ def sharders(mesh: Mesh, build: Callable[..., Sharder]) -> Sharders:
             return Sharder.from_ranges(mesh, [[] for _ in range(Group.of(mesh).size)], replicated=text)
         if len(parts) == 1:
             return build(mesh, parts[0] + sum(text), replicated=text)
-        shardings = [sharder((part,), NO_TEXT)._sharding for part in parts]
+        plans = [plan_of(sharder((part,), NO_TEXT)) for part in parts]
         offsets = list(accumulate(parts[:-1], initial=text[0]))
         ranges = [
             [(offset + a, offset + b) for offset, own in zip(offsets, by_part, strict=True) for a, b in own]
-            for by_part in zip(*(sharding.placement for sharding in shardings), strict=True)
+            for by_part in zip(*(plan.placement for plan in plans), strict=True)
         ]
-        first = shardings[0]
+        first = plans[0]
         return Sharder.from_ranges(
             mesh,
             ranges,
@@ -48,8 +48,8 @@ def sharders(mesh: Mesh, build: Callable[..., Sharder]) -> Sharders:
 class Shards:
     """The state of one forward."""
 
-    def __init__(self, sharders: Sharders, plan: Plan, inputs: list[Tensor]) -> None:
-        self.plan, self._sharders, self._amendment = plan, sharders, plan.amendment
+    def __init__(self, sharders: Sharders, plan: ModelPlan, inputs: list[Tensor]) -> None:
+        self.plan, self._sharders, self._override = plan, sharders, plan.override
         self.device = inputs[0].device if inputs else torch.device("cpu")
         # The batch size and the text's length are among these.
         self.input_lengths = {size for x in inputs if x.dim() <= 3 for size in x.shape[:-1] or x.shape}
@@ -82,7 +82,7 @@ class Shards:
     ) -> tuple[tuple, dict[str, Any]]:
         given = dict(zip(rule.parameters, args, strict=False)) | kwargs
         new = {name: self._shard(given.get(name), split, given) for name, split in rule.inputs.items()}
-        for name in (self._amendment.leading_count, self._amendment.trailing_count):
+        for name in (self._override.leading_count, self._override.trailing_count):
             if name and self._is_sharded and given.get(name):
                 new[name] = self._sharders((given[name],), NO_TEXT).local_len
         named = [new.get(name, value) for name, value in zip(rule.parameters, args, strict=False)]
@@ -99,7 +99,7 @@ class Shards:
     def gather(self, tensor: Tensor, dim: int) -> Tensor:
         if (sharder := self.sharder()) is None:
             return tensor
-        if tensor.shape[dim] < sharder.local_len and self._amendment.trailing_count:
+        if tensor.shape[dim] < sharder.local_len and self._override.trailing_count:
             sharder = self._sharders(self._parts[-1:], NO_TEXT)  # The model has dropped the leading tokens.
         return sharder.unshard(tensor, dim, sum_grad=True)
 
@@ -113,12 +113,12 @@ class Shards:
             return value
         if not self._parts:
             self._parts = self._cut(value.shape[split.dim], arguments)
-            counts = (self._sharders((part,), NO_TEXT)._sharding.counts for part in self._parts)
+            counts = (plan_of(self._sharders((part,), NO_TEXT)).counts for part in self._parts)
             self._is_sharded = all(map(min, counts))
         sharder = self.sharder()
         return value if sharder is None else sharder.shard(value, split.dim)
 
     def _cut(self, tokens: int, arguments: dict[str, Any]) -> tuple[int, ...]:
-        leading = arguments.get(self._amendment.leading_count or "") or 0
-        trailing = arguments.get(self._amendment.trailing_count or "") or 0
+        leading = arguments.get(self._override.leading_count or "") or 0
+        trailing = arguments.get(self._override.trailing_count or "") or 0
         return tuple(filter(None, (leading, tokens - leading - trailing, trailing)))

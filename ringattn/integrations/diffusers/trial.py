@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ringattn.comm import Group, Mesh
+from ringattn.integrations.diffusers.comparison import gathered_counts, leaves
 from ringattn.integrations.diffusers.hooks import without_caches
-from ringattn.integrations.diffusers.replicas import gathered_counts, leaves
 from ringattn.integrations.dropout import DROPOUT_LAYERS
 from ringattn.plan.ranges import chunks
 from ringattn.sharders import Sharder

@@ -68,6 +68,7 @@ class ContextParallelTrainer(Trainer):
     """
 
     accelerator: Any
+    model: Any
     cp: TransformersModel
 
     def __init__(self, *args: Any, cp: ContextParallelModel | None = None, **kwargs: Any) -> None:
@@ -181,7 +182,7 @@ class ContextParallelTrainer(Trainer):
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         with self._counting_groups():
-            sampler = super()._get_train_sampler(*args, **kwargs)
+            sampler: Any = super()._get_train_sampler(*args, **kwargs)
         if hasattr(sampler, "dp_size"):  # "batch_rebalance" deals the batches itself, and counted processes.
             return type(sampler)(
                 sampler.lengths,
@@ -198,7 +199,7 @@ class ContextParallelTrainer(Trainer):
         model: Any = self.model
         if not (isinstance(model, PreTrainedModel) and (model.tp_size or 1) > 1):
             return super()._load_best_model()
-        kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+        kind: Any = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
         layout, folder = model.config.distributed_config, self.state.best_model_checkpoint
         self.accelerator.wait_for_everyone()
         model.load_state_dict(kind.from_pretrained(folder, distributed_config=layout).state_dict())
@@ -233,7 +234,7 @@ class ContextParallelTrainer(Trainer):
             own.parallelism.whole_batches = True
         else:
             ours = self.cp.parallelism
-            options = ours.options | {"sharder": ours.sharder, "link_speed": ours.link_speed}
+            options: dict[str, Any] = ours.options | {"sharder": ours.sharder, "link_speed": ours.link_speed}
             parallelize(model, ours.mesh, whole_batches=True, **options)
 
     def _has_own_loss(self) -> bool:

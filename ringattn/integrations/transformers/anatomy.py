@@ -85,7 +85,7 @@ def recurrent_layers(model: nn.Module) -> list[nn.Module]:
 def balances_experts(model: Any) -> bool:
     """Whether its head may add a load-balancing loss."""
     settings = (router_setting(model, name) for name in ("num_experts_per_tok", "router_aux_loss_coef"))
-    return head_of(model) == "causal" and None not in settings
+    return head_of(model) == "causal" and model.base_model is not model and None not in settings
 
 
 def router_setting(model: Any, name: str) -> Any:

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ringattn.comm import Group
 from ringattn.masks.reading import pattern_of
-from ringattn.sharders import Sharder
+from ringattn.sharders import Sharder, plan_of
 
 IGNORE = -100
 KEY = "ringattn_shard"
@@ -106,11 +106,23 @@ class WholeBatch:
                 raise ValueError("With a block_mask every rank needs a token. Use a longer sequence.")
             boundaries = self.boundaries(length)
             sharder = build(self.mesh, length, **({"cu_seqlens": boundaries} if boundaries else {}))
-            if not isinstance(sharder, Sharder) or sum(sharder._sharding.counts) != length:
+            if not isinstance(sharder, Sharder) or sum(plan_of(sharder).counts) != length:
                 raise TypeError(f"sharder must build a Sharder that holds each of {length} tokens once.")
-            if min(sharder._sharding.counts) >= least:
+            if min(plan_of(sharder).counts) >= least:
                 return sharder
         raise ValueError(f"{sharder} leaves a rank without tokens enough: this model needs {least} on each.")
+
+    def kv_sharder(self, sharder: Sharder) -> Sharder | None:
+        """A mask hides keys only: a padded query still attends, and may have a label."""
+        if (mask := self.tokens["attention_mask"]).all():
+            return None
+        return Sharder.from_ranges(
+            self.mesh,
+            plan_of(sharder).placement,
+            cu_seqlens=self.boundaries(sharder.seq_len),
+            padding_mask=filled(mask, sharder.seq_len),
+            link_speed=plan_of(sharder).link_speed or None,
+        )
 
 
 def one_document_a_sample(tensor: Tensor, documents: list[list[int]] | None, filler: int = 0) -> Tensor:

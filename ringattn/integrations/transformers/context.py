@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ringattn._torch.compiler import uncompiled
 from ringattn._torch.recomputation import Scope
 from ringattn.comm import Group
 from ringattn.integrations.transformers.anatomy import name_of
 from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS, WholeBatch, filled
-from ringattn.layers.call import uncompiled
 from ringattn.sharders import Sharder
 
 NAME = "ringattn"  # In transformers' registries. A config names it while context parallelism is on.
@@ -69,6 +69,7 @@ class Shard:
         self,
         batch: WholeBatch,
         sharder: Sharder,
+        kv_sharder: Sharder | None,
         options: dict[str, Any],
         groups: tuple[Group, ...],
         device: torch.device,
@@ -87,18 +88,9 @@ class Shard:
         mask = batch.tokens["attention_mask"]
         self.valid = self.take(mask).to(device)
         self.attention_mask = mask.to(device) if self.is_multimodal else self.valid  # The backbone's.
-        whole_mask = filled(mask, sharder.seq_len)
-        self.whole_mask = whole_mask.bool().numpy(force=True)
+        self.whole_mask = filled(mask, sharder.seq_len).bool().numpy(force=True)
         self._boundaries = batch.boundaries(sharder.seq_len)
-        self.kv_sharder, self.has_padding = None, not mask.all()
-        if self.has_padding:  # A mask hides keys only: a padded query still attends, and may have a label.
-            self.kv_sharder = Sharder.from_ranges(
-                batch.mesh,
-                sharder._sharding.placement,
-                cu_seqlens=self._boundaries,
-                padding_mask=whole_mask,
-                link_speed=sharder._sharding.link_speed or None,  # type: ignore[arg-type]
-            )
+        self.kv_sharder, self.has_padding = kv_sharder, kv_sharder is not None
 
     def take(self, tensor: Tensor, dim: int = 1, filler: int = 0) -> Tensor:
         """This rank's tokens of a whole tensor."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.context import RUNNING, Shard, TokensAlone, find_context, running
@@ -20,7 +21,6 @@ from ringattn.integrations.transformers.refusals import refusal
 from ringattn.integrations.transformers.shards import head_in, run_shard
 from ringattn.integrations.transformers.trial import objection_to, switches_of
 from ringattn.integrations.transformers.whole_batches import by_name, run_whole_batch
-from ringattn.layers.call import uncompiled
 
 Forward = Callable[..., Any]
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import StoppingCriteriaList
 
-from ringattn.comm import Group, agree
+from ringattn.comm import Group, agreement
 from ringattn.integrations.dropout import default_generator
 from ringattn.integrations.transformers.anatomy import language_model_of, name_of, recurrent_layers
 from ringattn.integrations.transformers.batch import KEY
@@ -29,6 +29,7 @@ from ringattn.integrations.transformers.parallelism import (
 from ringattn.integrations.transformers.shards import run_shard
 from ringattn.integrations.transformers.whole_batches import gathered, shard_in_group
 from ringattn.layers import KVCache
+from ringattn.sharders import plan_of
 
 _CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # Its name differs between releases.
 # Settings that generation from a sharded cache cannot honour, and their values that change nothing.
@@ -66,7 +67,8 @@ def generate(model: Any, ordinary: Callable[..., Any], /, *args: Any, **options:
     }
     fields["logits_processor"] = str([type(each).__name__ for each in options.get("logits_processor") or ()])
     fields["synced_gpus"] = str(options.get("synced_gpus"))
-    agree(group, fields, _refusal(model, setting), device)
+    with agreement(group, device, fields=fields):
+        _check_settings(model, setting)
     if setting("do_sample"):
         generator = default_generator(device)
         generator.set_state(group.broadcast(generator.get_state().to(group.control_device(device))).cpu())
@@ -77,15 +79,14 @@ def generate(model: Any, ordinary: Callable[..., Any], /, *args: Any, **options:
     return type(output)(**{name: value for name, value in output.items() if name not in _CACHE_KEYS})
 
 
-def _refusal(model: Any, setting: Callable[[str], Any]) -> ValueError | None:
+def _check_settings(model: Any, setting: Callable[[str], Any]) -> None:
     for name, harmless in _REFUSED.items():
         if (value := setting(name)) is not None and not (
             isinstance(value, int | float | str) and value in harmless
         ):
-            return ValueError(f"{name} does not work with a sharded KV cache. Drop it, or use cp.disabled().")
+            raise ValueError(f"{name} does not work with a sharded KV cache. Drop it, or use cp.disabled().")
     if "chunked_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
-        return ValueError("Chunked attention does not work with a sharded KV cache. Use cp.disabled().")
-    return None
+        raise ValueError("Chunked attention does not work with a sharded KV cache. Use cp.disabled().")
 
 
 @contextmanager
@@ -219,7 +220,7 @@ def _page_size(prompt_length: int, ranks: int) -> int:
 
 def _tail(shard: Shard) -> tuple[int, int]:
     """The rank whose shard ends with the prompt's last token, and how many of the last it has in a row."""
-    for rank, ranges in enumerate(shard.sharder._sharding.placement):
+    for rank, ranges in enumerate(plan_of(shard.sharder).placement):
         if ranges and ranges[-1][1] == shard.seq_len == shard.sharder.seq_len:
             return rank, shard.seq_len - ranges[-1][0]
     return 0, 0

@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.transformers.anatomy import head_of, multimodal_parts
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.install import BACKBONE, hook_outermost
 from ringattn.integrations.transformers.known_models import has_stock_loss, is_stock
 from ringattn.integrations.transformers.parallelism import SETTINGS, hooked_model
 from ringattn.integrations.transformers.shards import check_labels
-from ringattn.layers.call import uncompiled
 
 
 @cache
@@ -26,7 +26,7 @@ def guard_all_models() -> None:
                 _check_receiver(model, kwargs)
         return super(PreTrainedModel, model).__call__(*args, **kwargs)
 
-    PreTrainedModel.__call__ = call
+    PreTrainedModel.__call__ = call  # type: ignore[method-assign]
 
 
 @uncompiled

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ringattn._torch.compiler import uncompiled
 from ringattn._torch.modules import CALL_METHODS
 from ringattn.integrations.transformers import attention  # noqa: F401 (It registers the attention function.)
 from ringattn.integrations.transformers.anatomy import (
@@ -36,7 +37,6 @@ from ringattn.integrations.transformers.rotary import (
     rotary_forward,
 )
 from ringattn.integrations.transformers.vision_encoder import SPLIT_ENCODERS, shared_encoding
-from ringattn.layers.call import uncompiled
 
 BACKBONE = "_ringattn_backbone"  # It marks the backbone of a model that has the hooks.
 

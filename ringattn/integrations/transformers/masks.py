@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.transformers.context import Shard
-from ringattn.layers.call import uncompiled
 from ringattn.masks import Mask
 from ringattn.plan.blocks import UNBOUNDED, Block, join, tight
 from ringattn.plan.pattern import Pattern

@@ -99,7 +99,7 @@ class TransformersModel(ContextParallelModel):
         self._settings_before = before
 
         backbone = language_model_of(model).base_model
-        is_due = needs_trial(model) and self._can_run() and backbone.get_input_embeddings() is not None
+        is_due = needs_trial(model) and self._can_run() and _has_embeddings(backbone)
         if is_due and (objection := objection_to(backbone, "none", backbone.forward, {})):
             raise refusal(outermost, objection.reason) from objection.cause
         if model is not outermost and not self._whole_batches:  # After the checks, so that the advice works.
@@ -128,3 +128,11 @@ class TransformersModel(ContextParallelModel):
     def _runs(self, batch: Mapping[str, Any]) -> tuple[Run, Run]:
         hook_outermost(self._inner)
         return runs(self.parallelism, self._model, self._inner, batch)
+
+
+def _has_embeddings(backbone: Any) -> bool:
+    """Without them only the whole model can be tried, on its first batch."""
+    try:
+        return backbone.get_input_embeddings() is not None
+    except NotImplementedError:
+        return False

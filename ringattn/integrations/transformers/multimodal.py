@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.transformers.batch import default_positions, one_document_a_sample
 from ringattn.integrations.transformers.context import RUNNING, Shard, find_shard
-from ringattn.layers.call import uncompiled
 
 
 @uncompiled

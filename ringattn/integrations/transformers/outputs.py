@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ringattn.integrations.transformers.context import Shard
-from ringattn.sharders import Sharder
+from ringattn.sharders import Sharder, plan_of
 
 _ALREADY_WHOLE = ("image_", "video_", "audio_", "rope_deltas", "cache", "past_key_values")  # How names begin.
 
@@ -39,7 +39,7 @@ def whole_output(name: str, value: Any, shard: Shard) -> Any:
 
 def _from_first_token(pooled: Tensor, shard: Shard) -> Tensor:
     """A pooler reads its input's first token, so it is right on the rank whose shard starts the sequence."""
-    if not any(ranges and ranges[0][0] == 0 for ranges in shard.sharder._sharding.placement):
+    if not any(ranges and ranges[0][0] == 0 for ranges in plan_of(shard.sharder).placement):
         raise ValueError("This model pools its first token, which the sharder must put first on some rank.")
     first = KeptPositions(torch.zeros(1, dtype=torch.int64), shard)
     return first.unshard(pooled[:, None][:, : len(first.local)])[:, 0]
@@ -49,7 +49,7 @@ class KeptPositions:
     """The positions that `logits_to_keep` names: the last so many, or those in a tensor."""
 
     def __init__(self, keep: Any, shard: Shard) -> None:
-        sharding, everything = shard.sharder._sharding, np.arange(shard.seq_len)
+        plan, everything = plan_of(shard.sharder), np.arange(shard.seq_len)
         if isinstance(keep, Tensor) and keep.dim() == 1 and len(keep) and not keep.is_floating_point():
             try:
                 positions = everything[keep.numpy(force=True)]
@@ -59,9 +59,9 @@ class KeptPositions:
             positions = everything[-keep:]
         else:
             raise ValueError(f"logits_to_keep is {keep!r}; expected a count, or a 1-D tensor of positions.")
-        holders, places = (own[positions] for own in sharding.locations())
-        self.local = torch.from_numpy(places[holders == sharding.group.rank]).to(shard.valid.device)
-        ranges: list[list[tuple[int, int]]] = [[] for _ in sharding.placement]
+        holders, places = (own[positions] for own in plan.locations())
+        self.local = torch.from_numpy(places[holders == plan.group.rank]).to(shard.valid.device)
+        ranges: list[list[tuple[int, int]]] = [[] for _ in plan.placement]
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(holders)) + 1).tolist(), len(holders)]):
             ranges[holders[start]].append((start, stop))
         self._sharder = Sharder.from_ranges(shard.mesh, ranges)

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
 from typing import Any, TypedDict
@@ -12,9 +12,10 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from ringattn.comm import Group, Mesh, agree
+from ringattn.api.planning import plan_calls
+from ringattn.comm import Group, Mesh, agreement
 from ringattn.integrations.dropout import draws_per_token
-from ringattn.integrations.same_inputs import require_same_inputs
+from ringattn.integrations.same_inputs import same_inputs
 from ringattn.integrations.transformers.anatomy import (
     Head,
     attention_layers,
@@ -27,9 +28,11 @@ from ringattn.integrations.transformers.batch import IGNORE, KEY, WholeBatch, fi
 from ringattn.integrations.transformers.context import NAME, Cache, Shard
 from ringattn.integrations.transformers.refusals import check_adapters
 from ringattn.masks.reading import pattern_of
-from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
+from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder, plan_of
+from ringattn.sharders.batch_plan import BatchPlan
 
 SETTINGS, PARALLELISM = "_ringattn_settings", "_ringattn_parallelism"  # The model's two attributes.
+_PLANS_KEPT = 2  # Batches may be sharded so far ahead of the one that is running.
 
 
 class Settings(TypedDict):
@@ -56,6 +59,8 @@ class Parallelism:
     in_lockstep: bool = False  # Whether all data-parallel ranks make the same calls.
     generates: bool = False
     generation: Cache | None = None
+    # Newest first. A new batch is planned for the calls of the last one that has run.
+    recent_plans: list[BatchPlan] = field(default_factory=list)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # A mesh belongs to one process.
@@ -85,29 +90,31 @@ class Parallelism:
         self, model: Any, batch: Mapping[str, Any], items: int | Tensor | None, dp_group: Group
     ) -> dict[str, Any]:
         """The model's keywords on this rank. The loss counts the labels of all ranks of `dp_group`."""
-        error: Exception | None = None
-        facts, group_facts, device = {}, {}, self.device(model)
-        language_model = language_model_of(model)
-        try:
+        device, language_model = self.device(model), language_model_of(model)
+        earlier, self.recent_plans = self.recent_plans, []  # An error may leave the ranks with other ones.
+        with agreement(dp_group, device) as in_all, same_inputs(self.group, batch, device) as in_group:
             check_adapters(model)
             whole = self.read(model, batch)
             items = _checked_count(whole.num_items_in_batch if items is None else items)
             sharder = self._sharder_for(whole, language_model)
+            kv_sharder = whole.kv_sharder(sharder)
             has_dropout = self.group.size > 1 and draws_per_token(language_model, device)
-            mask = None if whole.block_mask is None else pattern_of(whole.block_mask)
-            group_facts = {"the batch's block_mask": str(mask)}
-            if not isinstance(keep := whole.rest.get("logits_to_keep", 0), Tensor):
-                group_facts["logits_to_keep"] = str(keep)
-            facts = {"having labels": str("labels" in whole.tokens), "num_items_in_batch": str(items)}
-        except (TypeError, ValueError) as caught:
-            error = caught
-        try:
-            require_same_inputs(self.group, {} if error else batch, error, facts | group_facts, device)
-        except (TypeError, ValueError) as caught:
-            error = caught
-        agree(dp_group, facts, error, device)
+            # Before the comparison, which waits for the GPU to finish the last step.
+            queries, keys = plan_of(sharder), plan_of(kv_sharder or sharder)
+            like = next((plan for plan in earlier if plan.calls_made or plan.operations()), queries)
+            plan_calls(list(like.calls_made), queries, keys, whole.shape[0])
 
-        shard = Shard(whole, sharder, self.options, (self.group, dp_group), device)
+            in_all.update({"having labels": str("labels" in whole.tokens), "num_items_in_batch": str(items)})
+            in_group.update(in_all | queries.fields | {"the last batch's calls": str(like.operations())})
+            mask = None if whole.block_mask is None else pattern_of(whole.block_mask)
+            in_group["the batch's block_mask"] = str(mask)
+            if not isinstance(keep := whole.rest.get("logits_to_keep", 0), Tensor):
+                in_group["logits_to_keep"] = str(keep)
+        for plan in (queries, keys):
+            plan.inherit(like.operations())
+        self.recent_plans = [queries, *earlier[:_PLANS_KEPT]]
+
+        shard = Shard(whole, sharder, kv_sharder, self.options, (self.group, dp_group), device)
         shard.draws_per_token, shard.implementation = has_dropout, settings_of(model)["implementation"]
         tokens = {
             name: tensor
@@ -156,8 +163,8 @@ def parallelism_of(model: Any) -> Parallelism | None:
     return getattr(model, PARALLELISM, None)
 
 
-def hooked_model(module: nn.Module) -> Any | None:
-    """The model that has ringattn's hooks, in this module or inside it."""
+def hooked_model(module: nn.Module) -> Any:
+    """The model that has ringattn's hooks, in this module or inside it, or None."""
     return next((each for each in module.modules() if SETTINGS in vars(each)), None)
 
 

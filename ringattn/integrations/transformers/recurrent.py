@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ringattn import layers
+from ringattn._torch.compiler import uncompiled
 from ringattn._torch.private import unseen_by_modes
 from ringattn.integrations.transformers.anatomy import name_of
 from ringattn.integrations.transformers.context import NAME, Shard, TokensAlone, require_context
 from ringattn.integrations.transformers.fused_mamba import mamba1_layer, mamba2_layer
 from ringattn.integrations.transformers.known_models import mixing_functions
-from ringattn.layers.call import uncompiled
 from ringattn.layers.mamba import selective_scan
 from ringattn.layers.scan import final_states
 from ringattn.sharders import Sharder

@@ -26,6 +26,7 @@ _REFUSED_SETTINGS = {
     "token_dropout": "rescales embeddings by a count over the whole sequence (token_dropout)",
     "is_cross_attention": "attends to a second sequence",
     "crossattention": "attends to a second sequence",
+    "cross_attention_layers": "attends to a second sequence",
     "keep_window_size": "derives its mask from the whole sequence's values (dynamic mask attention)",
     "use_alibi": "builds an ALiBi bias for its shard alone (alibi)",
     "z_loss_coefficient": "averages a z-loss over its own shard (z_loss_coefficient)",

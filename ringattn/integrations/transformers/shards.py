@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.dropout import with_own_generator
 from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers.anatomy import Head
@@ -16,7 +17,6 @@ from ringattn.integrations.transformers.context import RUNNING, Shard, running
 from ringattn.integrations.transformers.experts import balancing_loss, replace_auxiliary_loss
 from ringattn.integrations.transformers.outputs import KeptPositions
 from ringattn.integrations.transformers.parallelism import is_on, settings_of
-from ringattn.layers.call import uncompiled
 
 
 def head_in(model: Any, module: Any) -> Head:

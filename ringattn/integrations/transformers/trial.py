@@ -1,8 +1,8 @@
 """Run a model that the census does not vouch for, before it is trusted with a shard.
 
 With attention and the scans replaced by functions of each token alone, a model that is exact on a shard
-treats every token alone, and its loss is a sum over tokens. Five forwards of a dozen tokens, on one rank, test
-that:
+treats every token alone, and its loss is a sum over tokens. Five forwards of a dozen tokens, on one rank,
+test that:
 
 - A NaN in one token's embedding must reach no other token. That finds any path, even through zero weights.
 - Two interleaved parts of the sequence must give the whole one's outputs, and losses that add up to its loss.
@@ -113,7 +113,7 @@ class _Trial:
             whole = self._run_whole()
         tolerance = max(tolerances)
         parts = [self._run_shard(part, items=1.0) for part in _PARTS]
-        vanishing = self._run_shard(_PARTS[0], items=1e30) if self._has_loss else None
+        vanishing: Any = self._run_shard(_PARTS[0], items=1e30) if self._has_loss else None
         for part, output in zip(_PARTS, parts, strict=True):
             if self._head == "token" and not _per_token(output, len(part)):
                 return "its head pools the sequence"
@@ -223,7 +223,7 @@ def _short_batch(module: Any, keywords: Mapping[str, Any]) -> tuple[dict[str, Te
     else:
         tokens["input_ids"] = torch.tensor(_ids(module), device=device).expand(shape).contiguous()
     tokens["attention_mask"] = torch.ones(shape, dtype=torch.int64, device=device)
-    inputs = tokens.get("input_ids", tokens.get("inputs_embeds"))
+    inputs = tokens["input_ids" if "input_ids" in tokens else "inputs_embeds"]
     tokens["position_ids"] = default_positions(module, inputs, None).expand(shape).contiguous()
     return tokens, rest
 

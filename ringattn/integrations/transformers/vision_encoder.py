@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.transformers.context import RUNNING, Shard, find_shard, running
-from ringattn.layers.call import uncompiled
 from ringattn.sharders import Sharder
 
 # Models whose tower encodes each image and each frame by itself. Any other runs whole on every rank.

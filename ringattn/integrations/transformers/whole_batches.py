@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.comm import Group
 from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers.batch import KEY
@@ -14,7 +15,6 @@ from ringattn.integrations.transformers.context import Shard
 from ringattn.integrations.transformers.outputs import whole_output
 from ringattn.integrations.transformers.parallelism import Parallelism
 from ringattn.integrations.transformers.shards import head_in, run_shard
-from ringattn.layers.call import uncompiled
 
 _SHIFTED_WITH_LABELS = ("support_ids", "score_ids")  # Inputs of TRL's fused head.
 

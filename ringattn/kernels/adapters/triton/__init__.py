@@ -16,7 +16,7 @@ from ringattn.kernels.adapters.triton.work import work_tables
 from ringattn.kernels.contract import HALF, OPTIONS, Problem, Support
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
-from ringattn.tensors import empty_output, hardware, is_aligned, triton_support, upload
+from ringattn.tensors import empty_output, hardware, is_aligned, triton_support, upload_soon
 from ringattn.tensors.triton_launcher import Site
 
 
@@ -97,6 +97,12 @@ class Triton(Adapter):
         self._launch("dkv", [q, k, v, grad_out, dk, dv, stats], [q, grad_out, stats], blocks, modifiers)
         return dq, dk, dv
 
+    def _prepare(self, *arguments: Any) -> None:
+        q, v, blocks, rows, modifiers, backward = arguments
+        chosen = self._tilings or tilings(q, v, modifiers)
+        for name in ("dq", "dkv") if backward else ("forward",):
+            _tables(blocks, rows[name == "dkv"], getattr(chosen, name), name == "dkv", q.device)
+
     def _launch(
         self, name: str, tensors: list[Tensor], streamed: list[Tensor], blocks: Blocks, m: Modifiers
     ) -> None:
@@ -125,12 +131,7 @@ class Triton(Adapter):
     ) -> tuple[Any, ...]:
         (q, k, v), by_key, place = tensors[:3], name == "dkv", count()
         batch, heads, rows, _ = (k if by_key else q).shape
-
-        def upload_tables() -> tuple[Tensor, int]:
-            work, spans = work_tables(blocks.blocks, rows, tiling.block_m, by_key)
-            return upload(np.concatenate([work, spans]), q.device), len(work)
-
-        tables, tiles = blocks.derive((by_key, tiling.block_m), upload_tables)
+        tables, tiles = _tables(blocks, rows, tiling, by_key, q.device)
         by_tma = tiling.tma and is_aligned(streamed[0]) and is_aligned(streamed[1])
         pointers: list[Any] = [next(place) if given else None for given in (*[True] * len(tensors), *used)]
         pointers += tables, tables[tiles:], *(next(place) if by_tma else None for _ in streamed)
@@ -140,6 +141,18 @@ class Triton(Adapter):
         numbers += tiling.block_m, tiling.block_n, tiling.slices, _tanh(q, m), run_length(blocks, m.mask)
         launcher = partial(getattr(self._programs, name), num_warps=tiling.warps, num_stages=tiling.stages)
         return launcher, tiles * batch * heads * tiling.slices, pointers, numbers
+
+
+def _tables(
+    blocks: Blocks, rows: int, tiling: Tiling, by_key: bool, device: torch.device
+) -> tuple[Tensor, int]:
+    """The programs' work and then their spans, and how many rows are work."""
+
+    def make() -> tuple[Tensor, int]:
+        work, spans = work_tables(blocks.blocks, rows, tiling.block_m, by_key)
+        return upload_soon(np.concatenate([work, spans]), device), len(work)
+
+    return blocks.derive((by_key, tiling.block_m), make)
 
 
 def _tanh(q: Tensor, m: Modifiers) -> str | None:

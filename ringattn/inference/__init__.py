@@ -1,0 +1,1 @@
+"""The sharded KV cache. `ringattn.layers` exports it."""

@@ -1,0 +1,1 @@
+"""`context_parallel`: reroute torch's own attention functions, inside any model."""
