@@ -27,6 +27,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import ringattn
 from ringattn.kernels.adapters.math import Math
 from ringattn.kernels.adapters.triton import work_tables
+from ringattn.kernels.modifiers import Modifiers
 from ringattn.masks.reading import pattern_of
 from ringattn.plan.sequence import Visibility
 from ringattn.plan.steps import BlockPlan
@@ -105,7 +106,7 @@ def first_call(mesh: DeviceMesh, kind: str, strategy: str, size: Size) -> str:
     _placement.cache_clear()
     boundaries = [pack_of(size.documents, size.tokens, seed) for seed in range(size.samples)]
     strategy, passes = plan_call(SHARDERS[kind](mesh, size.tokens, cu_seqlens=boundaries), strategy)
-    compute = Compute(Math(), torch.device("cpu"))
+    compute = Compute(Math(), torch.device("cpu"), Modifiers(1.0))
     for schedule in passes:
         Executor(schedule, compute)
     for op in {op.step: op for op in passes[0].operations if isinstance(op, Attend)}.values():

@@ -1,10 +1,14 @@
 import gc
 import os
 from multiprocessing import forkserver
+from pathlib import Path
 
 import pytest
 
+from ringattn.testing import ranks
 from tests.cases import ON_GPU
+
+MOST_THREADS = 1000 if ON_GPU else 80
 
 os.environ["USE_HUB_KERNELS"] = "0"  # Or, on a GPU, transformers downloads kernels for pretrained models.
 
@@ -20,3 +24,12 @@ def quick_ranks(request):
     ):
         forkserver.set_forkserver_preload(["tests.preload"])
         forkserver.ensure_running()
+
+
+@pytest.fixture(autouse=True)
+def few_process_groups():
+    """Each gloo group has a thread that wakes every 10 ms, so ranks that have made many are replaced."""
+    yield
+    for size, pool in list(ranks._pools.items()):
+        if len(list(Path(f"/proc/{pool.processes[0].pid}/task").glob("*"))) > MOST_THREADS:
+            ranks._pools.pop(size).close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -14,7 +14,7 @@ def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     """A graph breaks at the function. Outside a trace it costs nothing, unlike `never_compiled`."""
 
     @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+    def call(*args: Any, **kwargs: Any) -> T:
         run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
         return run(*args, **kwargs)
 

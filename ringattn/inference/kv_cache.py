@@ -201,7 +201,7 @@ class KVCache:
             sample = tensor[:, :, ::stride].float()
             if valid is not None:
                 sample = sample.where(valid[:, None, ::stride, None], 0)
-            samples = self._group.all_gather(sample.flatten())
+            samples = self._group.all_gather(sample.flatten().view(torch.int32)).view(torch.float32)
             # The bound leaves room for kernels that round differently on each rank.
             if ((samples - samples[0]).norm(dim=1) > 0.1 * samples[0].norm()).any():
                 raise ValueError(

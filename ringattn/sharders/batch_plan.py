@@ -160,8 +160,8 @@ class BatchPlan:
 
 def forget_recent_batches() -> None:
     """For measuring a first call."""
-    while _recent_calls:
-        _recent_calls.popitem()[1].clear()
+    for calls in _recent_calls.values():
+        calls.clear()
 
 
 def digest(data: bytes) -> str:

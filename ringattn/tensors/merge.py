@@ -10,7 +10,7 @@ from torch import Tensor
 from ringattn.tensors.index import TokenIndex
 from ringattn.tensors.layout import accum_dtype, empty_output
 from ringattn.tensors.triton_launcher import TENSORS_PER_LAUNCH, Site
-from ringattn.tensors.triton_support import suits_triton
+from ringattn.tensors.triton_support import sample, suits_triton, trial
 
 PARTS_PER_PASS = TENSORS_PER_LAUNCH
 
@@ -90,3 +90,14 @@ def merge(like: Tensor, parts: list[tuple[TokenIndex, Sequence[Tensor]]]) -> Seq
     merger = Merger(like.shape, like.dtype, like.device, [(own, 0) for own in tokens])
     merger(totals, [tensor for kind in zip(*tensors, strict=True) for tensor in kind])
     return totals
+
+
+@trial
+def _small_merge(device: torch.device) -> dict[str, Tensor]:
+    shape, some = (2, 3, 50, 24), TokenIndex([(31, 50), (2, 13)])
+    outs = [sample(*shape, device=device), sample(2, 3, some.count, 24, device=device)]
+    lses = [sample(*out.shape[:3], device=device, dtype=torch.float32) for out in outs]
+    merger = Merger(shape, torch.bfloat16, device, [(TokenIndex.all(50), 0), (some, 0)])
+    for _ in range(2):  # A second launch takes a short cut through Triton's internals.
+        merger(totals := [torch.zeros_like(outs[0]), torch.zeros_like(lses[0])], outs + lses)
+    return {"output": totals[0], "LSE": totals[1]}

@@ -14,7 +14,7 @@ from ringattn.tensors.index import TokenIndex
 from ringattn.tensors.layout import Field, copy_into
 from ringattn.tensors.tables import upload
 from ringattn.tensors.triton_launcher import TENSORS_PER_LAUNCH, Site
-from ringattn.tensors.triton_support import suits_triton
+from ringattn.tensors.triton_support import sample, suits_triton, trial
 
 _WIDEST = 1024  # Of a head that fits in a Triton tile.
 
@@ -120,3 +120,16 @@ class Message:
                 row = which, head, section_start, column + (head - first) * (size or 1), width
                 rows.setdefault((field - which, turn), []).append(row)
         return [(first, np.array(table, dtype=np.int64)) for (first, _), table in rows.items()]
+
+
+@trial
+def _small_round_trip(device: torch.device) -> dict[str, Tensor]:
+    source, some = sample(2, 3, 50, 24, device=device), TokenIndex([(31, 50), (2, 13)])
+    message = Message((Field(24, ((0, 2), (2, 3))),))
+    pack = message.copier(2, some, source.dtype, device, packs=True)
+    unpack = message.copier(2, TokenIndex.all(some.count), source.dtype, device, packs=False)
+    for _ in range(2):  # A second launch takes a short cut through Triton's internals.
+        unpacked = source.new_zeros(2, 3, some.count, 24)
+        pack(packed := unpacked.flatten().clone(), [source])
+        unpack(packed, [unpacked])
+    return {"message": packed, "copy": unpacked}

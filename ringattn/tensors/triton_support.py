@@ -3,6 +3,7 @@
 import os
 import shutil
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ringattn.tensors import hardware
-from ringattn.tensors.index import TokenIndex
 
 _CPU = torch.device("cpu")
+Trial = Callable[[torch.device], dict[str, Tensor]]
+_trials: list[Trial] = []
 _usable: dict[torch.device, bool] = {}
 
 
@@ -71,25 +73,16 @@ def self_check(device: torch.device) -> str | None:
     return None
 
 
+def trial(function: Trial) -> Trial:
+    """Add a small use of a Triton kernel to the self-check. It returns its results by name."""
+    _trials.append(function)
+    return function
+
+
+def sample(*shape: int, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.arange(torch.Size(shape).numel(), device=_CPU).sin().view(shape).to(device, dtype)
+
+
 def _merge_and_copy(device: torch.device) -> dict[str, Tensor]:
-    from ringattn.tensors.merge import Merger  # These two import this module.
-    from ringattn.tensors.message import Field, Message
-
-    def values(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        return torch.arange(torch.Size(shape).numel(), device=_CPU).sin().view(shape).to(device, dtype)
-
-    shape, some = (2, 3, 50, 24), TokenIndex([(31, 50), (2, 13)])
-    outs = [values(*shape), values(2, 3, some.count, 24)]
-    lses = [values(*out.shape[:3], dtype=torch.float32) for out in outs]
-    merger = Merger(shape, torch.bfloat16, device, [(TokenIndex.all(50), 0), (some, 0)])
-    message = Message((Field(24, ((0, 2), (2, 3))),))
-    pack = message.copier(2, some, torch.bfloat16, device, packs=True)
-    unpack = message.copier(2, TokenIndex.all(some.count), torch.bfloat16, device, packs=False)
-    with torch.cuda.device_of(outs[0]):  # Triton launches on the current device.
-        for _ in range(2):  # A second launch takes a short cut through Triton's internals.
-            out, lse, unpacked = map(torch.zeros_like, (outs[0], lses[0], outs[1]))
-            packed = unpacked.flatten().clone()
-            merger([out, lse], outs + lses)
-            pack(packed, outs[:1])
-            unpack(packed, [unpacked])
-    return {"output": out.cpu(), "LSE": lse.cpu(), "message": packed.cpu(), "copy": unpacked.cpu()}
+    with torch.cuda.device_of(torch.empty(0, device=device)):  # Triton launches on the current device.
+        return {name: result.cpu() for run in _trials for name, result in run(device).items()}

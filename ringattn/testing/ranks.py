@@ -188,6 +188,9 @@ def _serve(pipe: Connection, rank: int, size: int, folder: str) -> None:
         )
         os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
         torch.set_num_threads(1)
+        if hasattr(os, "SCHED_BATCH") and not torch.cuda.is_available():
+            # With more ranks than cores, gloo's threads would preempt the holder of a lock, and spin on it.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         mesh = join_world(rank, size, rank, size, init_method=f"file://{folder}/store")
         if mesh.device_type == "cuda":  # Trainers take it for the GPU's number, and the ranks may share one.
             os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())

@@ -253,7 +253,7 @@ def test_one_rank_may_replay_a_graph_of_calls_that_another_runs(mesh):
     sharder = ringattn.EquipartitionSharder(mesh, TOKENS, **options)
     attend = partial(ringattn.attention, *leaves(random_qkv(TOKENS), sharder), sharder, strategy="ring")
     attend(scale=0.123)
-    with patch.object(comm_lockstep, "_is_capturing", lambda _: bool(mesh.get_rank())):
+    with patch.object(comm_lockstep, "is_capturing", lambda _: bool(mesh.get_rank())):
         attend(scale=0.123)
     for _ in range(2):
         for _ in range(0 if mesh.get_rank() else 10):
@@ -371,7 +371,9 @@ def test_an_error_in_a_first_unshard_reaches_every_rank(mesh):
 def test_an_integration_can_refuse_a_first_call_on_one_rank(mesh):
     sharder, (q, _, _), attend = problem(mesh)
     with pytest.raises(ValueError, match="On rank 1: No masks"):
-        lockstep.refuse(q, sharder._handle, None, ValueError("No masks.")) if mesh.get_rank() else attend()
+        lockstep.refuse(
+            q, sharder._handles.handle, None, ValueError("No masks.")
+        ) if mesh.get_rank() else attend()
     next_batch(mesh)
 
 

@@ -34,8 +34,14 @@ def clipped_step(module):
 
 @contextmanager
 def counting_all_reduces():
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-        yield all_reduce
+    """Of gradients. The ranks' stamps are integers."""
+    original, counted = dist.all_reduce, mock.Mock(wraps=dist.all_reduce)
+
+    def all_reduce(tensor, *args, **kwargs):
+        return (counted if tensor.is_floating_point() else original)(tensor, *args, **kwargs)
+
+    with mock.patch.object(dist, "all_reduce", all_reduce):
+        yield counted
 
 
 @pytest.mark.parametrize("calls_average_gradients", [False, True])

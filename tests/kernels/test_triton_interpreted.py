@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 import torch
 
+from ringattn.inference import pages
 from ringattn.kernels import configure
 from ringattn.kernels.contract import Problem
 from ringattn.kernels.vetting import conformance, trials
-from ringattn.layers import pages
 from ringattn.tensors import merge, message, triton_support
 from ringattn.testing import ranks, run_on_ranks
 from tests.cases import Case, Side, check_on_rank
@@ -128,7 +128,7 @@ def test_merges_and_messages_between_ranks(in_interpreter, strategy):
 
 
 def converse_in_triton(mesh, seeds):
-    from ringattn.layers import pages_triton
+    from ringattn.inference import pages_triton
 
     with (
         triton_on_the_cpu(),

@@ -277,7 +277,7 @@ def _mistakes(mesh):
         ({"x": x[:, :3]}, r"x has shape \[2, 3, 6\]; expected \[batch, tokens=4, channels\]"),
         ({"x": x[:1]}, "disagree on batch"),
         ({"x": x.long()}, "floating-point"),
-        ({"x": x.clone().requires_grad_()}, "disagree on x"),
+        ({"x": x.clone().requires_grad_()}, "disagree on what requires grad"),
         ({"weight": weight[:5]}, r"expected \[channels=6, width\]"),
         ({"weight": weight[:, :2]}, "disagree on width"),
         ({"dilation": 0}, "at least 1"),

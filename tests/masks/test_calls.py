@@ -140,9 +140,10 @@ def test_ranks_compare_their_masks(mesh):
         assert_raises_before_sending(error, message, ringattn.attention, *qkv, sharder, block_mask=mask)
 
     ringattn.attention(*qkv, sharder)
-    ringattn.attention(*qkv, sharder, block_mask=masks.causal(8, [(0, 2 + rank)]), strategy="ulysses")
     with pytest.raises(ValueError, match=r"(?s)parted ways.*block_mask"):
-        ringattn.attention(*qkv, ringattn.ZigzagSharder(mesh, 8))
+        ringattn.attention(*qkv, sharder, block_mask=masks.causal(8, [(0, 2 + rank)]), strategy="ulysses")
+        ringattn.attention(*qkv, ringattn.ZigzagSharder(mesh, 8))  # A GPU raises only here.
+    ringattn.attention(*qkv, ringattn.ZigzagSharder(mesh, 8))
 
 
 @every_strategy

@@ -10,6 +10,7 @@ from ringattn.integrations.transformers.anatomy import head_of, multimodal_parts
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.install import BACKBONE, hook_outermost
 from ringattn.integrations.transformers.known_models import has_stock_loss, is_stock
+from ringattn.integrations.transformers.migration import migrate
 from ringattn.integrations.transformers.parallelism import SETTINGS, hooked_model
 from ringattn.integrations.transformers.shards import check_labels
 
@@ -31,7 +32,10 @@ def guard_all_models() -> None:
 
 @uncompiled
 def _check_receiver(model: Any, keywords: dict[str, Any]) -> None:
-    if hooked_model(model) is None:
+    migrate(model)
+    if (hooked := hooked_model(model)) is model:
+        return
+    if hooked is None:
         raise ValueError(
             "A batch from shard_batch reached a model that is not context-parallel, and that would see "
             "only this rank's tokens. Parallelize this model too, or give it the whole batch."

@@ -22,8 +22,8 @@ class Table(TypedDict):
 
 
 TABLE: Table = json.loads(files(__package__).joinpath("known_models.json").read_text("utf-8"))
-# The last two only wrap a `forward`: to cast, to offload or to shard.
-_STOCK_PACKAGES = {"builtins", "abc", "typing", "torch", "transformers", "accelerate", "ringattn"}
+# The last three only wrap a `forward`: to offload it, to offer it a kernel, or to shard it.
+_STOCK_PACKAGES = {"builtins", "abc", "typing", "torch", "transformers", "accelerate", "kernels", "ringattn"}
 
 
 def is_known(model: Any) -> bool:

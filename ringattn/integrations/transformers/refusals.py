@@ -52,7 +52,7 @@ def check_model(model: Any) -> None:
 def check_adapters(model: nn.Module) -> None:
     """For each batch, since an adapter may be added at any time."""
     for module in model.modules():
-        for config in vars(module).get("peft_config", {}).values():
+        for config in (vars(module).get("peft_config") or vars(module).get("_peft_config") or {}).values():
             if config.is_prompt_learning:
                 raise ValueError(
                     "Prompt learning would add its tokens to every shard. Use an adapter such as LoRA."
@@ -100,7 +100,8 @@ def _objection_to_layer_types(model: Any) -> str | None:
             return f"layer {index} is of type {kind}: {_REFUSED_KINDS.get(kind, 'ringattn does not know it')}"
         if kind in _RECURRENT_KINDS and not recurrent_layers(model):
             return f"layer {index} is of type {kind}, by a recurrence that ringattn does not know"
-    if attention_layers(model) and "position_ids" not in inspect.signature(model.forward).parameters:
+    taken = (inspect.signature(each.forward).parameters for each in (model, model.base_model))
+    if attention_layers(model) and not any("position_ids" in names for names in taken):
         return "its forward takes no position_ids, so a shard cannot be told where it lies"
     return None
 

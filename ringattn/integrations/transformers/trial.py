@@ -211,12 +211,14 @@ def _short_batch(module: Any, keywords: Mapping[str, Any]) -> tuple[dict[str, Te
     lengths = {t.shape[1] for t in (first, keywords.get("labels")) if isinstance(t, Tensor) and t.dim() > 1}
     tokens, rest = {}, {}
     for name, value in given.items():
+        if name.startswith((*MEDIA, "mm_encoder_outputs")):
+            continue
         if not isinstance(value, Tensor):
             rest[name] = value
         elif value.dim() > 1 and len(value) == shape[0] and value.shape[1] in lengths:
             fill = torch.ones if value.is_floating_point() else torch.zeros  # Weights, or types of token.
             tokens[name] = fill(*shape, *value.shape[2:], dtype=value.dtype, device=device)
-        elif not name.startswith(MEDIA):
+        else:
             rest[name] = value
     if "inputs_embeds" in tokens:
         tokens["inputs_embeds"].normal_()

@@ -47,7 +47,7 @@ def assert_same_step(model, inputs, reference, batch):
     model.model.language_model.layers[0].register_forward_pre_hook(lambda _, x: tokens.append(x[0].shape[1]))
     error, name = worst_error(mean_over_ranks(step(model, inputs)), step(reference, batch))
     assert error < TOLERANCE, (name, error)
-    assert tokens in ([10], [11])
+    assert tokens[-1] in (10, 11)  # Any others are of its trial run.
 
 
 @on_ranks(2)

@@ -45,7 +45,7 @@ def test_refused_by_its_config_and_left_unchanged(name, changes, message):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("RecurrentGemmaForCausalLM", "mixes tokens outside the attention"),
+        ("RwkvForCausalLM", "mixes tokens outside the attention"),
         ("FNetForMaskedLM", "mixes tokens outside the attention"),
         ("BloomForCausalLM", "computes attention without transformers' attention registry"),
     ],

@@ -112,7 +112,7 @@ def _only_the_language_model(mesh):
         model = tiny_model(name, mesh.device_type)
         model.set_attn_implementation(implementation)
         cp = ringattn.parallelize(model.model.language_model, mesh)
-        with pytest.raises(ValueError, match="parallelize that model instead"):
+        with pytest.raises(ValueError, match="Parallelize the whole model"):
             model(**cp.shard_batch(text))
         with pytest.raises(ValueError, match="pixel_values does not work"):
             cp.shard_batch(batch)

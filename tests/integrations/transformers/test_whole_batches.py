@@ -40,6 +40,7 @@ def batch_for(mesh, kind="plain"):
 def test_a_language_model_keeps_its_head_sharded(mesh):
     for name in ("llama", "mixtral", "bert"):
         (reference, model, _), batch, widths = pair(mesh, name), batch_for(mesh), []
+        model(**batch)  # Any trial run comes first.
         model.get_output_embeddings().register_forward_hook(
             lambda _, __, out, seen=widths: seen.append(out.shape[1])
         )
