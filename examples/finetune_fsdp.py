@@ -78,8 +78,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     mesh = ringattn.init_mesh(device, args.cp)
     model = load_sharded(args.model, device)
-    model.gradient_checkpointing_enable()
-    cp = ringattn.parallelize(model, mesh["cp"], dp_mesh=mesh["dp"])
+    cp = ringattn.parallelize(model, mesh["cp"], dp_mesh=mesh["dp"], memory="auto")
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
     def training_state(step: int) -> dict:

@@ -1,6 +1,6 @@
 """Exact context-parallel attention for PyTorch."""
 
-from ringattn import layers, masks  # noqa: F401
+from ringattn import layers, masks, memory  # noqa: F401
 from ringattn.api.attention import attention
 from ringattn.api.explain import explain, list_kernels
 from ringattn.api.planning import plan_ahead
@@ -11,6 +11,7 @@ from ringattn.integrations.parallelize import parallelize
 from ringattn.integrations.torch.sdpa import context_parallel
 from ringattn.kernels.contract import Kernel, Support
 from ringattn.kernels.registry import register_kernel, use_kernel
+from ringattn.memory.recipe import Memory
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder
 
 __version__ = "0.2.0"
@@ -21,6 +22,7 @@ __all__ = [
     "ContextParallelModel",
     "EquipartitionSharder",
     "Kernel",
+    "Memory",
     "Sharder",
     "Support",
     "ZigzagSharder",

@@ -44,7 +44,7 @@ _ONLY_METHODS = {
 
 def public_names() -> dict[str, Any]:
     """Each public function, class and method, by its full name. A class's methods follow it."""
-    modules = (ringattn, ringattn.masks, ringattn.layers, ringattn.kernels, ringattn.testing)
+    modules = (ringattn, ringattn.masks, ringattn.layers, ringattn.memory, ringattn.kernels, ringattn.testing)
     exported = [(module, name) for module in modules for name in module.__all__]
     found = {}
     for module, name in [*exported, (ringattn.integrations.trainer, "ContextParallelTrainer")]:

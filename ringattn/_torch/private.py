@@ -144,6 +144,24 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+@contextmanager
+def without_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Those of `register_hook`, which `torch.autograd.grad` would run too."""
+    saved = [(hooks, hooks.copy()) for tensor in tensors if (hooks := tensor._backward_hooks)]
+    for hooks, _ in saved:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in saved:
+            hooks.update(entries)
+
+
 def unseen_by_modes() -> AbstractContextManager[None]:
     return torch._C._DisableTorchDispatch()
 

@@ -77,6 +77,7 @@ class Callbacks(NamedTuple):
     replay: Replay | None = None
     pattern: Pattern | None = None  # Of `block_mask`.
     full_blocks_are_plain: bool = False  # Whether `mask_mod` is the block mask's, and hides nothing in those.
+    is_kept: bool = False  # Whether a checkpoint keeps the results, and so nothing else may be saved.
 
 
 def token_dim(layout: str) -> int:

@@ -52,7 +52,7 @@ class Call:
         saves_received: bool,
     ) -> None:
         # A call can be planned ahead unless it has masks or code of its own, which the next batch would not.
-        is_plain = isinstance(callbacks.kernel, str) and inputs.attn_mask is None and not any(callbacks[1:])
+        is_plain = isinstance(callbacks.kernel, str) and inputs.attn_mask is None and not any(callbacks[1:-1])
         self.callbacks = callbacks if is_plain else Callbacks()
         self._kinds = [None if t is None else (t.shape, t.dtype, t.device) for t in inputs if is_plain]
         inputs = inputs.in_bhsd(config.layout)
@@ -76,7 +76,7 @@ class Call:
         one_mask_row = shapes.has_one_row(bias, queries)
         self._mask_rows = 1 if one_mask_row else q.shape[2]
         # Backward then starts from this rank's shards and results, and forward saves nothing else.
-        from_shards = not saves_received or self._shifts_rows
+        from_shards = not saves_received or callbacks.is_kept or self._shifts_rows
         self.job = Job(
             BlockPlan(mask, queries.placement, keys.placement),
             heads,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from ringattn._torch import handles
 from ringattn.api.arguments import Callbacks, Config, Inputs
 from ringattn.api.call import Call
+from ringattn.api.kept import keeper
 from ringattn.api.planning import mark_made, must_compare, resolve
 from ringattn.comm import Group, Turn, agreement
 from ringattn.sharders.batch_plan import BatchPlan
@@ -51,10 +53,18 @@ class ForwardRecord(NamedTuple):
 def run_forward(
     inputs: Inputs, references: References, config: Config
 ) -> tuple[Tensor, Tensor, list[Tensor], ForwardRecord]:
+    if keep := keeper.get():
+        return keep(partial(_run_forward, inputs, references, config, is_kept=True))
+    return _run_forward(inputs, references, config, is_kept=False)
+
+
+def _run_forward(
+    inputs: Inputs, references: References, config: Config, is_kept: bool
+) -> tuple[Tensor, Tensor, list[Tensor], ForwardRecord]:
     queries, keys = references.plans()
     callbacks = references.held_callbacks()
     with _no_autocast(inputs.query):
-        call, group = resolve(inputs, queries, keys, config, callbacks)
+        call, group = resolve(inputs, queries, keys, config, callbacks._replace(is_kept=is_kept))
         callbacks = call.with_replay(callbacks)
         is_compared = queries is not None and must_compare(queries, keys or queries, config.compiled)
         signature, device, layer = call.signature(callbacks), call.device, references.layer

@@ -121,6 +121,7 @@ def _planned(
         score_mod is None,
         callbacks.pattern,
         callbacks.full_blocks_are_plain,
+        callbacks.is_kept,
         torch.are_deterministic_algorithms_enabled(),
         registry.generation(),
     )

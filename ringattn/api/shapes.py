@@ -187,6 +187,7 @@ def fields(
         "window_size": (config.left, config.right),
         "what requires grad (or grad mode)": [name for name in DIFFERENTIABLE if config.needs_gradient(name)],
         "torch.compile": config.compiled,
+        "keep_attention": callbacks.is_kept,
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "attn_mask": None if mask is None else _mask_shape(mask, queries),
         "block_mask": callbacks.pattern,
@@ -213,7 +214,7 @@ def signature_of(
     if queries.group.size == 1:
         return ""
     bare = inputs._replace(sinks=None, alibi_slopes=None)
-    own = fields(bare, queries, queries, config, Callbacks(callbacks.kernel, pattern=callbacks.pattern))
+    own = fields(bare, queries, queries, config, callbacks._replace(mask_mod=None, score_mod=None))
     del own["torch.compile"]  # A rank may fall back to eager mode.
     for name, tensor in (("sinks", inputs.sinks), ("alibi_slopes", inputs.alibi_slopes)):
         own[name] = str(None if tensor is None else list(tensor.shape))

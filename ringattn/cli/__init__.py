@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
-from ringattn.cli import check, kernels, plan
+from ringattn.cli import check, fit, kernels, plan
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ringattn", description="Context-parallel attention for PyTorch.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"check": check, "kernels": kernels, "plan": plan}.items():
+    for name, command in {"check": check, "fit": fit, "kernels": kernels, "plan": plan}.items():
         own = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         own.set_defaults(run=command.run, refuse=own.error)
         command.add_arguments(own)

@@ -1,6 +1,7 @@
 """Arguments and tables that the commands share."""
 
 import argparse
+import re
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +15,14 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1; got {text!r}")
     return int(text)
+
+
+def length(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([KM]?)", text.upper())):
+        raise argparse.ArgumentTypeError(
+            f"expected a number of tokens, such as 4096, 256K or 1.5M; got {text!r}"
+        )
+    return positive(str(int(float(match[1]) * {"": 1, "K": 2**10, "M": 2**20}[match[2]])))
 
 
 def add_tensor_arguments(parser: argparse.ArgumentParser) -> None:

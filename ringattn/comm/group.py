@@ -24,7 +24,7 @@ Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
 _by_mesh = WeakIdKeyDictionary()
 _WORTH_TWO_EXCHANGES = 1 << 20  # Bytes. Each rank then sums only its share.
 _histories = WeakIdKeyDictionary()  # By the first axis's process group, and then by the names of all.
-_link_speeds = WeakIdKeyDictionary()  # Likewise.
+_topologies = WeakIdKeyDictionary()  # Likewise: the links' speeds, and the ranks on this host.
 
 
 class Group:
@@ -121,16 +121,25 @@ class Group:
     @property
     def link_speeds(self) -> tuple[float, ...]:
         """GB/s along each dimension. Until the ranks have met, they are taken to share a machine."""
-        known = self.size > 1 and _link_speeds.get(self.axes[0].group, {}).get(self._names)
-        return known or (topology.WITHIN_NODE,) * len(self.axes)
+        return self._topology()[0]
+
+    @property
+    def neighbours(self) -> int:
+        """How many of the ranks share this one's host, itself included."""
+        return self._topology()[1]
+
+    def _topology(self) -> tuple[tuple[float, ...], int]:
+        known = self.size > 1 and _topologies.get(self.axes[0].group, {}).get(self._names)
+        return known or ((topology.WITHIN_NODE,) * len(self.axes), self.size)
 
     def meet(self, device: torch.device | None) -> None:
         """Learn where every rank runs. Only the first call on these process groups communicates."""
-        if self.size > 1 and self._names not in (known := _link_speeds.setdefault(self.axes[0].group, {})):
+        if self.size > 1 and self._names not in (known := _topologies.setdefault(self.axes[0].group, {})):
             with outside_transforms(), unseen_by_modes():
                 own = torch.tensor(topology.locate(self.device_type), device=self.control_device(device))
                 locations = [topology.Location(*row) for row in self.all_gather(own).tolist()]
-            known[self._names] = topology.link_speeds(locations, self.shape)
+            neighbours = sum(location.host == locations[self.rank].host for location in locations)
+            known[self._names] = topology.link_speeds(locations, self.shape), neighbours
 
     def concatenate(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Every rank's rows, in the mesh's order. `counts` says how many each has."""

@@ -43,6 +43,8 @@ from ringattn.tensors import Alarm, is_capturing
 _ALARM = "The ranks parted ways: a call met another rank's different one, and its results are NaN."
 _ELSEWHERE = "The ranks parted ways: some are at a batch's first call, and others within an earlier batch."
 _FREE_TO_READ: tuple[str, ...] = ("cpu",)  # The devices on which waiting for a stamp stalls nothing.
+_MAXIMUM = dist.AllreduceOptions()
+_MAXIMUM.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
 _watched: set[History] = set()  # Those with an alarm, which must outlive a group that is destroyed.
 
 
@@ -214,8 +216,10 @@ def _to_all(group: Group, stamp: Tensor, blocking: bool) -> tuple[Tensor, list[A
     *first, last = (axis.group for axis in group.axes if len(axis.members) > 1)
     for process_group in first:
         dist.all_reduce(stamp, dist.ReduceOp.MAX, process_group)
-    work = dist.all_reduce(stamp, dist.ReduceOp.MAX, last, async_op=not blocking)
-    return stamp, [] if work is None else [work]
+    if blocking:
+        dist.all_reduce(stamp, dist.ReduceOp.MAX, last)
+        return stamp, []
+    return stamp, [last.allreduce([stamp], _MAXIMUM)]  # Without the checks of `all_reduce`, which are slow.
 
 
 def _settle(group: Group, stamp: Tensor, fields: dict[str, str], error: Exception | None) -> None:

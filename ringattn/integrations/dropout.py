@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ringattn._torch.private import never_compiled
+from ringattn.tensors import default_generator
 
 DROPOUT_LAYERS = (nn.Dropout, nn.AlphaDropout)  # Those that draw for each element.
 _NOISE = ("dropout", "jitter", "noise")  # In the names of the settings of layers that draw their own.
@@ -58,10 +59,3 @@ def _reseed(rank: int, device: torch.device) -> Tensor:
 @never_compiled
 def _restore(shared_state: Tensor, device: torch.device) -> None:
     default_generator(device).set_state(shared_state)
-
-
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    return module.default_generators[module.current_device() if device.index is None else device.index]

@@ -14,6 +14,7 @@ from ringattn.comm import Group, Mesh
 from ringattn.integrations.options import check_options
 from ringattn.integrations.replicas import Replicas
 from ringattn.integrations.verify import compare_runs
+from ringattn.memory.recipe import Memory, check_memory
 from ringattn.sharders import EquipartitionSharder, Sharder
 from ringattn.sharders.describe import flag
 
@@ -47,6 +48,7 @@ class ContextParallelModel(ABC):
         sharder: Callable[..., Sharder] | None,
         link_speed: float | tuple[float, ...] | None,
         whole_batches: bool,
+        memory: Memory | str | None,
     ) -> None:
         # This only checks the model. `_install` changes it, once all ranks have passed the checks.
         self._group, self._dp_group = Group.of(mesh), Group.of(dp_mesh)
@@ -64,6 +66,7 @@ class ContextParallelModel(ABC):
                 f"got {sharder!r}."
             )
         check_options(self._group, **options)
+        check_memory(memory)
         EquipartitionSharder(mesh, 1, link_speed=link_speed)  # It checks the speed.
         if self._is_taken(model):
             raise ValueError(
@@ -71,6 +74,7 @@ class ContextParallelModel(ABC):
             )
         self._model, self._mesh, self._options, self._sharder = model, mesh, options, sharder
         self._link_speed, self._whole_batches = link_speed, flag(whole_batches, "whole_batches")
+        self._memory = memory
         self._replicas = Replicas(model, self._group, self._dp_group)
 
     def shard_batch(

@@ -1,12 +1,13 @@
 """One call that makes a transformers or diffusers model context-parallel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
 from ringattn.comm import Group, Mesh, agreement
 from ringattn.integrations.parallel_model import ContextParallelModel
+from ringattn.memory.recipe import Memory
 from ringattn.sharders import Sharder
 
 
@@ -20,6 +21,7 @@ def parallelize(
     sharder: Callable[..., Sharder] | None = None,
     link_speed: float | tuple[float, ...] | None = None,
     whole_batches: bool = False,
+    memory: Memory | Literal["auto"] | None = None,
 ) -> ContextParallelModel:
     """Make a transformers or diffusers model context-parallel, in place.
 
@@ -39,6 +41,9 @@ def parallelize(
         whole_batches: A transformers model then takes the whole batch and returns what one process would,
             the same on every rank of `mesh`. But given labels, a language model returns logits only for
             `logits_to_keep`. A diffusers model always works this way.
+        memory: A `Memory`, or "auto" for each batch's fastest recipe that fits. With either, a language
+            model that is given labels builds no logits but those of `logits_to_keep`, and its output has
+            `token_losses`: the cross-entropy of each target, and 0 where there is none.
 
     Returns:
         A `ContextParallelModel`, which shards batches and gathers outputs. Go on calling `model` itself.
@@ -60,7 +65,8 @@ def parallelize(
     group, options = Group.of(mesh), {"strategy": strategy, "kernel": kernel}
     with agreement(group) as fields:
         fields.update({"the model": type(model).__name__, "whole_batches": str(whole_batches)})
-        cp = _class_for(model)(model, mesh, dp_mesh, options, sharder, link_speed, whole_batches)
+        fields["memory"] = str(memory)
+        cp = _class_for(model)(model, mesh, dp_mesh, options, sharder, link_speed, whole_batches, memory)
     try:
         with agreement(group):
             cp._install()

@@ -39,12 +39,14 @@ class Handles:
     """How an operator reaches a sharder's plan, and all that a compiled graph may know of it."""
 
     def __init__(self, plan: BatchPlan | None = None) -> None:
-        self.handle: Any = None if plan is None else handles.hold(plan)
-        self.number: Any = None if plan is None else handles.number(self.handle)
-        # It keeps the plan alive on the device, where a compiled graph can save it for backward.
-        self.keeper: Any = (
-            None if plan is None else handles.anchor(self.handle, torch.device(plan.group.device_type))
-        )
+        self.handle: Any = None
+        self.number: Any = None
+        self.keeper: Any = None
+        if plan is not None:
+            self.handle = handles.hold(plan)
+            self.number = handles.number(self.handle)
+            # It keeps the plan alive on the device, where a compiled graph can save it for backward.
+            self.keeper = handles.anchor(self.handle, torch.device(plan.group.device_type))
         # A compiled graph may drop a call on no tokens, which other ranks would wait for.
         self.breaks_graph = plan is not None and 0 in plan.counts
 

@@ -79,7 +79,8 @@ def _fill(waiting: list[tuple[np.ndarray, Tensor]]) -> None:
     with unseen_by_modes(), torch.inference_mode(False):
         whole = upload(joined, waiting[0][1].device)
         for (array, table), start in zip(waiting, starts, strict=True):
-            table.set_(whole.untyped_storage(), start // array.itemsize, array.shape)
+            strides = [stride // array.itemsize for stride in array.strides]
+            table.set_(whole.untyped_storage(), start // array.itemsize, array.shape, strides)
             vars(table)["part_of"] = whole  # `protect_tables` knows only that one.
 
 

@@ -34,6 +34,7 @@ class Attention:
     layout: str = "bshd"  # or "bhsd"
     tokens: int | None = None  # on this rank, if that may not be an equal share
     context: Callable[[], AbstractContextManager[object]] = nullcontext  # entered outside the timing
+    sharder: ringattn.Sharder | None = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def ours(
             layout=layout,
             **mask,
         )
-        return Attention(attend, layout, len(sharder.indices))
+        return Attention(attend, layout, len(sharder.indices), sharder=sharder)
 
     return Contender(f"{OURS}: {strategy}" + ", 2-D" * two_dimensional + ", float8" * eight_bit, prepare)
 

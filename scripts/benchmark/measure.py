@@ -23,6 +23,9 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+import ringattn
+from ringattn.sharders.batch_plan import forget_recent_batches
+
 from . import kernels
 from .cell import ON_GPU, Cell, random_tensor
 from .contenders import OURS, Attention, Contender, bare_kernel
@@ -171,6 +174,7 @@ class _Run:
     samples: dict[bool, list[float]] = field(default_factory=dict)  # by whether backward ran too
     cpu: list[float] = field(default_factory=list)
     first_of_equal: float | None = None  # `first` again, for an equal sharder built afterwards
+    first_of_planned: float | None = None  # The first call alone, after `plan_ahead`
 
     def sample(self, backward: bool, effort: Effort) -> None:
         share = 1 if backward else 1 / BACKWARD_FACTOR
@@ -211,7 +215,18 @@ class _Run:
             result["ms"] = 1e3 * (seconds + planning / effort.plan_every)
         if self.first_of_equal is not None:
             result["equal_sharder_ms"] = 1e3 * max(self.first_of_equal - seconds, 0.0)
+        if self.first_of_planned is not None:
+            result["planned_ahead_ms"] = 1e3 * max(self.first_of_planned - seconds, 0.0)
         return result
+
+    def plan_ahead(self, contender: Contender, cell: Cell, mesh: DeviceMesh, workload: Workload) -> None:
+        forget_recent_batches()
+        attention = prepare(contender, cell, mesh)
+        assert attention.sharder and self.attention.sharder
+        ringattn.plan_ahead(attention.sharder, like=self.attention.sharder)
+        step, start = workload(cell, attention), clock()
+        step(True)
+        self.first_of_planned = worst(clock() - start)
 
 
 def _start(
@@ -259,6 +274,8 @@ def _measure_rank(
         for run in runs:
             if "error" in run.row:
                 continue
+            if run.first_of_equal is not None and not cell.sparse:
+                run.plan_ahead(next(c for c, row in entries if row is run.row), cell, mesh, workload)
             run.row["ranks"][rank] = run.result(effort)
             if effort.profile and len(run.row["ranks"]) == 1:
                 with reporting(run.row), run.attention.context():

@@ -40,6 +40,7 @@ COLUMNS: list[tuple[str, tuple[str, ...], Callable[..., str]]] = [
     ("extra cost", ("extra_cost",), "{:+.1%}".format),
     ("CPU ms", ("host_ms",), "{:.3f}".format),
     ("planning ms", ("planning_ms",), "{:.1f}".format),
+    ("planned ahead ms", ("planned_ahead_ms",), "{:.1f}".format),
     ("equal sharder ms", ("equal_sharder_ms",), "{:.1f}".format),
     ("MiB sent", ("sent_bytes",), lambda size: f"{size / MIB:.1f}"),
     ("peak MiB", ("peak_bytes",), lambda size: f"{size / MIB:.0f}"),

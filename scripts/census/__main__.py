@@ -31,7 +31,8 @@ _INTRODUCTION = """\
 `python -m scripts.census` writes this page. It builds a tiny random model of every type in transformers
 {version}, with settings such as sliding windows, shared keys and routers' losses switched on. It then
 compares the loss and every gradient on two ranks with one process's, in float32, for a plain, a padded and
-a packed batch. This page's results are from the {device}.
+a packed batch, and for the last two also with all of [`Memory`](memory.md) switched on.
+This page's results are from the {device}.
 
 *Exact* is within 1e-4. *Untried* means that `parallelize` was not seen to refuse the model, but the script
 could not build it or run it unsharded. Those get a [trial run](models.md#which-models) when they are used."""
@@ -41,9 +42,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("types", nargs="*", help="model types, as in a config's model_type")
     types = parser.parse_args().types
-    if (
-        not torch.cuda.is_available()
-    ):  # Ranks are started anew after each failure, and these imports are slow.
+    # Ranks are started anew after each failure, and these imports are slow.
+    if not torch.cuda.is_available():
         forkserver.set_forkserver_preload(["scripts.census.trial", "torch.distributed.tensor"])
         forkserver.ensure_running()
     results: dict[str, dict[str, Result]] = {family: {} for family in FAMILIES}

@@ -1,14 +1,32 @@
 """A model's sharded loss and gradients against those of a copy that ringattn never touched."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ringattn import Memory
+from ringattn.memory import offloading, prediction, tiles
+
 TOLERANCE = 1e-4
+EVERYTHING = Memory(checkpoint=True, keep_attention=True, tile=True, offload=True)
 torch.backends.cudnn.allow_tf32 = False  # On a GPU, convolutions would round by more than that.
 Results = dict[str, Tensor]
+
+
+@contextmanager
+def small_pieces() -> Iterator[None]:
+    """So that even a tiny model runs in tiles and in groups of heads, and is offloaded."""
+    with (
+        patch.multiple(tiles, TILE_TOKENS=12, TILE_LOGITS=1000),
+        patch.object(prediction, "GROUP_BYTES", 1),
+        patch.multiple(offloading, SMALLEST=1, _PIECE=1024),
+    ):
+        yield
 
 
 def step(model: Any, batch: dict[str, Any]) -> Results:

@@ -12,7 +12,7 @@ import transformers
 import ringattn
 from ringattn.integrations.transformers.known_models import TABLE, layer_name
 from scripts.census.batches import KINDS, Media, make_batches, make_images
-from scripts.census.compare import TOLERANCE, mean_over_ranks, step, worst_error
+from scripts.census.compare import EVERYTHING, TOLERANCE, mean_over_ranks, small_pieces, step, worst_error
 from scripts.census.recurrent import recurrent_classes
 from scripts.census.tiny import tiny_model
 
@@ -90,6 +90,10 @@ def _compare(mesh: Any, reference: Any, with_images: bool) -> Result:
             with cp.no_sync():
                 actual = mean_over_ranks(step(model, cp.shard_batch(batch)))
             errors.append((*worst_error(actual, expected), kind, media))
+            if kind != "plain":
+                with cp.no_sync(), small_pieces(), cp.parallelism.asking(memory=EVERYTHING):
+                    actual = mean_over_ranks(step(model, cp.shard_batch(batch)))
+                errors.append((*worst_error(actual, expected), kind, media, "memory"))
         notes[media] = "with images, and on text alone" if images else "tried on text alone" * with_images
     if not errors:
         return Result(UNTRIED, detail=failure)

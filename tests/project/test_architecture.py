@@ -11,7 +11,7 @@ LAYERS = [
     {"cli"},
     {"testing", "integrations"},
     {"layers"},
-    {"inference"},
+    {"inference", "memory"},
     {"api"},
     {"strategies"},
     {"runtime"},

@@ -64,6 +64,11 @@ def test_fine_tuning_resumes_where_it_stopped(name, flag, tiny, tmp_path):
         assert all(0 < (ends[0][name] - start[name]).abs().max() < 1e-3 for name in start)
 
 
+def test_a_million_tokens_in_small(tiny):
+    first, second = run_on_ranks(_example, 2, "million_tokens", ["--model", tiny, "--tokens", "301"])[0]
+    assert second < first
+
+
 def test_fine_tuning_smollm2():
     options = ["--seq-len", "48", "--steps", "1", "--accumulate", "1"]
     (loss,) = run_on_ranks(_example, 2, "finetune_fsdp", options, timeout=600)[0]

@@ -14,6 +14,7 @@ from ringattn.integrations.diffusers.attention import BlockAttention
 from ringattn.integrations.diffusers.comparison import leaves
 from ringattn.integrations.diffusers.dropout import ShardedDropout
 from ringattn.integrations.diffusers.hooks import Caches, wrap_inside_hooks
+from ringattn.integrations.diffusers.memory import applying
 from ringattn.integrations.diffusers.plans import ModelPlan, modules_of, parameter_names
 from ringattn.integrations.diffusers.shards import Shards, sharders
 from ringattn.integrations.diffusers.stock import classes_of
@@ -21,6 +22,7 @@ from ringattn.integrations.diffusers.trial import check_placements, dealt_in_tur
 from ringattn.integrations.dropout import DROPOUT_LAYERS
 from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.same_inputs import same_inputs
+from ringattn.memory.recipe import Memory
 from ringattn.sharders import Sharder
 
 
@@ -38,10 +40,11 @@ class ForwardWrappers:
         dp_group: Group,
         options: dict[str, Any],
         build: Callable[..., Sharder],
+        memory: Memory | None,
     ) -> None:
         _check_own_parallelism(model)
         self.plan, self.group, self.enabled = ModelPlan(model), Group.of(mesh), True
-        self._dp_group = dp_group
+        self._dp_group, self._memory = dp_group, memory
         self._shards: Scope[Shards] = Scope()
         self._sharders, self._other_sharders = sharders(mesh, build), sharders(mesh, dealt_in_turn)
         self._attention = BlockAttention(self.group, options)
@@ -85,7 +88,7 @@ class ForwardWrappers:
     def _run(
         self, shards: Shards, model: nn.Module, forward: Any, args: tuple, kwargs: dict[str, Any]
     ) -> Any:
-        with self._shards.set(shards):
+        with self._shards.set(shards), applying(self._memory, model):
             args, kwargs = self.before(model, args, kwargs)
             return self.after(model, args, forward(*args, **kwargs))
 

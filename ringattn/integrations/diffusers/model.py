@@ -17,12 +17,18 @@ class DiffusersModel(ContextParallelModel):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._inner: Any = next(m for m in self._model.modules() if isinstance(m, ModelMixin))
+        if isinstance(self._memory, str) or (self._memory and self._memory.tile):
+            raise ValueError(
+                'A diffusers model takes neither tiles nor "auto". Pass a ringattn.Memory with checkpoint, '
+                "keep_attention or offload."
+            )
         self._wrappers = ForwardWrappers(
             self._inner,
             self._mesh,
             self._dp_group,
             self._options,
             self._on_our_link(self._sharder or EquipartitionSharder),
+            self._memory,
         )
 
     def _install(self) -> None:

@@ -25,7 +25,7 @@ from ringattn.integrations.trainer.layout import (
     requested_config,
     without_context_parallelism,
 )
-from ringattn.integrations.transformers.install import hook_outermost
+from ringattn.integrations.transformers.install import gather_whole_layers, hook_outermost
 from ringattn.integrations.transformers.known_models import has_stock_loss, is_stock
 from ringattn.integrations.transformers.model import TransformersModel
 from ringattn.integrations.transformers.parallelism import hooked_model, parallelism_of, settings_of
@@ -124,6 +124,8 @@ class ContextParallelTrainer(Trainer):
         self.cp = self._context_parallel_model(config, tp_size)
         parallelism = self.cp.parallelism
         parallelism.whole_batches = True
+        self._memory = parallelism.memory or "auto"
+        gather_whole_layers(hooked_model(self.model))
         self._parallelize_reference(getattr(self, "ref_model", None))
         groups = group_of_each_rank(parallelism.group, parallelism.dp_group, tp_size)
         self.accelerator = GroupAccelerator(self.accelerator, groups)
@@ -159,7 +161,7 @@ class ContextParallelTrainer(Trainer):
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         # ringattn averages what no wrapper does, such as a LoRA on a tensor-parallel model.
         averaging = nullcontext() if self.accelerator.sync_gradients else self.cp.no_sync()
-        asking = self.cp.parallelism.asking(wants_logits=False, in_lockstep=True)
+        asking = self.cp.parallelism.asking(wants_logits=False, in_lockstep=True, memory=self._memory)
         with self._counting_groups(), averaging, asking:
             return super().training_step(model, *args, **kwargs)
 
@@ -167,7 +169,10 @@ class ContextParallelTrainer(Trainer):
         self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         wants_logits = self._has_own_loss() or not prediction_loss_only
-        with self._counting_groups(), self.cp.parallelism.asking(wants_logits=wants_logits, in_lockstep=True):
+        with (
+            self._counting_groups(),
+            self.cp.parallelism.asking(wants_logits=wants_logits, in_lockstep=True, memory=self._memory),
+        ):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> Any:

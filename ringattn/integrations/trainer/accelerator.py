@@ -22,7 +22,7 @@ class GroupAccelerator(Accelerator):
             raise ValueError(
                 "dispatch_batches would give the ranks of a group different batches. Leave it off."
             )
-        vars(self).update(vars(accelerator))
+        self.__dict__.update(vars(accelerator))
         self.dataloader_config.dispatch_batches = False
         self.num_groups = len(set(group_of_rank))
         self.group_index = group_of_rank[self.process_index]

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from ringattn.integrations.transformers.known_models import mixing_functions
+from ringattn.memory.layers import layers_of
 
 # A causal head predicts each next token, a token head labels each token, and a pooled one reads them all.
 Head = Literal["causal", "token", "pooled", "none"]
@@ -71,6 +72,12 @@ def multimodal_parts(model: Any) -> Multimodal | None:
 def language_model_of(model: Any) -> Any:
     """The part that sees only a shard."""
     return multimodal.language_model if (multimodal := multimodal_parts(model)) else model
+
+
+def decoder_of(model: Any) -> Any:
+    """The innermost model that holds the language model's layers."""
+    models = [m for m in language_model_of(model).modules() if isinstance(m, PreTrainedModel)]
+    return max(reversed(models), key=lambda each: len(layers_of(each)))
 
 
 def attention_layers(model: nn.Module) -> list[nn.Module]:

@@ -10,6 +10,9 @@ from ringattn.api.attention import attention
 from ringattn.integrations.transformers.anatomy import name_of
 from ringattn.integrations.transformers.context import NAME, Shard, TokensAlone, require_context
 from ringattn.integrations.transformers.masks import LayerMask, layer_mask
+from ringattn.memory.prediction import head_groups
+from ringattn.memory.tiles import Tokens
+from ringattn.sharders import Sharder, plan_of
 
 # Keywords that change other attention functions' results, and that ours cannot apply.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "head_mask")
@@ -57,20 +60,43 @@ def _attention(
         shard, getattr(module, "is_causal", True) if is_causal is None else is_causal
     )
     if has_temperature:
-        query = _with_true_temperature(module, query, shard.sharder.position_ids)
-    out = attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        shard.sharder,
-        kv_sharder=shard.kv_sharder,
-        dropout_p=dropout,
-        layout="bshd",
-        **options,
-        **mask.arguments(shard),
-        **shard.options,
-    )
-    return out.contiguous(), None  # Some models take a view of it.
+        positions = shard.sharder.position_ids
+        query = _with_true_temperature(
+            module, query, positions[:, slice(*shard.span)] if shard.span else positions
+        )
+    groups = 1
+    if (
+        shard.recipe.tile
+    ):  # Each group of heads is a tensor of its own, so none is ever joined for a whole shard.
+        token_bytes = len(query) * query.shape[1] * query.shape[3] * query.element_size()
+        groups = head_groups(max(plan_of(shard.sharder).counts) * token_bytes, key.shape[1])
+    inputs = [Tokens(part, 1) for x in (query, key, value) for part in x.transpose(1, 2).chunk(groups, dim=2)]
+    if (sinks := options.pop("sinks")) is not None:
+        inputs += [Tokens(part, None) for part in sinks.chunk(groups)]
+    options |= mask.arguments(shard) | shard.options | {"kv_sharder": shard.kv_sharder, "dropout_p": dropout}
+    if isinstance(layer_idx := getattr(module, "layer_idx", None), int) and not torch.compiler.is_compiling():
+        options["layer_idx"] = layer_idx  # A graph would be compiled again for each layer's number.
+    outs = shard.mix(Attention(shard.sharder, groups, options), inputs)
+    return (
+        torch.cat(list(outs), dim=2) if groups > 1 else outs[0].contiguous()
+    ), None  # Some take a view of it.
+
+
+class Attention:
+    """One layer's, on each group's queries, and then on their keys, values and any sinks."""
+
+    def __init__(self, sharder: Sharder, groups: int, options: dict[str, Any]) -> None:
+        self.sharder, self.groups, self.options = sharder, groups, options
+
+    def __call__(self, *tensors: Tensor) -> list[Tokens]:
+        outs = []
+        for group in range(self.groups):
+            q, k, v, *sinks = tensors[group :: self.groups]
+            out = attention(
+                q, k, v, self.sharder, layout="bshd", sinks=sinks[0] if sinks else None, **self.options
+            )
+            outs.append(Tokens(out, 1))
+        return outs
 
 
 def _with_true_temperature(module: Any, query: Tensor, positions: Tensor) -> Tensor:

@@ -16,6 +16,10 @@ from ringattn._torch.recomputation import Scope
 from ringattn.comm import Group
 from ringattn.integrations.transformers.anatomy import name_of
 from ringattn.integrations.transformers.batch import KEY, LOSS_KEYS, WholeBatch, filled
+from ringattn.integrations.transformers.embeddings import LateEmbeddings
+from ringattn.memory.recipe import Memory
+from ringattn.memory.stages import Mix, mix_at_once
+from ringattn.plan.ranges import Range
 from ringattn.sharders import Sharder
 
 NAME = "ringattn"  # In transformers' registries. A config names it while context parallelism is on.
@@ -63,6 +67,12 @@ class Shard:
     checked: tuple[Any, ...] | bool = False  # The kind of call that is known to be exact, or True for all.
     cache: Cache | None = None  # What the prefill of `generate` fills.
     num_items: Tensor | None = None  # What this rank divides its summed token losses by.
+    memory: Memory | str | None = None  # What was asked for.
+    wants_logits = False  # Even beside labels, with `memory`.
+    recipe = Memory()  # What was chosen.
+    mix: Mix = staticmethod(mix_at_once)  # How a layer runs attention or a scan. A tile has its own.
+    late: LateEmbeddings | None = None  # With `memory`, if no rank need embed the whole sequence.
+    span: Range | None = None  # Which of the shard's tokens a tile holds.
     router_logits: tuple[Tensor, ...] | None = None  # On their way from the backbone to the auxiliary loss.
 
     def __init__(

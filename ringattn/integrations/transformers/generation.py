@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from transformers import StoppingCriteriaList
 
 from ringattn.comm import Group, agreement
-from ringattn.integrations.dropout import default_generator
 from ringattn.integrations.transformers.anatomy import language_model_of, name_of, recurrent_layers
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.context import RUNNING, Shard, running
@@ -30,6 +29,7 @@ from ringattn.integrations.transformers.shards import run_shard
 from ringattn.integrations.transformers.whole_batches import gathered, shard_in_group
 from ringattn.layers import KVCache
 from ringattn.sharders import plan_of
+from ringattn.tensors import default_generator
 
 _CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # Its name differs between releases.
 # Settings that generation from a sharded cache cannot honour, and their values that change nothing.

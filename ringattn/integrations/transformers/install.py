@@ -17,10 +17,12 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from ringattn._torch.compiler import uncompiled
+from ringattn._torch.data_parallel import gather_as_one
 from ringattn._torch.modules import CALL_METHODS
 from ringattn.integrations.transformers import attention  # noqa: F401 (It registers the attention function.)
 from ringattn.integrations.transformers.anatomy import (
     balances_experts,
+    decoder_of,
     head_of,
     language_model_of,
     multimodal_parts,
@@ -37,6 +39,7 @@ from ringattn.integrations.transformers.rotary import (
     rotary_forward,
 )
 from ringattn.integrations.transformers.vision_encoder import SPLIT_ENCODERS, shared_encoding
+from ringattn.memory.layers import layers_of
 
 BACKBONE = "_ringattn_backbone"  # It marks the backbone of a model that has the hooks.
 
@@ -97,6 +100,13 @@ def remove_wrappers(module: nn.Module, is_ours: Callable[[partial], bool]) -> No
             del vars(module)[name]
             if getattr(module, name, None) != method:
                 vars(module)[name] = method
+
+
+def gather_whole_layers(model: Any) -> None:
+    """ZeRO-3 would gather each weight of a layer apart, and so again for every tile."""
+    head = model.get_output_embeddings()
+    for module in (*layers_of(decoder_of(model)), *([] if head is None else [head])):
+        gather_as_one(module)
 
 
 def own_configs(model: nn.Module) -> None:

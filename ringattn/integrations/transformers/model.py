@@ -16,7 +16,13 @@ from ringattn.integrations.transformers.anatomy import (
 from ringattn.integrations.transformers.batch import IGNORE, KEY, targets
 from ringattn.integrations.transformers.context import RUNNING
 from ringattn.integrations.transformers.guard import guard_all_models
-from ringattn.integrations.transformers.install import hook_outermost, install, own_configs, uninstall
+from ringattn.integrations.transformers.install import (
+    gather_whole_layers,
+    hook_outermost,
+    install,
+    own_configs,
+    uninstall,
+)
 from ringattn.integrations.transformers.migration import migrate
 from ringattn.integrations.transformers.parallelism import (
     PARALLELISM,
@@ -46,7 +52,14 @@ class TransformersModel(ContextParallelModel):
         check_adapters(self._model)
         check_model(self._inner)
         self.parallelism = Parallelism(
-            self, self._mesh, self._group, self._dp_group, self._options, self._sharder, self._link_speed
+            self,
+            self._mesh,
+            self._group,
+            self._dp_group,
+            self._options,
+            self._sharder,
+            self._link_speed,
+            self._memory,
         )
 
     def shard_batch(
@@ -97,6 +110,8 @@ class TransformersModel(ContextParallelModel):
         vars(model)[PARALLELISM] = self.parallelism
         self._replicas.attach(model)
         self._settings_before = before
+        if self._memory is not None:
+            gather_whole_layers(model)
 
         backbone = language_model_of(model).base_model
         is_due = needs_trial(model) and self._can_run() and _has_embeddings(backbone)

@@ -74,7 +74,30 @@ def _local_inputs(
     if shard.documents and not shard.has_positions and counts_tokens:
         positions = _restarted(positions, shard)
     whole["position_ids"], shard.last_position = positions, positions.max()
-    return {name: take(name, value) for name, value in whole.items()} | {RUNNING: shard}
+    local = {name: take(name, value) for name, value in whole.items()}
+    return local | (_embedded(model, whole, local, shard) if shard.late else {}) | {RUNNING: shard}
+
+
+def _embedded(model: nn.Module, whole: dict[str, Any], local: dict[str, Any], shard: Shard) -> dict[str, Any]:
+    """The vectors that the numbers of `LateEmbeddings` stand for."""
+    late, numbers = shard.late, whole.get("inputs_embeds")
+    assert late is not None
+    if late.words is None or numbers is None or numbers.dtype != torch.int64:
+        raise ValueError(
+            f"The model computes with its embeddings before {type(model).__name__}. Leave out memory=."
+        )
+    embed, ids = late.words
+    found: dict[str, Any] = {
+        "inputs_embeds": late.fetch(numbers[..., 0], local["inputs_embeds"][..., 0], embed(shard.take(ids)))
+    }
+    if (levels := whole.get("deepstack_visual_embeds")) is not None:
+        marked, blank = whole["visual_pos_masks"].reshape(ids.shape), torch.zeros_like(numbers[..., 0])
+        found["deepstack_visual_embeds"] = [
+            late.fetch(blank.masked_scatter(marked, level), own[:, 0])
+            for level, own in zip(levels, local["deepstack_visual_embeds"], strict=True)
+        ]
+    late.clear()
+    return found
 
 
 def _restarted(positions: Tensor, shard: Shard) -> Tensor:

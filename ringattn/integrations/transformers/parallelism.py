@@ -28,6 +28,7 @@ from ringattn.integrations.transformers.batch import IGNORE, KEY, WholeBatch, fi
 from ringattn.integrations.transformers.context import NAME, Cache, Shard
 from ringattn.integrations.transformers.refusals import check_adapters
 from ringattn.masks.reading import pattern_of
+from ringattn.memory.recipe import Memory
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder, plan_of
 from ringattn.sharders.batch_plan import BatchPlan
 
@@ -53,6 +54,7 @@ class Parallelism:
     options: dict[str, Any]  # For `attention`.
     sharder: Callable[..., Sharder] | None
     link_speed: float | tuple[float, ...] | None
+    memory: Memory | str | None = None
     # What the caller has asked for. A trainer asks for its own model, and not for the model's copies.
     whole_batches: bool = False
     wants_logits: bool = False  # Even beside labels.
@@ -67,7 +69,9 @@ class Parallelism:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Parallelism":
         options = copy.copy(self.options)
-        return Parallelism(None, self.mesh, self.group, self.dp_group, options, self.sharder, self.link_speed)
+        return Parallelism(
+            None, self.mesh, self.group, self.dp_group, options, self.sharder, self.link_speed, self.memory
+        )
 
     @contextmanager
     def asking(self, **changes: Any) -> Iterator[None]:
@@ -116,6 +120,7 @@ class Parallelism:
 
         shard = Shard(whole, sharder, kv_sharder, self.options, (self.group, dp_group), device)
         shard.draws_per_token, shard.implementation = has_dropout, settings_of(model)["implementation"]
+        shard.memory, shard.wants_logits = self.memory, self.wants_logits
         tokens = {
             name: tensor
             if whole.is_multimodal and name not in shard.local_keys

@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from ringattn import layers
 from ringattn._torch.compiler import uncompiled
 from ringattn._torch.private import unseen_by_modes
+from ringattn._torch.trees import flatten
 from ringattn.integrations.transformers.anatomy import name_of
-from ringattn.integrations.transformers.context import NAME, Shard, TokensAlone, require_context
+from ringattn.integrations.transformers.context import NAME, RUNNING, Shard, TokensAlone, require_context
 from ringattn.integrations.transformers.fused_mamba import mamba1_layer, mamba2_layer
 from ringattn.integrations.transformers.known_models import mixing_functions
 from ringattn.layers.mamba import selective_scan
 from ringattn.layers.scan import final_states
+from ringattn.memory.tiles import Tokens
 from ringattn.sharders import Sharder
 
 Function = Callable[..., Any]
@@ -109,6 +111,8 @@ _WHOLE_LAYERS: dict[str, Function] = {
     "mamba_inner_fn": mamba1_layer,
 }
 _FINAL_STATE = ("output_final_state", "return_final_states", "return_last_state")  # Keywords that ask for it.
+_OPERANDS = {"hidden_states", "weight", "bias", "query", "key", "value", "g", "beta"}
+_OPERANDS |= {"D", "z", "dt_bias", "delta_bias"}
 _STATES = ("initial_state", "initial_states", "cu_seqlens", "seq_idx")  # Keywords that a shard cannot take.
 
 
@@ -139,16 +143,24 @@ class _Hooked:
         mixing = MIXING[self._name]
         if isinstance(run.context, TokensAlone):
             return _each_token_alone(mixing, args, kwargs)
-        token = _run.set(None)  # The original may hide an earlier hook, if someone else has wrapped that.
-        try:
-            sharded = partial(mixing.sharded, self.__wrapped__, run.context.sharder, *args, **kwargs)
-            if not any(map(kwargs.get, _FINAL_STATE)):
-                return sharded()
+        sharded = partial(_run_sharded, mixing, self.__wrapped__, run.context.sharder)
+        if any(map(kwargs.get, _FINAL_STATE)):
             with final_states() as states:
-                result = sharded()
-            return result[0] if isinstance(result, tuple) else result, states[0]
-        finally:
-            _run.reset(token)
+                return sharded(*args, **kwargs), states[0]
+        # A layer also passes on the model's own keywords, whose tensors are none of the function's.
+        used = {name: value for name, value in kwargs.items() if name in _OPERANDS or not flatten(value)[0]}
+        tensors, rebuild = flatten((args, used | {RUNNING: None}))
+
+        def operation(*inputs: Tensor) -> list[Tokens]:
+            own_args, own_kwargs = rebuild(inputs)
+            return [Tokens(sharded(*own_args, **own_kwargs), mixing.token_dim)]
+
+        with_tokens = _with_tokens(mixing, tensors)
+        inputs = [
+            Tokens(t, mixing.token_dim if any(t is own for own in with_tokens) else None) for t in tensors
+        ]
+        (output,) = run.context.mix(operation, inputs)
+        return (output, None) if mixing.returns_state else output
 
     def _whole_layer(self, run: _Run, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
         """Do as one device would. Only a call shows whether there is a kernel behind the function."""
@@ -158,11 +170,23 @@ class _Hooked:
         return _WHOLE_LAYERS[self._name](run.namespace, *args, **kwargs) if self._has_kernel[device] else None
 
 
+def _run_sharded(mixing: Mixing, local: Function, sharder: Sharder, /, *args: Any, **kwargs: Any) -> Tensor:
+    token = _run.set(None)  # The original may hide an earlier hook, if someone else has wrapped that.
+    try:
+        result = mixing.sharded(local, sharder, *args, **kwargs)
+    finally:
+        _run.reset(token)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _with_tokens(mixing: Mixing, tensors: list[Tensor]) -> list[Tensor]:
+    main, dim = tensors[mixing.like_output], mixing.token_dim
+    return [t for t in tensors if t.dim() > 2 and (len(t), t.shape[dim]) == (len(main), main.shape[dim])]
+
+
 def _each_token_alone(mixing: Mixing, args: tuple, kwargs: dict[str, Any]) -> Any:
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    main, dim = tensors[mixing.like_output], mixing.token_dim
-    others = [t for t in tensors if t.dim() > 2 and (len(t), t.shape[dim]) == (len(main), main.shape[dim])]
-    output = TokensAlone.combine(main, others, dim)
+    output = TokensAlone.combine(tensors[mixing.like_output], _with_tokens(mixing, tensors), mixing.token_dim)
     return (output, None) if mixing.returns_state or any(map(kwargs.get, _FINAL_STATE)) else output
 
 

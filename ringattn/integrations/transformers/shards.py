@@ -15,8 +15,10 @@ from ringattn.integrations.transformers.anatomy import Head
 from ringattn.integrations.transformers.batch import IGNORE, KEY
 from ringattn.integrations.transformers.context import RUNNING, Shard, running
 from ringattn.integrations.transformers.experts import balancing_loss, replace_auxiliary_loss
+from ringattn.integrations.transformers.memory import forward_in_little_memory
 from ringattn.integrations.transformers.outputs import KeptPositions
 from ringattn.integrations.transformers.parallelism import is_on, settings_of
+from ringattn.integrations.transformers.trial import has_plain_loss
 
 
 def head_in(model: Any, module: Any) -> Head:
@@ -41,6 +43,10 @@ def run_shard(model: Any, module: Any, forward: Callable[..., Any], /, *args: An
         kwargs["num_items_in_batch"] = _unrounded(kwargs["num_items_in_batch"], shard)
     # Causal heads divide their sum by num_items_in_batch. The others take a mean, which is weighted below.
     items = kwargs.pop("num_items_in_batch", None) if head == "token" else None
+    tiles_head = False
+    if shard.memory is not None and not shard.cache:
+        tiles_head = head == "causal" and not shard.wants_logits and _can_tile_head(module, forward, kwargs)
+        forward = partial(forward_in_little_memory, module, forward, shard, tiles_head, kept and kept.local)
     if shard.draws_per_token:
         forward = partial(with_own_generator, shard.groups[0].rank, shard.valid.device, forward)
 
@@ -56,9 +62,8 @@ def run_shard(model: Any, module: Any, forward: Callable[..., Any], /, *args: An
             aux_loss = balancing_loss(model, router_logits, shard.valid, shard.groups)
             replace_auxiliary_loss(model, output, aux_loss, kwargs.get("router_aux_loss_coef"))
     if kept:
-        output.logits = kept.unshard(
-            output.logits if "logits_to_keep" in kwargs else output.logits[:, kept.local]
-        )
+        is_cut = "logits_to_keep" in kwargs or tiles_head
+        output.logits = kept.unshard(output.logits if is_cut else output.logits[:, kept.local])
     if "pooler_output" in output and (
         shard.documents or not (shard.is_gathered and hasattr(module, "pooler"))
     ):
@@ -67,6 +72,13 @@ def run_shard(model: Any, module: Any, forward: Callable[..., Any], /, *args: An
     return (
         output if (module.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
     )
+
+
+@uncompiled
+def _can_tile_head(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    """TRL's fused head has tiles of its own."""
+    has_labels = kwargs.get("labels") is not None and not kwargs.get("fused_lm_head")
+    return has_labels and has_plain_loss(model, forward, kwargs)
 
 
 def check_labels(head: Head, keywords: Mapping[str, Any]) -> None:

@@ -21,20 +21,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ringattn.integrations.transformers.anatomy import Head, balances_experts
-from ringattn.integrations.transformers.batch import IGNORE, KEY, LOSS_KEYS, MEDIA, default_positions
+from ringattn.integrations.transformers.batch import IGNORE
 from ringattn.integrations.transformers.context import RUNNING, TokensAlone, running
 from ringattn.integrations.transformers.experts import balancing_loss, replace_auxiliary_loss
 from ringattn.integrations.transformers.known_models import fingerprint, is_known
 from ringattn.integrations.transformers.masks import LayerMask
+from ringattn.integrations.transformers.short_batch import LEFT_OUT, plain_ids, short_batch
 from ringattn.integrations.verify import observing_precision
+from ringattn.memory.tiles import cross_entropy
 
 _LENGTH, _NAN_TOKEN = 12, 5
 _PARTS = [1, 2, 6, 7, 10], [0, 3, 4, 5, 8, 9, 11]
 _LABELLED = [1, 0, 8]  # Each part's first token is one, so a loss that shifts its labels again drops it.
-# Keywords that choose outputs, that describe the real batch's layout, or that must hold its labels.
-_LEFT_OUT = {KEY, *LOSS_KEYS, "logits_to_keep", "return_dict", "use_cache", "support_ids", "score_ids"}
-_LEFT_OUT |= {"cache", "past_key_values", "cache_params", "cache_position", "block_mask", "seq_idx"}
-_LEFT_OUT |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids"}
 
 Forward = Callable[..., Any]
 
@@ -57,7 +55,7 @@ def needs_trial(module: nn.Module) -> bool:
 
 def switches_of(module: nn.Module, keywords: Mapping[str, Any]) -> tuple[Any, ...]:
     """What may send a call down another path of its `forward`, as `fused_lm_head=True` does."""
-    names = [name for name, value in keywords.items() if value is True and name not in _LEFT_OUT]
+    names = [name for name, value in keywords.items() if value is True and name not in LEFT_OUT]
     return module.training, keywords.get("labels") is not None, *sorted(names)
 
 
@@ -81,6 +79,21 @@ def objection_to(module: Any, head: Head, forward: Forward, keywords: Mapping[st
     return verdicts[key]
 
 
+def has_plain_loss(module: Any, forward: Forward, keywords: Mapping[str, Any]) -> bool:
+    """Whether a causal model's loss is the cross-entropy of the logits that it returns without labels."""
+    if not needs_trial(module):
+        return True
+    verdicts, key = (
+        _verdicts.setdefault(module, {}),
+        (_known[module][0], switches_of(module, keywords), "loss"),
+    )
+    if key not in verdicts:
+        with _quietly(module):
+            is_plain = _Trial(module, "causal", forward, keywords).has_plain_loss()
+        verdicts[key] = None if is_plain else Objection("it has a loss of its own")
+    return verdicts[key] is None
+
+
 @contextmanager
 def _quietly(module: nn.Module) -> Iterator[None]:
     """Without dropout, and with no trace left in the generators, the compiler or autocast's cache."""
@@ -101,10 +114,10 @@ class _Trial:
     def __init__(self, module: Any, head: Head, forward: Forward, keywords: Mapping[str, Any]) -> None:
         self._module, self._head, self._forward = module, head, forward
         self._has_loss = head != "none" and keywords.get("labels") is not None
-        self._tokens, self._rest = _short_batch(module, keywords)
+        self._tokens, self._rest = short_batch(module, keywords, _LENGTH)
         self._targets = torch.full_like(self._tokens["attention_mask"], IGNORE)
         for label, token in enumerate(_LABELLED):
-            self._targets[:, token] = _ids(module)[token] if head == "causal" else label % 2
+            self._targets[:, token] = plain_ids(module, _LENGTH)[token] if head == "causal" else label % 2
 
     def run(self) -> str | None:
         if layer := self._first_layer_to_mix():
@@ -132,6 +145,26 @@ class _Trial:
         if not (is_sum and math.isclose(total, float(whole.loss), rel_tol=tolerance)):
             return "its loss is not a sum over the targets in shift_labels, divided by num_items_in_batch"
         return None
+
+    def has_plain_loss(self) -> bool:
+        """Any further tensor for each token may weigh the loss, though its stand-in of ones would not."""
+        head = self._module.get_output_embeddings()
+        calls: list[Any] = []
+        if head is None or any(
+            t.is_floating_point() for n, t in self._tokens.items() if n != "inputs_embeds"
+        ):
+            return False
+        with observing_precision(self._module) as tolerances:
+            loss = self._run_shard(list(range(_LENGTH)), items=1.0).loss
+        try:
+            with head.register_forward_hook(lambda *_: calls.append(None)):
+                logits = self._call(self._tokens).logits
+        except (TypeError, AttributeError):  # The forward needs its labels.
+            return False
+        if logits is None or len(calls) != 1:
+            return False
+        plain = float(cross_entropy(logits, self._targets).sum())
+        return math.isclose(float(loss), plain, rel_tol=1e-5 if len(tolerances) == 1 else 1e-3)
 
     def _first_layer_to_mix(self) -> str | None:
         found: list[str] = []
@@ -162,7 +195,7 @@ class _Trial:
         """As on one device, where a causal model shifts its labels itself, and so drops the first."""
         if not (self._has_loss and self._head == "causal"):
             return self._run_shard(list(range(_LENGTH)), items=1.0)
-        labels = F.pad(self._targets[:, :-1], (1, 0), value=int(_ids(self._module)[0]))
+        labels = F.pad(self._targets[:, :-1], (1, 0), value=int(plain_ids(self._module, 1)[0]))
         try:
             return self._call(self._tokens, labels=labels, num_items_in_batch=labels.new_ones(()))
         except TypeError:  # The forward was written for shards alone, and needs `shift_labels`.
@@ -200,40 +233,6 @@ class _Trial:
             replace_auxiliary_loss(self._module, output, ours * 0, self._rest.get("router_aux_loss_coef"))
             output.aux_term = 0.0 if before is None else abs(float(before - output.loss))
         return output
-
-
-def _short_batch(module: Any, keywords: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A call's keywords for a dozen tokens of text: those with a value for each token, and the rest."""
-    given = {name: value for name, value in keywords.items() if value is not None and name not in _LEFT_OUT}
-    first = given.get("input_ids", given.get("inputs_embeds"))
-    device = module.device if first is None else first.device
-    shape = (1 if first is None else len(first), _LENGTH)
-    lengths = {t.shape[1] for t in (first, keywords.get("labels")) if isinstance(t, Tensor) and t.dim() > 1}
-    tokens, rest = {}, {}
-    for name, value in given.items():
-        if name.startswith((*MEDIA, "mm_encoder_outputs")):
-            continue
-        if not isinstance(value, Tensor):
-            rest[name] = value
-        elif value.dim() > 1 and len(value) == shape[0] and value.shape[1] in lengths:
-            fill = torch.ones if value.is_floating_point() else torch.zeros  # Weights, or types of token.
-            tokens[name] = fill(*shape, *value.shape[2:], dtype=value.dtype, device=device)
-        else:
-            rest[name] = value
-    if "inputs_embeds" in tokens:
-        tokens["inputs_embeds"].normal_()
-    else:
-        tokens["input_ids"] = torch.tensor(_ids(module), device=device).expand(shape).contiguous()
-    tokens["attention_mask"] = torch.ones(shape, dtype=torch.int64, device=device)
-    inputs = tokens["input_ids" if "input_ids" in tokens else "inputs_embeds"]
-    tokens["position_ids"] = default_positions(module, inputs, None).expand(shape).contiguous()
-    return tokens, rest
-
-
-def _ids(module: Any) -> list[int]:
-    """From the middle of the vocabulary, since special tokens lie at its ends."""
-    third = max(module.config.get_text_config().vocab_size // 3, 1)
-    return [third + (third // 2 + i) % third for i in range(_LENGTH)]
 
 
 def _per_token(output: Any, length: int) -> dict[str, Tensor]:

@@ -32,6 +32,9 @@ SPLIT_ENCODERS = frozenset(
     }
 )
 
+# Those that do nothing to embeddings and features but place the one among the other.
+LATE_EMBEDDINGS = SPLIT_ENCODERS - {"gemma4", "llama4"}
+
 
 @uncompiled
 def shared_encoding(_: nn.Module, encode: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +46,9 @@ def shared_encoding(_: nn.Module, encode: Any, /, *args: Any, **kwargs: Any) -> 
     given = {name: value for name, value in given.items() if name not in (RUNNING, *shard.local_keys)}
     with running(None):  # A video's frames may be encoded as images, and must not be split again.
         if any(isinstance(value, Tensor) for name, value in given.items() if name not in parameters):
-            return encode(**given)  # Precomputed tables describe all the images together.
+            # Precomputed tables describe all the images together, so every rank encodes them all.
+            output = encode(**given)
+            return _gathered(output, shard.groups[0].rank == 0, shard) if shard.late else output
         local, has_own = _local_images(given, parameters[0], shard.groups[0].rank, shard.groups[0].size)
         output = encode(**local)
     return _gathered(output, has_own, shard)
@@ -84,7 +89,10 @@ def _gathered(output: Any, has_own: bool, shard: Shard) -> Any:
     sharder = Sharder.from_ranges(shard.mesh, [[span] for span in pairwise(accumulate(counts, initial=0))])
 
     def gather(features: Any) -> Any:
-        rows = sharder.unshard(own_rows(features), 0, sum_grad=True)
+        if shard.late:
+            rows = shard.late.in_place_of_features(own_rows(features), counts)
+        else:
+            rows = sharder.unshard(own_rows(features), 0, sum_grad=True)
         return rows if isinstance(features, Tensor) else (rows,)
 
     whole = type(output)()  # Without the tower's hidden states, which are of this rank's images only.

@@ -8,8 +8,10 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import ringattn
+from ringattn.api.call import Call
 from ringattn.integrations.diffusers.overrides import OVERRIDES
 from ringattn.testing import run_on_ranks
+from scripts.census.compare import small_pieces
 from tests.api.checkpoints import CHECKPOINTS
 from tests.integrations import zoo
 from tests.integrations.diffusers import diffusion_zoo as families
@@ -117,6 +119,26 @@ def _detached(value):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_any_library_may_checkpoint_the_blocks(name):
     assert max(run_on_ranks(_checkpointed, 2, name)) < zoo.TOLERANCE
+
+
+def _in_little_memory(mesh, family):
+    (reference, inputs), (model, _) = (build(family, mesh.device_type) for _ in range(2))
+    with pytest.raises(ValueError, match="neither tiles nor"):
+        ringattn.parallelize(model, mesh, memory="auto")
+    model.enable_gradient_checkpointing()
+    ringattn.parallelize(model, mesh, memory=ringattn.Memory(keep_attention=True, offload=True))
+    with small_pieces(), patch.object(Call, "forward", autospec=True, side_effect=Call.forward) as attention:
+        with torch.no_grad():
+            model(**inputs)
+        in_forward = attention.call_count
+        error = error_of(model, reference, inputs)
+    assert attention.call_count == 2 * in_forward > 0
+    return error
+
+
+@pytest.mark.parametrize("family", [wan, flux])
+def test_kept_attention_and_offloading(family):
+    assert max(run_on_ranks(_in_little_memory, 2, family)) < zoo.TOLERANCE
 
 
 def _shards_verifies_and_refuses(mesh):

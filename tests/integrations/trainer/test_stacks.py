@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import ringattn
+from ringattn.memory.stages import Stages
 from ringattn.testing import run_on_ranks
+from scripts.census.compare import EVERYTHING, small_pieces
 from tests.cases import ON_GPU, grid
 from tests.integrations.trainer import stacks
 
@@ -158,6 +160,23 @@ def test_three_dimensions_on_eight_ranks(stack, folder):
 def test_an_epoch_in_bfloat16(stack, groups, folder, one_process):
     results = run_on_ranks(_an_epoch, 4, stack, groups, folder, {"bf16": True})
     assert_an_epoch(results, groups, one_process, 3e-2)
+
+
+def _losses_in_pieces(mesh, stack, folder):
+    with small_pieces(), mock.patch("ringattn.memory.tiles.TILE_TOKENS", 6), stacks.launched(mesh, stack):
+        trainer = build_trainer(mesh, stack, 1, folder, save_strategy="no", gradient_checkpointing=True)
+        trainer._memory = EVERYTHING
+        with mock.patch.object(Stages, "run", autospec=True, side_effect=Stages.run) as in_tiles:
+            trainer.train()
+    assert in_tiles.called
+    return logged(trainer)
+
+
+@pytest.mark.parametrize("stack", ["ddp", "fsdp", "zero2", "zero3", "tp"])
+def test_with_all_that_saves_memory(stack, folder, one_process):
+    stacks.needs(stack)
+    for logs in run_on_ranks(_losses_in_pieces, 4 if stack == "tp" else 2, stack, folder):
+        assert logs == pytest.approx({name: one_process["logs"][name] for name in logs}, rel=1e-4)
 
 
 def _losses(mesh, stack, groups, folder, changes, variables=None, checkpoint=None):

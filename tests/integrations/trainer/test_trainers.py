@@ -187,7 +187,7 @@ def _train(mesh, runs, groups, folder, resume=False):
             widths = set()
             for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
                 model.get_input_embeddings().register_forward_hook(
-                    lambda _, args, __, w=widths: is_short_run() or w.add(args[0].shape[1])
+                    lambda _, args, __, w=widths: None if is_short_run() else w.add(args[0].shape[1])
                 )
             evaluated = trainer.evaluate()
             if groups is None:  # After an early evaluation, accelerate would leave out DDP.

@@ -1,0 +1,108 @@
+"""A language model's loss without its logits, and without its code.
+
+The model runs with no labels. When it calls its head, that computes each token's loss in tiles, and returns
+only the logits that were asked for. What the model then does to logits, such as scaling or a softcap, a tile
+gets from the model itself: its `forward` runs again, with stand-ins for the backbone and the head.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringattn._torch.compiler import outside_graph
+from ringattn._torch.data_parallel import gathers_itself
+from ringattn._torch.modules import CALL_METHODS
+from ringattn.integrations.transformers.anatomy import decoder_of, language_model_of, router_setting
+from ringattn.integrations.transformers.batch import LOSS_KEYS
+from ringattn.memory.layers import around
+from ringattn.memory.tiles import cross_entropy, losses_in_tiles
+
+
+def forward_without_logits(
+    model: Any, forward: Any, run: Any, kept: Tensor | None, args: tuple, kwargs: dict[str, Any]
+) -> Any:
+    """`run` is `forward`, with the recipe for its layers."""
+    inner = language_model_of(model)
+    owner = inner if inner.can_generate() else model  # Llama 4's language model has the head.
+    finish = forward if owner is model else partial(type(owner).forward, owner)
+    decoder = decoder_of(owner)  # OPT's head calls it, and not the backbone around it.
+    head = _Head(owner, finish, kwargs["shift_labels"], kept)
+    with (
+        around(head.backbone, partial(head.note_backbone, head.backbone), *CALL_METHODS),
+        around(decoder, partial(head.note_backbone, decoder), *CALL_METHODS),
+        around(head.module, outside_graph(partial(head.call)), *CALL_METHODS),
+    ):
+        output = run(*args, **{name: value for name, value in kwargs.items() if name not in LOSS_KEYS})
+    losses = head.results.pop()
+    loss = losses.sum() / kwargs["num_items_in_batch"]
+    if isinstance(output.get("aux_loss"), Tensor):
+        weight = kwargs.get("router_aux_loss_coef")
+        loss = loss + output.aux_loss * (
+            router_setting(model, "router_aux_loss_coef") if weight is None else weight
+        )
+    logits = None if kept is None else output.logits
+    return _with_field(output.__class__)(**{**output, "loss": loss, "logits": logits, "token_losses": losses})
+
+
+def with_token_losses(output: Any, kwargs: dict[str, Any]) -> Any:
+    """For a loss of the model's own, which has built its logits after all."""
+    targets, logits = kwargs.get("shift_labels"), output.get("logits")
+    if targets is None or output.get("loss") is None or logits is None or logits.shape[:2] != targets.shape:
+        return output
+    return _with_field(output.__class__)(**output, token_losses=cross_entropy(logits, targets))
+
+
+@cache
+def _with_field(kind: type) -> Any:
+    """DDP and FSDP rebuild an output from its fields, so `token_losses` must be one."""
+    namespace = {"__annotations__": {"token_losses": Tensor | None}, "token_losses": None}
+    return dataclass(type(kind.__name__, (kind,), namespace | {"__module__": __name__}))
+
+
+class _Head:
+    def __init__(self, owner: Any, forward: Callable[..., Any], targets: Tensor, kept: Tensor | None) -> None:
+        self.backbone = decoder_of(owner) if owner.base_model is owner else owner.base_model
+        self.module = owner.get_output_embeddings()
+        self.results: list[Tensor] = []
+        self._owner, self._forward, self._targets, self._kept = owner, forward, targets, kept
+
+    def note_backbone(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        self.backbone = module  # The outermost one ends last.
+        self._output_type, self._one_state = type(output), output[0][:1, :1].detach().clone()
+        return output
+
+    def call(self, _: Any, call: Any, hidden: Tensor) -> Tensor:
+        if gathers_itself(self.module):  # Inside its hooks, so that it gathers its weights only once.
+            with around(self.module, self._losses_and_logits):
+                losses, logits = call(hidden)
+        else:
+            losses, logits = self._losses_and_logits(call, hidden)
+        self.results.append(losses)
+        return logits
+
+    def _losses_and_logits(self, project: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        # Whatever else lies outside the backbone may touch the logits.
+        inside = {id(parameter) for parameter in self.backbone.parameters()}
+        outside = [parameter for parameter in self._owner.parameters() if id(parameter) not in inside]
+        parameters = {id(parameter): parameter for parameter in (*self.module.parameters(), *outside)}
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self._kept is not None):
+            logits = project(hidden[:, :1] if self._kept is None else hidden[:, self._kept])
+        head = partial(self._final_logits, project)
+        return losses_in_tiles(head, parameters.values(), logits.shape[-1], hidden, self._targets), logits
+
+    def _final_logits(self, project: Any, hidden: Tensor) -> Tensor:
+        logits, shape = project(hidden), hidden.shape[:2]
+        states = self._output_type(
+            last_hidden_state=self._one_state.expand(*shape, *self._one_state.shape[2:])
+        )
+        with (
+            around(self.backbone, lambda *_, **__: states, *CALL_METHODS),
+            around(self.module, lambda *_: logits, *CALL_METHODS),
+        ):
+            ids = hidden.new_zeros(shape, dtype=torch.int64)
+            return self._forward(input_ids=ids, use_cache=False, return_dict=True).logits

@@ -1,0 +1,158 @@
+"""Checkpoint, tile and offload a transformers model's layers, without their code."""
+
+import copy
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.utils import output_capturing
+
+from ringattn._torch.compiler import outside_graph
+from ringattn._torch.data_parallel import gathers_inside
+from ringattn._torch.modules import unwrapped
+from ringattn._torch.trees import flatten
+from ringattn.integrations.transformers.context import RUNNING, Shard, find_shard, running
+from ringattn.memory import tiles
+from ringattn.memory.layers import around, layers_of, without_other_checkpoints
+from ringattn.memory.recipe import Memory, run_layer
+from ringattn.memory.stages import Mix, Stages
+from ringattn.memory.tiles import Tiling, Tokens
+from ringattn.plan.ranges import Range
+
+
+@contextmanager
+def applying(recipe: Memory, model: nn.Module, but: nn.Module | None = None) -> Iterator[None]:
+    skipped = set(but.modules()) if but else set()
+    layers = {layer: recipe for layer in layers_of(model) if layer not in skipped and recipe != Memory()}
+    if recipe.tile:  # The last norm too, whose copies in float32 would outgrow a tiled layer.
+        norms = (unwrapped(child) for child in model.children() if not layers_of(child))
+        layers |= {norm: Memory(tile=True) for norm in norms if any(True for _ in norm.parameters())}
+    with ExitStack() as stack:
+        for layer, own in layers.items():
+            stack.enter_context(around(layer, partial(_layer_forward, own, layer)))
+        yield
+
+
+@outside_graph
+def _layer_forward(
+    as_compiled: Callable[..., Any],
+    recipe: Memory,
+    layer: nn.Module,
+    forward: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    shard, run = find_shard(kwargs), as_compiled(forward)
+    if not args and "hidden_states" in kwargs:  # Only what is passed by position is offloaded.
+        args, run = (kwargs.pop("hidden_states"),), partial(_by_keyword, run)
+    hidden, rest = args[:1], args[1:]  # Closures keep the rest, and must not keep the hidden states.
+
+    def whole(*hidden: Any) -> Any:
+        with without_other_checkpoints(layer), running(shard):
+            return run(*hidden, *rest, **kwargs)
+
+    if recipe.tile and shard and can_tile(layer, shard, args, kwargs):
+        return run_layer(recipe, _TiledLayer(layer, run, whole, shard, rest, kwargs), *hidden)
+    return run_layer(recipe, whole, *hidden)
+
+
+def _by_keyword(forward: Any, hidden: Tensor, /, **kwargs: Any) -> Any:
+    return forward(hidden_states=hidden, **kwargs)
+
+
+def can_tile(layer: nn.Module, shard: Shard, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Not if it shares state with other layers, as in Gemma 4, nor if FSDP would gather for each tile."""
+    batch, length = shard.valid.shape
+    if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
+        return False
+    others = [*args[1:], *kwargs.values()]
+    tensors = [t for t in flatten(others)[0] if _token_dim(t, batch, length) is None]
+    return (
+        args[0].shape[:2] == (batch, length)
+        and not any(isinstance(value, MutableMapping | MutableSequence) for value in others)
+        and not any(length in tensor.shape for tensor in tensors)
+        and not gathers_inside(layer)
+    )
+
+
+class _TiledLayer:
+    def __init__(
+        self, layer: nn.Module, forward: Any, whole: Any, shard: Shard, args: tuple, kwargs: dict[str, Any]
+    ) -> None:
+        self._layer, self._whole = layer, whole
+        tensors, rebuild = flatten((args, kwargs))
+        self._inputs = [Tokens(tensor, _token_dim(tensor, *shard.valid.shape)) for tensor in tensors]
+        self._recorded = _collector().get()
+        self._on_tile = _OnTile(layer, forward, shard, rebuild, list(self._recorded or ()))
+        self._stages = Stages(self._on_tile)
+
+    def __call__(self, hidden: Tensor) -> Any:
+        tiling = Tiling(hidden, tiles.TILE_TOKENS, self._layer.parameters())
+        if len(tiling.spans) == 1:
+            return self._whole(hidden)
+        if (outputs := self._stages.run(tiling, [Tokens(hidden, 1), *self._inputs])) is None:
+            return None
+        on_tile = self._on_tile
+        output, recorded = on_tile.rebuild_outputs(
+            [
+                t.flatten(0, 1) if is_flat else t
+                for (t, _), is_flat in zip(outputs, on_tile.are_flat, strict=True)
+            ]
+        )
+        for name, values in recorded.items():
+            self._recorded[name] += values
+        self._recorded = None  # It holds this call's outputs, whose graph holds this object.
+        return output
+
+
+class _OnTile:
+    """The layer as `Stages` calls it. What transformers records, such as router logits, is an output."""
+
+    def __init__(
+        self, layer: nn.Module, forward: Any, shard: Shard, rebuild: Any, recorded: list[str]
+    ) -> None:
+        self._layer, self._forward, self._shard, self._rebuild = layer, forward, shard, rebuild
+        self._recorded = [name for name in recorded if name.lstrip("_").partition("_")[0] != "hidden"]
+
+    def __call__(self, mix: Mix, span: Range, inputs: list[Tensor]) -> list[Tokens]:
+        shard = copy.copy(self._shard)
+        shard.mix, shard.span = mix, span
+        args, kwargs = self._rebuild(inputs[1:])
+        recorded: dict[str, list[Any]] = {name: [] for name in self._recorded}
+        token = _collector().set(recorded)
+        try:
+            with without_other_checkpoints(self._layer), running(shard):
+                output = self._forward(
+                    inputs[0], *args, **kwargs | ({RUNNING: shard} if RUNNING in kwargs else {})
+                )
+        finally:
+            _collector().reset(token)
+        tensors, self.rebuild_outputs = flatten((output, recorded))
+        batch, length = inputs[0].shape[:2]
+        # A router lays the samples end to end.
+        self.are_flat = [t.dim() == 2 and len(t) == batch * length for t in tensors]
+        tensors = [
+            t.unflatten(0, (batch, -1)) if flat else t for t, flat in zip(tensors, self.are_flat, strict=True)
+        ]
+        outputs = [Tokens(tensor, _token_dim(tensor, batch, length)) for tensor in tensors]
+        if shapes := [list(tensor.shape) for tensor, dim in outputs if dim is None]:
+            raise ValueError(
+                f"{type(self._layer).__name__} cannot run in tiles: it returns a tensor of shape "
+                f"{shapes[0]}, which has no tokens. Pass a ringattn.Memory without tile."
+            )
+        return outputs
+
+
+def _token_dim(tensor: Tensor, batch: int, length: int) -> int | None:
+    """The tokens follow the samples, as in `[batch, tokens, size]` and M-RoPE's `[3, batch, tokens]`."""
+    sizes = (1, *tensor.shape)
+    dims = [dim for dim in range(tensor.dim()) if sizes[dim + 1] == length and sizes[dim] in (1, batch)]
+    return next((dim for dim in dims if dim or tensor.dim() == 1), None)
+
+
+def _collector() -> Any:
+    """Where transformers' hooks put the outputs that were asked for."""
+    return output_capturing._active_collector

@@ -1,0 +1,166 @@
+"""Measure what each layer saves for backward, by running the model itself on a few hundred tokens.
+
+That needs no knowledge of the model, and sees its adapters, fused kernels and autocast. It runs without
+gradients, so FSDP and DeepSpeed take that for an evaluation. Only inside each layer are they switched on.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ringattn._torch.data_parallel import full_size
+from ringattn._torch.trees import flatten
+from ringattn.comm import Group
+from ringattn.integrations.transformers.anatomy import (
+    decoder_of,
+    language_model_of,
+    recurrent_layers,
+    router_setting,
+)
+from ringattn.integrations.transformers.attention import Attention
+from ringattn.integrations.transformers.batch import WholeBatch
+from ringattn.integrations.transformers.context import NAME, RUNNING, Shard, running
+from ringattn.integrations.transformers.memory.layers import can_tile
+from ringattn.integrations.transformers.recurrent import recurrent_forward
+from ringattn.integrations.transformers.refusals import check_model
+from ringattn.integrations.transformers.short_batch import short_batch
+from ringattn.memory.layers import around, layers_of
+from ringattn.memory.prediction import Layer, Model
+from ringattn.memory.stages import Operation, mix_at_once
+from ringattn.memory.tiles import Tokens
+from ringattn.sharders import EquipartitionSharder
+
+_LENGTHS = 256, 512  # The difference between two runs leaves out what does not grow with the tokens.
+
+
+def measure(module: Any, forward: Callable[..., Any], keywords: Mapping[str, Any], options: dict) -> Model:
+    short, long = (_run(module, forward, keywords, options, length) for length in _LENGTHS)
+    layers = []
+    for few, many in zip(short, long, strict=True):
+        growth: dict[str, Any] = {
+            name: (many.bytes[name] - few.bytes[name]) / (many.tokens - few.tokens) for name in few.bytes
+        }
+        constant = max(few.bytes["saved"] - few.tokens * growth["saved"], 0)
+        layers.append(Layer(**growth, **many.facts, constant=constant))
+    head = module.get_output_embeddings()
+    weights = [] if head is None else list(head.parameters())
+    vocabulary = module.config.get_text_config().vocab_size if weights else 0
+    return Model(layers, vocabulary, sum(map(full_size, weights)), any(p.requires_grad for p in weights))
+
+
+def measure_config(name: str) -> tuple[Model, int]:
+    """On the meta device, in bfloat16. It also counts the weights. A vision encoder is left out."""
+    try:
+        config = AutoConfig.from_pretrained(name).get_text_config()
+    except OSError as error:
+        raise ValueError(str(error)) from error
+    with torch.device("meta"):
+        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    check_model(model)
+    model.train().config._attn_implementation = NAME
+    with ExitStack() as stack:
+        for layer in recurrent_layers(model):
+            stack.enter_context(around(layer, partial(recurrent_forward, (layer, model.config))))
+        return measure(model, model.forward, {}, {}), sum(p.numel() for p in model.parameters())
+
+
+class _Record:
+    """One call of a layer."""
+
+    def __init__(self, model: Any, layer: nn.Module, tokens: int, hidden: Tensor, can_tile: bool) -> None:
+        self.tokens, self._weights = tokens, _storages(layer.parameters())
+        self.saved: list[Tensor] = []
+        self.mixing: list[Tensor] = []
+        self.bytes = dict.fromkeys(("saved", "widest", "mixing", "mixed", "queries", "kept"), 0.0)
+        self.bytes["hidden"] = hidden.nbytes
+        # Each weight's size, and the number of experts that it holds.
+        sizes = [(p.numel(), p.dim() == 3 and len(p)) for p in layer.parameters()]
+        chosen = router_setting(model, "num_experts_per_tok") or math.inf
+        self.facts: dict[str, Any] = {
+            "weights": sum(size for size, _ in sizes),
+            "trained_bytes": sum(p.numel() * p.element_size() for p in layer.parameters() if p.requires_grad),
+            "active_weights": int(sum(size * min(chosen / n, 1) if n else size for size, n in sizes)),
+            "key_heads": 1,
+            "flops_per_pair": 0.0,
+            "window": math.inf,
+            "can_tile": can_tile,
+        }
+
+    def mix(self, operation: Operation, inputs: Sequence[Tokens]) -> list[Tensor]:
+        first, tensors = len(self.saved), [tensor for tensor, _ in inputs]
+        outputs = mix_at_once(operation, inputs)
+        self.bytes["mixed"] += sum(output.nbytes for output in outputs)
+        if not isinstance(operation, Attention):
+            self.mixing += *tensors, *outputs, *self.saved[first:]
+            return outputs
+        (q, k, v), (out,) = tensors[:3], outputs
+        lse = 4 * q.shape[:3].numel()
+        self.mixing += q, k, v, out
+        self.bytes["queries"] += q.nbytes
+        self.bytes["kept"] += out.nbytes + lse
+        self.facts["key_heads"] = k.shape[2]
+        self.facts["flops_per_pair"] += 7.0 * q.shape[2] * (q.shape[3] + v.shape[3])
+        if window := operation.options.get("window_size"):
+            self.facts["window"] = sum(window) + 1
+        return outputs
+
+    def finish(self) -> None:
+        saved, mixing = (
+            [size for key, size in _storages(own).items() if key not in self._weights]
+            for own in (self.saved, self.mixing)
+        )
+        with_tokens = [
+            t.nbytes for t in self.saved if self.tokens in (len(t.shape) and len(t), t.shape[:2].numel())
+        ]
+        self.bytes |= {"saved": sum(saved), "mixing": sum(mixing), "widest": max(with_tokens, default=0)}
+        self.saved, self.mixing, self._weights = [], [], {}
+
+
+def _run(module: Any, forward: Any, keywords: Mapping[str, Any], options: dict, length: int) -> list[_Record]:
+    tokens, rest = short_batch(module, keywords, length, samples=1)
+    # A table of positions may be shorter than this batch.
+    tokens["position_ids"] = tokens["position_ids"][:, :1].expand(-1, length)
+    device = tokens["attention_mask"].device
+    if device.type == "meta":  # transformers reads it.
+        tokens["attention_mask"] = torch.ones(1, length, dtype=torch.int64, device="cpu")
+    marks = {"input_ids": torch.zeros(1, length, dtype=torch.int64, device="cpu")}
+    is_multimodal = language_model_of(module) is not module
+    batch = WholeBatch(marks, module, None, False, is_multimodal)
+    shard = Shard(batch, EquipartitionSharder(None, length), None, options, (Group(), Group()), device)
+    records: list[_Record] = []
+
+    def measured(layer: nn.Module, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args = args or (kwargs.pop("hidden_states"),)
+        if not (isinstance(args[0], Tensor) and args[0].is_floating_point()):
+            return run(*args, **kwargs)
+        records.append(
+            record := _Record(module, layer, length, args[0], can_tile(layer, shard, args, kwargs))
+        )
+        shard.mix = record.mix
+        with torch.enable_grad(), saved_tensors_hooks(lambda t: record.saved.append(t), lambda _: _):
+            output = run(args[0].detach().requires_grad_().clone(), *args[1:], **kwargs)
+        record.finish()
+        tensors, rebuild = flatten(output)
+        return rebuild([tensor.detach() for tensor in tensors])
+
+    with ExitStack() as stack:
+        for layer in layers_of(decoder_of(module)):
+            stack.enter_context(around(layer, partial(measured, layer)))
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(torch.clear_autocast_cache)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), running(shard):
+            forward(**rest | tokens | {RUNNING: shard}, use_cache=False, return_dict=True)
+    return records
+
+
+def _storages(tensors: Iterable[Tensor]) -> dict[Any, int]:
+    """The bytes of each storage, which several views may share."""
+    local = (t.to_local() if hasattr(t, "to_local") else t for t in tensors)
+    return {t.untyped_storage(): t.untyped_storage().nbytes() for t in local if t.layout == torch.strided}

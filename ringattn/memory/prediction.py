@@ -1,0 +1,163 @@
+"""Predict each recipe's peak memory and time, from what a model's layers saved in a short run."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ringattn.memory import tiles
+from ringattn.memory.recipe import Memory
+from ringattn.strategies.cost import FLOPS, FORWARD_SHARE, MEMORY
+
+GROUP_BYTES = 256 << 20  # Of the queries that attention takes at a time, under `tile`.
+HOST_LINK = 25e9  # Bytes a second to pinned memory.
+_MATMUL_FLOPS = 650e12
+_ATTENTION_COPIES = 6  # What a call holds at its peak besides its inputs and output, in sizes of its queries.
+_LOGIT_BYTES = 12  # Of the copies that cross-entropy and its backward make of each logit.
+_PASSES = 5  # How often a forward moves each byte that it saves.
+_AS_FAST = 1.02  # Within this of the fastest, the smallest recipe wins.
+
+RECIPES = [
+    Memory(checkpoint=checkpoint, keep_attention=keep, tile=tile, offload=offload)
+    for checkpoint, keep, tile, offload in itertools.product((False, True), repeat=4)
+    if checkpoint or not (keep or tile or offload)
+]
+
+
+class Layer(NamedTuple):
+    """Bytes for each token, unless it says otherwise."""
+
+    hidden: float  # Its input.
+    saved: float  # All that backward needs.
+    widest: float  # The largest of those tensors.
+    mixing: float  # What attention and the scans take, give and save. Tiles cannot shrink that.
+    mixed: float  # What they give.
+    queries: float
+    kept: float  # Attention's output and LSE.
+    key_heads: int
+    constant: float  # Bytes that it saves whatever the tokens, such as autocast's copies of its weights.
+    weights: int  # The number of its weights.
+    trained_bytes: int  # Of those that get a gradient.
+    active_weights: int  # The number that a token meets.
+    flops_per_pair: float  # Of attention, forward and backward.
+    window: float  # The most keys that a query sees.
+    can_tile: bool
+
+
+class Model(NamedTuple):
+    layers: Sequence[Layer]
+    vocabulary: int  # 0 if it has no head.
+    head_weights: int
+    trains_head: bool
+
+
+class Batch(NamedTuple):
+    tokens: int  # On the rank with most.
+    keys: float  # How many a query sees on average, without a window.
+
+
+class Prediction(NamedTuple):
+    recipe: Memory
+    device: float  # Bytes at the peak, without weights, their gradients and the optimizer's state.
+    host: float
+    seconds: float  # On an H100.
+
+
+def head_groups(query_bytes: float, key_heads: int) -> int:
+    """Into how many calls `tile` cuts attention."""
+    counts = (count for count in range(1, key_heads) if key_heads % count == 0)
+    return next((count for count in counts if query_bytes <= count * GROUP_BYTES), key_heads)
+
+
+def predict(model: Model, batch: Batch, recipe: Memory) -> Prediction:
+    stored = [_stored(layer, batch.tokens, recipe) for layer in model.layers]
+    # What is on the device while each layer's backward runs, and at last while the head's does.
+    resident = list(itertools.accumulate(stored))
+    if recipe.offload:
+        resident = [*map(sum, itertools.pairwise([0, *stored])), stored[-1]]
+    working = [_working(layer, batch.tokens, recipe) for layer in model.layers]
+    peak = max(
+        max(map(sum, zip(resident, working, strict=False))), resident[-1] + _head(model, batch.tokens, recipe)
+    )
+    host = sum(stored) if recipe.offload else 0
+    seconds = sum(
+        _seconds(layer, batch, recipe, own) for layer, own in zip(model.layers, stored, strict=True)
+    )
+    return Prediction(recipe, peak, host, seconds + 8 * model.head_weights * batch.tokens / _MATMUL_FLOPS)
+
+
+def ranked(model: Model, batch: Batch, recipes: Sequence[Memory]) -> list[Prediction]:
+    """The fastest first. Of those that are about as fast as one another, the smallest comes first."""
+    predictions = sorted((predict(model, batch, recipe) for recipe in recipes), key=lambda p: p.seconds)
+    order: list[Prediction] = []
+    while predictions:
+        peers = [p for p in predictions if p.seconds <= _AS_FAST * predictions[0].seconds]
+        order += sorted(peers, key=lambda p: p.device)
+        predictions = predictions[len(peers) :]
+    return order
+
+
+def ranks_that_would_fit(
+    model: Model, batch: Batch, ranks: int, recipes: Sequence[Memory], device: float, host: float
+) -> int | None:
+    """With as much free memory on each as now."""
+    for more in (ranks * factor for factor in (2**power for power in range(1, 11))):
+        shard = batch._replace(tokens=math.ceil(batch.tokens * ranks / more))
+        if any(p.device <= device and p.host <= host for p in (predict(model, shard, r) for r in recipes)):
+            return more
+    return None
+
+
+def _is_tiled(layer: Layer, tokens: int, recipe: Memory) -> bool:
+    return recipe.tile and layer.can_tile and tokens > tiles.TILE_TOKENS
+
+
+def _stored(layer: Layer, tokens: int, recipe: Memory) -> float:
+    """From its forward until its backward."""
+    if recipe.checkpoint:
+        return tokens * (layer.hidden + recipe.keep_attention * layer.kept)
+    if _is_tiled(layer, tokens, recipe):
+        return tokens * (layer.hidden + layer.mixing)
+    return tokens * layer.saved + layer.constant
+
+
+def _working(layer: Layer, tokens: int, recipe: Memory) -> float:
+    """What its backward holds besides that."""
+    hidden, queries = tokens * layer.hidden, tokens * layer.queries
+    groups = head_groups(queries, layer.key_heads) if recipe.tile else 1
+    # A scan's backward is taken to hold as much again as its forward.
+    mixing = _ATTENTION_COPIES * queries / groups if queries else tokens * layer.mixing
+    again = tokens * recipe.keep_attention * layer.kept  # Kept attention is stored already.
+    if not _is_tiled(layer, tokens, recipe):
+        recomputed = tokens * layer.saved + layer.constant - again if recipe.checkpoint else 0
+        # By the time that attention's backward runs, the MLP's activations are gone.
+        left = tokens * (layer.saved - layer.mixing - 3 * layer.hidden)
+        return recomputed + hidden + max(2 * tokens * layer.widest, hidden + mixing - left)
+    recomputed = tokens * layer.mixing - again if recipe.checkpoint else 0
+    tile = tiles.TILE_TOKENS * (layer.saved + 2 * layer.widest) + layer.constant + 3 * layer.trained_bytes
+    return recomputed + hidden + tokens * layer.mixed + max(hidden + tile, mixing)
+
+
+def _head(model: Model, tokens: int, recipe: Memory) -> float:
+    """With the last norm, which saves its input in float32 unless it is tiled."""
+    hidden = tokens * model.layers[-1].hidden
+    logits = _LOGIT_BYTES * min(tiles.TILE_LOGITS, tokens * model.vocabulary)
+    is_tiled = tokens * model.vocabulary > tiles.TILE_LOGITS
+    sums = 6 * model.head_weights * (model.trains_head and is_tiled)
+    if recipe.tile and tokens > tiles.TILE_TOKENS:
+        return 3 * hidden + logits + sums
+    return max(5 * hidden + logits + sums, 11 * hidden)
+
+
+def _seconds(layer: Layer, batch: Batch, recipe: Memory, stored: float) -> float:
+    attention = batch.tokens * min(batch.keys, layer.window) * layer.flops_per_pair / FLOPS
+    rest = batch.tokens * (2 * layer.active_weights / _MATMUL_FLOPS + _PASSES * layer.saved / MEMORY)
+    if _is_tiled(layer, batch.tokens, recipe):  # Tiles recompute, and run the projections again.
+        forwards = 4.5 + 0.25 * recipe.checkpoint
+    else:
+        forwards = 3 + recipe.checkpoint
+    attends_twice = recipe.checkpoint and not recipe.keep_attention
+    seconds = forwards * rest + attention * (1 + FORWARD_SHARE * attends_twice)
+    if recipe.offload:  # It hides behind the forward, as far as that lasts.
+        seconds += max(stored / HOST_LINK - rest - FORWARD_SHARE * attention, 0) + 0.1 * stored / HOST_LINK
+    return seconds

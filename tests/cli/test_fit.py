@@ -1,0 +1,43 @@
+"""`ringattn fit`, and the benchmark of whole steps that it is held to."""
+
+import re
+
+import pytest
+
+from ringattn.cli import main
+
+pytest.importorskip("transformers")
+
+from scripts.steps.__main__ import main as steps
+from scripts.steps.models import SHAPES, config_of
+
+
+def fit(capsys, folder, *options):
+    code = main(["fit", str(folder), *options])
+    return code, dict(re.split(r"  +", line, maxsplit=1) for line in capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_longest_sequence_fits_and_a_longer_one_does_not(name, tmp_path, capsys):
+    config_of(name, layers=4).save_pretrained(tmp_path)
+    code, short = fit(capsys, tmp_path, "--tokens", "8K")
+    assert (code, short["recipe"], short["host memory"]) == (0, "Memory()", "0.0 GiB for each GPU")
+    longest = int(re.sub(r"\D", "", short["longest sequence"]))
+    code, full = fit(capsys, tmp_path, "--tokens", str(longest))
+    assert code == 0 and "tile=True" in full["recipe"] and 70 < float(full["GPU memory"].split()[0]) < 78
+    code, over = fit(capsys, tmp_path, "--tokens", str(longest + 8192))
+    assert (code, over["recipe"]) == (1, "none fits; 16 ranks would do")
+
+
+@pytest.mark.parametrize("options", [["--tokens", "many"], ["--tokens", "0"], ["--tokens", "1M"]])
+def test_bad_input(options, tmp_path, capsys):
+    with pytest.raises(SystemExit):  # The folder holds no config.
+        main(["fit", str(tmp_path), *options])
+    assert "error:" in capsys.readouterr().err
+
+
+def test_the_benchmark_runs():
+    rows = steps(
+        ["Qwen3-8B", "--layers=2", "--shrink=32", "--tokens=2K", "--contenders", "plain", "checkpoint+tile"]
+    )
+    assert [row["recipe"] for row in rows] == ["Memory()", "Memory(checkpoint=True, tile=True)"]

@@ -1,0 +1,276 @@
+"""Every recipe of `memory=` gives one process's loss, token losses and gradients."""
+
+import copy
+import gc
+import itertools
+import logging
+import weakref
+from collections import Counter
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import ringattn
+from ringattn import Memory
+from ringattn.api.call import Call
+from ringattn.memory import budget
+from scripts.census.batches import make_batches, make_video_and_images
+from scripts.census.compare import EVERYTHING, small_pieces
+from tests.cases import grid, on_ranks, summed
+from tests.integrations import zoo
+from tests.integrations.transformers.families import Pair
+from tests.integrations.transformers.test_whole_batches import assert_same, batch_for
+
+NAMES = ("checkpoint", "keep_attention", "tile", "offload")
+RECIPES = [Memory(**dict(zip(NAMES, on, strict=True))) for on in itertools.product((False, True), repeat=4)]
+
+
+def pair(mesh, name, memory=EVERYTHING, whole_batches=False, **changes):
+    reference, model = (zoo.build(name, mesh.device_type, **changes) for _ in range(2))
+    return reference, model, ringattn.parallelize(model, mesh, memory=memory, whole_batches=whole_batches)
+
+
+def token_losses(model, batch):
+    targets = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+    return F.cross_entropy(model(**batch, use_cache=False).logits.mT, targets, reduction="none")
+
+
+def counting_attention():
+    return patch.object(Call, "forward", autospec=True, side_effect=Call.forward)
+
+
+@on_ranks(1, 2, 3, 4)
+def test_every_recipe(mesh):
+    for recipe, name in zip(RECIPES, itertools.cycle(["gemma2", "gpt-oss", "llama"])):
+        reference, model, cp = pair(mesh, name, recipe, final_logit_softcapping=2.0)
+        with small_pieces(), cp.no_sync():
+            zoo.assert_matches(model, cp, reference, zoo.make_batch("packed", mesh.device_type, 41))
+            batch = batch_for(mesh)
+            output = model(**(shard := cp.shard_batch(batch)))
+        assert output.logits is None
+        torch.testing.assert_close(cp.unshard(output.token_losses, shard), token_losses(reference, batch))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["Qwen3NextForCausalLM", "FalconH1ForCausalLM", "Gemma4ForCausalLM"])
+def test_hybrids_and_shared_keys(mesh, name):
+    for recipe in (EVERYTHING, Memory(tile=True, offload=True), "auto"):
+        models = Pair(mesh, name, {"memory": recipe})
+        with small_pieces():
+            models.check(*make_batches(models.reference, "packed", None))
+
+
+@on_ranks(3)
+def test_no_rank_embeds_a_whole_video(mesh):
+    models, lengths = Pair(mesh, "Qwen3VLForConditionalGeneration", {"memory": EVERYTHING}), []
+    models.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: lengths.append(ids[0].shape[1])
+    )
+    batch, alone = make_batches(models.reference, "padded", make_video_and_images(models.reference))
+    with small_pieces():
+        models.check(batch, alone, (None, False))
+    assert lengths[-1] <= batch["input_ids"].shape[1] // 3 + 1
+
+
+@on_ranks(2)
+def test_whole_batches_give_token_losses_and_only_the_logits_asked_for(mesh):
+    (reference, model, _), batch = pair(mesh, "gemma2", whole_batches=True), batch_for(mesh)
+    weights = torch.rand(batch["labels"].shape, generator=torch.Generator().manual_seed(0)).to(
+        mesh.device_type
+    )
+
+    def loss_of(each):
+        if each is reference:
+            return (token_losses(each, batch) * weights).sum() + each(**batch).logits[1:, -3:].sin().sum()
+        output = each(**batch, logits_to_keep=3)
+        return (output.token_losses * weights).sum() + output.logits[1:].sin().sum()
+
+    with small_pieces():
+        assert_same(model, reference, loss_of)
+        with torch.inference_mode():
+            torch.testing.assert_close(model(**batch).loss, reference(**batch).loss)
+            assert model(batch["input_ids"]).logits.shape[1] == 23
+
+
+@on_ranks(2)
+def test_a_loss_of_ones_own_is_kept(mesh):
+    def smoothed(logits, labels, vocab_size, shift_labels=None, num_items_in_batch=None, **_):
+        targets = F.pad(labels[:, 1:], (0, 1), value=-100) if shift_labels is None else shift_labels
+        total = F.cross_entropy(logits.mT, targets, reduction="sum", label_smoothing=0.1)
+        return total / ((targets != -100).sum() if num_items_in_batch is None else num_items_in_batch)
+
+    reference, model, cp = pair(mesh, "llama")
+    reference.loss_function = model.loss_function = smoothed
+    with small_pieces():
+        zoo.assert_matches(model, cp, reference, batch_for(mesh))
+
+
+@on_ranks(2)
+def test_lora_on_the_layers_and_on_a_tied_head(mesh):
+    peft = pytest.importorskip("peft")
+    targets = ["q_proj", "down_proj", "lm_head"]
+    reference = peft.get_peft_model(
+        zoo.build("llama", mesh.device_type, tie_word_embeddings=True),
+        peft.LoraConfig(target_modules=targets, init_lora_weights=False),
+    )
+    cp = ringattn.parallelize(model := copy.deepcopy(reference), mesh, memory=EVERYTHING)
+    with small_pieces():
+        zoo.assert_matches(model, cp, reference, batch_for(mesh))
+
+
+@on_ranks(2)
+def test_dropout_has_the_same_masks_in_every_pass(mesh):
+    """The loss's slope along its gradient is that gradient's squared length."""
+    _, model, cp = pair(mesh, "gpt2", resid_pdrop=0.3, attn_pdrop=0.3, embd_pdrop=0.1)
+    model, batch = model.double(), batch_for(mesh)
+
+    def loss():
+        torch.manual_seed(3)
+        return model(**cp.shard_batch(batch)).loss
+
+    with small_pieces():
+        (before := loss()).backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter += 1e-7 * parameter.grad
+        slope = summed(mesh, (loss() - before).detach()) / 2e-7
+    torch.testing.assert_close(
+        slope, sum(p.grad.square().sum() for p in model.parameters()), rtol=1e-3, atol=0
+    )
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("how", ["transformers", "wrapper"])
+def test_checkpointing_that_is_on_is_taken_over(mesh, how):
+    (reference, model, cp), calls = pair(mesh, "llama", Memory(keep_attention=True)), []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(None))
+    if how == "transformers":
+        model.gradient_checkpointing_enable()
+    else:
+        for each in (reference, model):
+            each.model.layers = torch.nn.ModuleList(map(checkpoint_wrapper, each.model.layers))
+    model(**cp.shard_batch(batch_for(mesh)))  # A wrapper is not stock, so this makes a trial run.
+    calls.clear()
+    with counting_attention() as attention:
+        zoo.assert_matches(model, cp, reference, batch_for(mesh))
+    assert (attention.call_count, len(calls)) == (2, 2)  # Once for each layer; and forward and recomputation.
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_data_parallel_ranks_with_other_numbers_of_tiles(mesh, wrapper):
+    axes, gathers = grid(mesh.device_type, names=("dp", "cp")), {}
+    batches = [zoo.make_batch("plain", mesh.device_type, length) for length in (7, 61)]
+    reference = zoo.build("llama", mesh.device_type)
+    labels = sum(batch["labels"][:, 1:].numel() for batch in batches)
+    expected = zoo.step(reference, sum(reference(**b, num_items_in_batch=labels).loss for b in batches))
+    for memory in (None, EVERYTHING, "auto"):
+        model = outer = zoo.build("llama", mesh.device_type)
+        cp = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"], memory=memory)
+        if wrapper == "ddp":
+            outer = DistributedDataParallel(model)
+        else:
+            for unit in (*model.model.layers, [model.model.norm, model.lm_head], model):
+                fully_shard(unit, mesh=mesh)
+        name = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+        for _ in range(2):  # The first step also measures the model.
+            with small_pieces(), patch.object(dist, name, wraps=getattr(dist, name)) as gather:
+                actual = zoo.step(model, outer(**cp.shard_batch(batches[axes["dp"].get_local_rank()])).loss)
+            actual = {n: t.full_tensor() if hasattr(t, "full_tensor") else t for n, t in actual.items()}
+            assert (
+                zoo.worst_error(actual | {"loss": cp.global_loss(actual["loss"])}, expected)[0]
+                < zoo.TOLERANCE
+            )
+        gathers[memory] = gather.call_count
+    assert len(set(gathers.values())) == 1 and bool(gathers[None]) == (wrapper == "fsdp"), gathers
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("recipe", [EVERYTHING, Memory(checkpoint=True, keep_attention=True)], ids=str)
+def test_compiled_layers_stay_compiled_in_every_pass(mesh, recipe):
+    (reference, model, cp), runs = pair(mesh, "llama", recipe), Counter()
+
+    def backend(graph, _):
+        def run(*inputs):
+            runs[torch._C._current_graph_task_id() >= 0] += 1
+            return graph(*inputs)
+
+        return run
+
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.compile(backend=backend)
+    with small_pieces():
+        for _ in range(2):
+            zoo.assert_matches(model, cp, reference, batch_for(mesh))
+    assert runs[False] and runs[True]
+
+
+@on_ranks(2)
+def test_auto_takes_the_fastest_recipe_that_fits_on_every_rank(mesh):
+    (reference, model, cp), chosen = pair(mesh, "llama", "auto", num_hidden_layers=8), []
+    batch = zoo.make_batch("plain", mesh.device_type, 200)
+    free = budget.device_bytes(torch.device(mesh.device_type))
+    with small_pieces(), patch.object(logging.getLogger("ringattn.memory"), "info") as log:
+        while True:
+            own = free if mesh.get_local_rank() else 1 << 40  # Only one rank is short of memory.
+            with patch.object(budget, "device_bytes", return_value=own):
+                try:
+                    model(**(shard := cp.shard_batch(batch)))
+                except torch.OutOfMemoryError as error:
+                    message = str(error)
+                    break
+            chosen.append(shard["ringattn_shard"].recipe)
+            _, _, recipe, needed, room, _ = next(
+                c.args for c in log.call_args_list[::-1] if "free" in c.args[0]
+            )
+            assert recipe == chosen[-1] and needed <= room
+            numbers = torch.tensor([free - (room - 0.99 * needed) * 2**30], device=mesh.device_type)
+            dist.broadcast(numbers, 1)
+            free = numbers.item()
+        zoo.assert_matches(model, cp, reference, batch)
+    everyones = [None, None]
+    dist.all_gather_object(everyones, chosen)
+    assert everyones[0] == everyones[1] and len(set(chosen)) == len(chosen) > 2
+    assert not chosen[0].checkpoint and chosen[-1].tile and chosen[-1].offload
+    assert "4 ranks for each sequence would do" in message
+
+
+@on_ranks(2)
+def test_a_host_without_the_memory_raises_on_every_rank(mesh):
+    _, model, cp = pair(mesh, "llama")
+    with (
+        patch.object(budget, "host_bytes", return_value=1 << 40 if mesh.get_local_rank() else 100),
+        pytest.raises(torch.OutOfMemoryError, match="GiB of host memory"),
+    ):
+        model(**cp.shard_batch(batch_for(mesh)))
+
+
+def test_a_step_leaves_no_activation_to_the_garbage_collector():
+    model, alive = zoo.build("mixtral", "cpu"), []
+    cp = ringattn.parallelize(model, None, memory=EVERYTHING)
+    model(**cp.shard_batch(zoo.make_batch("plain", "cpu")))
+    for module in (*model.model.layers, model.model.norm):
+        module.register_forward_hook(lambda _, __, out: alive.append(weakref.ref(out.untyped_storage())))
+    gc.disable()
+    try:
+        with small_pieces():
+            loss = model(**cp.shard_batch(zoo.make_batch("plain", "cpu"))).loss
+            assert alive[0]() is not None  # The last layer's input has not left.
+            loss.backward()
+        assert [storage() for storage in alive] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_bad_recipes():
+    with pytest.raises(ValueError, match="expected None"):
+        ringattn.parallelize(zoo.build("llama", "cpu"), None, memory="little")
+    with pytest.raises(TypeError, match="tile must be True or False"):
+        Memory(tile=1024)
