@@ -88,7 +88,6 @@ def _is_fsdp_unit(module: nn.Module) -> bool:
 
 def _fsdp_groups(model: Any) -> list[Any]:
     states = {module._get_fsdp_state(): None for module in model.modules() if _is_fsdp_unit(module)}
-    groups = (
-        getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states
-    )  # From torch 2.12.
+    # From torch 2.12 a unit may have several.
+    groups = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
     return [group for own in groups for group in own if group is not None]

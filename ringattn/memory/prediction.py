@@ -13,6 +13,7 @@ GROUP_BYTES = 256 << 20  # Of the queries that attention takes at a time, under 
 HOST_LINK = 25e9  # Bytes a second to pinned memory.
 _MATMUL_FLOPS = 650e12
 _ATTENTION_COPIES = 6  # What a call holds at its peak besides its inputs and output, in sizes of its queries.
+_SCAN_SHARE = 0.5  # What a scan's backward holds besides what its forward saved, as a share of that.
 _LOGIT_BYTES = 12  # Of the copies that cross-entropy and its backward make of each logit.
 _PASSES = 5  # How often a forward moves each byte that it saves.
 _AS_FAST = 1.02  # Within this of the fastest, the smallest recipe wins.
@@ -125,8 +126,7 @@ def _working(layer: Layer, tokens: int, recipe: Memory) -> float:
     """What its backward holds besides that."""
     hidden, queries = tokens * layer.hidden, tokens * layer.queries
     groups = head_groups(queries, layer.key_heads) if recipe.tile else 1
-    # A scan's backward is taken to hold as much again as its forward.
-    mixing = _ATTENTION_COPIES * queries / groups if queries else tokens * layer.mixing
+    mixing = _ATTENTION_COPIES * queries / groups if queries else _SCAN_SHARE * tokens * layer.mixing
     again = tokens * recipe.keep_attention * layer.kept  # Kept attention is stored already.
     if not _is_tiled(layer, tokens, recipe):
         recomputed = tokens * layer.saved + layer.constant - again if recipe.checkpoint else 0
@@ -134,7 +134,7 @@ def _working(layer: Layer, tokens: int, recipe: Memory) -> float:
         left = tokens * (layer.saved - layer.mixing - 3 * layer.hidden)
         return recomputed + hidden + max(2 * tokens * layer.widest, hidden + mixing - left)
     recomputed = tokens * layer.mixing - again if recipe.checkpoint else 0
-    tile = tiles.TILE_TOKENS * (layer.saved + 2 * layer.widest) + layer.constant + 3 * layer.trained_bytes
+    tile = tiles.TILE_TOKENS * (layer.saved + 2 * layer.widest) + layer.constant + 2 * layer.trained_bytes
     return recomputed + hidden + tokens * layer.mixed + max(hidden + tile, mixing)
 
 

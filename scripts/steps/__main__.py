@@ -12,6 +12,7 @@ import argparse
 import gc
 import json
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from ringattn import Memory
 from ringattn.cli.common import length
 from ringattn.cli.fit import training_state
 from ringattn.comm import Group
+from ringattn.integrations.transformers.memory import choice
 from ringattn.integrations.transformers.memory.profile import measure_config
 from ringattn.memory import budget
 from ringattn.memory.prediction import Batch, predict
@@ -96,15 +98,22 @@ def _measure(given: argparse.Namespace, name: str) -> Any:
     def run(tokens: int) -> object:
         marks.clear()
         positions = torch.arange(tokens)[None] % (given.document or tokens)
-        return step(torch.randint(config.vocab_size, (1, tokens)), positions)
+        # With fewer layers, "auto" still takes the recipe that all of them would need.
+        with (
+            patch.object(choice, "measure", lambda *_: whole[0])
+            if depth > len(profile.layers)
+            else nullcontext()
+        ):
+            return step(torch.randint(config.vocab_size, (1, tokens)), positions)
 
     run(min(given.tokens[0], max(16 * 8192, 2 * (given.document or 0))))
     for tokens in given.tokens:
         row = {"model": given.model, "layers": len(profile.layers), "tokens": tokens, "contender": name}
+        gc.collect()
+        torch.cuda.empty_cache()
         try:
             for _ in range(given.steps):
                 if ON_GPU:
-                    torch.cuda.empty_cache() if given.steps == 1 else None
                     torch.cuda.reset_peak_memory_stats()
                 start, recipe = clock(), run(tokens)
                 seconds = clock() - start

@@ -50,9 +50,8 @@ def ringmaster(model: Any, mesh: DeviceMesh) -> Step:
     """`axolotl-ringmaster`, with the same loss and checkpoints, since it leaves memory to its host."""
     import ringmaster as library
 
-    config = library.RingmasterConfig(
-        size=mesh.size(), backend=library.Backend.ULYSSES
-    )  # Its choice in a node.
+    # Ulysses is its own choice within a node.
+    config = library.RingmasterConfig(size=mesh.size(), backend=library.Backend.ULYSSES)
     runtime = library.setup(
         config, num_kv_heads=model.config.num_key_value_heads, device_mesh=mesh, inner_attn="sdpa"
     )

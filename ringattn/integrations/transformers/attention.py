@@ -65,9 +65,7 @@ def _attention(
             module, query, positions[:, slice(*shard.span)] if shard.span else positions
         )
     groups = 1
-    if (
-        shard.recipe.tile
-    ):  # Each group of heads is a tensor of its own, so none is ever joined for a whole shard.
+    if shard.recipe.tile:  # Each group of heads is a tensor of its own, and none is ever joined.
         token_bytes = len(query) * query.shape[1] * query.shape[3] * query.element_size()
         groups = head_groups(max(plan_of(shard.sharder).counts) * token_bytes, key.shape[1])
     inputs = [Tokens(part, 1) for x in (query, key, value) for part in x.transpose(1, 2).chunk(groups, dim=2)]

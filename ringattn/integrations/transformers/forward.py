@@ -38,9 +38,8 @@ def backbone_forward(model: Any, forward: Forward, /, *args: Any, **kwargs: Any)
         return _enter(model, model.base_model, forward, args, kwargs)
     if not (settings_of(model)["balances_experts"] and isinstance(context, Shard | TokensAlone)):
         return forward(*args, **kwargs)
-    if (
-        isinstance(context, Shard) and "attention_mask" in kwargs
-    ):  # The head was told that there is no padding.
+    if isinstance(context, Shard) and "attention_mask" in kwargs:
+        # The head was told that there is no padding.
         kwargs["attention_mask"] = context.attention_mask
     output = forward(*args, **kwargs)
     context.router_logits = getattr(output, "router_logits", None)  # A fused head does not return them.
