@@ -8,6 +8,7 @@ from ringattn.comm.mesh import init_mesh
 from ringattn.integrations.module import ContextParallelAttention
 from ringattn.integrations.parallel_model import ContextParallelModel
 from ringattn.integrations.parallelize import parallelize
+from ringattn.integrations.sampler import TokenBudgetSampler
 from ringattn.integrations.torch.sdpa import context_parallel
 from ringattn.kernels.contract import Kernel, Support
 from ringattn.kernels.registry import register_kernel, use_kernel
@@ -25,6 +26,7 @@ __all__ = [
     "Memory",
     "Sharder",
     "Support",
+    "TokenBudgetSampler",
     "ZigzagSharder",
     "attention",
     "context_parallel",

@@ -2,8 +2,8 @@
 
     python -m scripts.planning
 
-Times are process times. The first two tables cover the sharder, the cost model and one rank's schedules,
-and a prefix tree's mask. The third adds the rest of a first call: the executor's actions, and the
+Times are process times. The first three tables cover the sharder, the cost model and one rank's schedules,
+and a prefix tree's mask. The last adds the rest of a first call: the executor's actions, and the
 Triton kernel's tables.
 """
 
@@ -18,13 +18,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ringattn
+from ringattn.comm import Group
 from ringattn.kernels.adapters.math import Math
 from ringattn.kernels.adapters.triton import work_tables
 from ringattn.kernels.modifiers import Modifiers
@@ -34,10 +37,12 @@ from ringattn.plan.steps import BlockPlan
 from ringattn.runtime.compute import Compute
 from ringattn.runtime.executor import Executor
 from ringattn.runtime.schedule import Attend, Schedule
+from ringattn.sharders.pool import Pool
 from ringattn.sharders.sharder import _placement
 from ringattn.strategies.choice import choose
 from ringattn.strategies.job import Heads, Job, Links
 from ringattn.strategies.passes import schedules
+from scripts.pool.documents import DISTRIBUTIONS, LLAMA_LAYER, draw
 from scripts.sparse_masks import random_segments
 
 MIXED, SHORT = (256, 32_768), (128, 4_096)
@@ -117,9 +122,11 @@ def first_call(mesh: DeviceMesh, kind: str, strategy: str, size: Size) -> str:
 
 
 @contextmanager
-def fake_mesh(*shape: int) -> Iterator[DeviceMesh]:
+def fake_mesh(*shape: int, rank: int | None = None) -> Iterator[DeviceMesh]:
     ranks = math.prod(shape)
-    dist.init_process_group("fake", rank=ranks // 2, world_size=ranks, store=FakeStore())
+    dist.init_process_group(
+        "fake", rank=ranks // 2 if rank is None else rank, world_size=ranks, store=FakeStore()
+    )
     try:
         yield DeviceMesh("cpu", torch.arange(ranks).view(shape))
     finally:
@@ -153,6 +160,22 @@ def report_trees(ranks: int, tokens: int, bounds: tuple[int, int]) -> None:
         times = [milliseconds(partial(plan, *tree)) for tree in trees]
     segments = statistics.median(len(lengths) for lengths, _ in trees)
     print(f"| {ranks} | {tokens:,} | {segments:,} | {statistics.median(times):.1f} | {max(times):.1f} |")
+
+
+def report_pool(ranks: int) -> None:
+    """A step of own batches, on a rank that shares the longest document: placement, routes, schedules."""
+
+    def plan(lengths: list[list[int]]) -> None:
+        pool, tokens = Pool(Group.of(mesh), lengths, LLAMA_LAYER), sum(lengths[0])
+        pool.route(np.arange(tokens), tokens, torch.device("cpu"))
+        plan_call(pool.sharder)
+
+    with fake_mesh(ranks, rank=0) as mesh, patch.object(Group, "nodes", [rank // 8 for rank in range(ranks)]):
+        steps = [draw(name, ranks << 14, seed) for name in DISTRIBUTIONS for seed in range(10)]
+        times = [
+            milliseconds(partial(plan, [own.tolist() for own in np.array_split(s, ranks)])) for s in steps
+        ]
+    print(f"| {ranks} | {statistics.median(times):.1f} | {max(times):.1f} |", flush=True)
 
 
 def measure(kind: str, strategy: str, size: Size) -> tuple[str, float, float]:
@@ -196,6 +219,10 @@ def main() -> None:
     for ranks, tokens in ((8, 1 << 16), (64, 1 << 20)):
         for bounds in ((256, 8192), (64, 1024)):
             report_trees(ranks, tokens, bounds)
+
+    print("\n| Ranks with own batches of 16K tokens | Median ms | Worst |\n|---|---|---|")
+    for ranks in (64, 256, 1024):
+        report_pool(ranks)
 
     print(
         "\n| From | Sharder | Strategy | ms | At 10x | Growth | MiB | At 10x | Growth |\n" + "|---" * 9 + "|"

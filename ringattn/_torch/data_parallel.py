@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
@@ -44,9 +45,19 @@ def gathers_inside(layer: nn.Module) -> bool:
     )
 
 
-def gather_as_one(module: nn.Module) -> None:
+def gather_as_one(layer: nn.Module) -> None:
     """What DeepSpeed's `set_z3_leaf_module` does. It counts only before the engine starts."""
-    vars(module)["_z3_leaf"] = True
+    if not vars(layer).get("_z3_leaf"):
+        vars(layer)["_z3_leaf"] = True
+        layer.register_forward_pre_hook(_with_input_gradient, with_kwargs=True)
+
+
+def _with_input_gradient(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """ZeRO-3 reduces a leaf's gradients once its positional inputs have theirs, so one must need one."""
+    hidden, *rest = args or [kwargs.pop("hidden_states")]
+    if torch.is_grad_enabled() and not hidden.requires_grad:
+        hidden = hidden.detach().requires_grad_()
+    return (hidden, *rest), kwargs
 
 
 def full_size(parameter: nn.Parameter) -> int:

@@ -2,12 +2,13 @@
 
 import argparse
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ringattn import masks
-from ringattn.cli import common
+from ringattn.cli import common, skew
 from ringattn.comm.topology import BETWEEN_NODES, WITHIN_NODE
 from ringattn.masks.reading import pattern_of
 from ringattn.plan.heads import ulysses_chunks
@@ -33,8 +34,15 @@ _QUICK_RANGES = 1 << 15  # Planning so many token ranges takes about a second.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("lengths", nargs="+", type=common.positive, help="each document's tokens")
+    parser.add_argument(
+        "lengths",
+        nargs="+",
+        type=lambda text: common.positive(text) if text.lstrip("-").isdecimal() else Path(text),
+        help="each document's tokens; or a file with one on each line, to see if own batches would pay",
+    )
     parser.add_argument("--ranks", type=common.positive, required=True)
+    parser.add_argument("--tokens", type=common.length, default="16K", help="with a file: on each rank")
+    parser.add_argument("--node-size", type=common.positive, default=8, help="with a file: ranks in a node")
     parser.add_argument("--causal", action="store_true")
     parser.add_argument(
         "--window", nargs=2, type=int, default=(-1, -1), metavar=("LEFT", "RIGHT"), help="-1 is unbounded"
@@ -92,6 +100,15 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(f"{flag} is {speed}; expected GB/s above 0.")
     if a.ulysses_ranks and a.ranks % a.ulysses_ranks:
         raise ValueError(f"--ulysses-ranks is {a.ulysses_ranks}, which does not divide --ranks {a.ranks}.")
+    if files := [each for each in a.lengths if isinstance(each, Path)]:
+        if a.lengths[1:]:
+            raise ValueError(f"expected whole numbers of at least 1, or one file; got {str(files[0])!r}")
+        if a.parents or a.bidirectional or a.slice or a.picture or a.sharders or a.ulysses_ranks:
+            raise ValueError(
+                "Block masks, sharders, hybrid and pictures are about one batch, and take no file."
+            )
+        print(skew.report(skew.read_lengths(files[0]), a))
+        return 0
     documents = [sum(a.lengths)] if a.parents else a.lengths
     sequence = describe(sum(documents), [0, *accumulate(documents)], None, (0, 0)).sequence
     mask = Visibility(sequence, sequence, (a.window[0], 0 if a.causal else a.window[1]), pattern=_pattern(a))

@@ -1,9 +1,10 @@
 """A mesh's ranks, numbered by their place in it, and the blocking collectives over all of them."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -24,7 +25,13 @@ Mesh: TypeAlias = DeviceMesh | dist.ProcessGroup | None
 _by_mesh = WeakIdKeyDictionary()
 _WORTH_TWO_EXCHANGES = 1 << 20  # Bytes. Each rank then sums only its share.
 _histories = WeakIdKeyDictionary()  # By the first axis's process group, and then by the names of all.
-_topologies = WeakIdKeyDictionary()  # Likewise: the links' speeds, and the ranks on this host.
+_topologies = WeakIdKeyDictionary()  # Likewise: where the ranks run.
+
+
+class _Topology(NamedTuple):
+    link_speeds: tuple[float, ...]
+    neighbours: int
+    nodes: list[int]
 
 
 class Group:
@@ -40,9 +47,11 @@ class Group:
             self.rank = self.rank * len(axis.members) + axis.rank
 
     @staticmethod
-    def of(mesh: Mesh) -> "Group":
+    def of(mesh: "Mesh | Group") -> "Group":
         if mesh is None:
             return Group()
+        if isinstance(mesh, Group):
+            return mesh
         if isinstance(mesh, dist.ProcessGroup):
             members = dist.get_process_group_ranks(mesh)
             axis = Axis(mesh, members, mesh.rank(), None)
@@ -76,6 +85,21 @@ class Group:
             places = None if by_group_rank == members else [members.index(r) for r in by_group_rank]
             axes.append(Axis(group, members, coordinate[dim], places))
         return Group(axes, mesh.device_type)
+
+    def part(self, ranks: list[int]) -> "Group":
+        """Some ranks of a 1-D mesh, among them this one, once all its ranks have exchanged a tensor.
+
+        It is free to make, and its calls involve no other rank.
+        """
+        if len(ranks) == 1:
+            return Group((), self.device_type)
+        (axis,), numbers = self.axes, {rank: number for number, rank in enumerate(ranks)}
+        places = [numbers.get(place, -1) for place in axis.places or range(self.size)]
+        members = [axis.members[rank] for rank in ranks]
+        part = Group([Axis(axis.group, members, numbers[self.rank], places, True)], self.device_type)
+        part.history = History()  # The other ranks make other calls meanwhile.
+        part.history.alarms = self.history.alarms
+        return part
 
     def same_ranks(self, other: "Group") -> bool:
         return [axis.members for axis in self.axes] == [axis.members for axis in other.axes]
@@ -121,16 +145,21 @@ class Group:
     @property
     def link_speeds(self) -> tuple[float, ...]:
         """GB/s along each dimension. Until the ranks have met, they are taken to share a machine."""
-        return self._topology()[0]
+        return self._topology().link_speeds
 
     @property
     def neighbours(self) -> int:
         """How many of the ranks share this one's host, itself included."""
-        return self._topology()[1]
+        return self._topology().neighbours
 
-    def _topology(self) -> tuple[tuple[float, ...], int]:
+    @property
+    def nodes(self) -> list[int]:
+        """For each rank, a number that it shares with those that it reaches by a fast link."""
+        return self._topology().nodes
+
+    def _topology(self) -> "_Topology":
         known = self.size > 1 and _topologies.get(self.axes[0].group, {}).get(self._names)
-        return known or ((topology.WITHIN_NODE,) * len(self.axes), self.size)
+        return known or _Topology((topology.WITHIN_NODE,) * len(self.axes), self.size, [0] * self.size)
 
     def meet(self, device: torch.device | None) -> None:
         """Learn where every rank runs. Only the first call on these process groups communicates."""
@@ -139,7 +168,8 @@ class Group:
                 own = torch.tensor(topology.locate(self.device_type), device=self.control_device(device))
                 locations = [topology.Location(*row) for row in self.all_gather(own).tolist()]
             neighbours = sum(location.host == locations[self.rank].host for location in locations)
-            known[self._names] = topology.link_speeds(locations, self.shape), neighbours
+            speeds = topology.link_speeds(locations, self.shape)
+            known[self._names] = _Topology(speeds, neighbours, [location.domain for location in locations])
 
     def concatenate(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Every rank's rows, in the mesh's order. `counts` says how many each has."""
@@ -188,6 +218,21 @@ class Group:
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked."""
         return self.concatenate(tensor.unsqueeze(0), [1] * self.size)
+
+    def all_gather_json(self, value: Any, device: torch.device | None) -> list[Any]:
+        """Every rank's value. `device` is as for `control_device`."""
+        if self.size == 1:
+            return [value]
+        device = self.control_device(device)
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(device)
+        sizes = self.all_gather(torch.tensor(len(text), device=device)).tolist()
+        return [
+            json.loads(part.numpy().tobytes()) for part in self.concatenate(text, sizes).cpu().split(sizes)
+        ]
+
+    def exchange(self, rows: Tensor, send_counts: list[int], receive_counts: list[int]) -> Tensor:
+        """An all-to-all on a 1-D mesh."""
+        return _exchange(self.axes[0], rows, send_counts, receive_counts) if self.axes else rows
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         """One rank's tensor. Every rank passes one of that shape."""

@@ -10,7 +10,6 @@ Stamps have one size, so they meet even where the calls' own messages would not.
   step or exit reads the alarm, and raises.
 """
 
-import json
 import os
 import sys
 import threading
@@ -37,7 +36,7 @@ from ringattn.comm.history import (
     digest,
     disagreements,
 )
-from ringattn.comm.transport import can_point_to_point, point_to_point
+from ringattn.comm.transport import all_to_all, can_point_to_point, point_to_point
 from ringattn.tensors import Alarm, is_capturing
 
 _ALARM = "The ranks parted ways: a call met another rank's different one, and its results are NaN."
@@ -212,7 +211,12 @@ def _words(call: int, chain: int, number: int, waits: bool = False, has_news: bo
 
 
 def _to_all(group: Group, stamp: Tensor, blocking: bool) -> tuple[Tensor, list[Any]]:
-    """The maximum over ranks, and what to wait for."""
+    """The maximum over ranks, or a row for each that `seal` takes it of; and what to wait for."""
+    if group.axes[0].is_part:
+        copies, ones = stamp.repeat(group.size, 1), [1] * group.size
+        stamps = copies.clone()
+        works = all_to_all(group.axes[0], copies, stamps, ones, ones, blocking=blocking)
+        return stamps.amax(0) if blocking else stamps, works
     *first, last = (axis.group for axis in group.axes if len(axis.members) > 1)
     for process_group in first:
         dist.all_reduce(stamp, dist.ReduceOp.MAX, process_group)
@@ -233,7 +237,7 @@ def _settle(group: Group, stamp: Tensor, fields: dict[str, str], error: Exceptio
     problem = error and {"is_type_error": isinstance(error, TypeError), "text": _text(error)}
     own: dict[str, Any] = {"fields": fields, "problem": problem, "history": history.report()}
     own |= {"comparisons": history.comparisons, "alarm": history.alarm_has_rung()}
-    reports = _gather(group, own | {"captured": sorted(history.captured)}, stamp.device)
+    reports = group.all_gather_json(own | {"captured": sorted(history.captured)}, stamp.device)
     history.captured.update(*(report["captured"] for report in reports))
     history.restart(in_step=False)
 
@@ -254,12 +258,6 @@ def _settle(group: Group, stamp: Tensor, fields: dict[str, str], error: Exceptio
         raise kind("\n".join(errors + lines + earlier + ([ADVICE] if earlier else []))) from error
     if error:
         raise error
-
-
-def _gather(group: Group, report: dict[str, Any], device: torch.device) -> list[dict[str, Any]]:
-    text = torch.frombuffer(bytearray(json.dumps(report).encode()), dtype=torch.uint8).to(device)
-    sizes = group.all_gather(torch.tensor(len(text), device=device)).tolist()
-    return [json.loads(part.numpy().tobytes()) for part in group.concatenate(text, sizes).cpu().split(sizes)]
 
 
 def _text(error: Exception) -> str:

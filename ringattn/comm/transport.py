@@ -4,6 +4,7 @@ An all-to-all is one cheap call, but it is also a barrier, and NCCL sends a mess
 empty part. Point-to-point transfers cost more CPU time, and involve only the ranks that exchange.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,7 @@ class Axis(NamedTuple):
     members: list[int]  # Global ranks, in the mesh's order.
     rank: int
     places: list[int] | None  # Each group rank's place in the mesh, if that is not its own number.
+    is_part: bool = False  # Whether only some ranks of `group` belong to it. The others' places are -1.
 
 
 def all_to_all(
@@ -36,6 +38,11 @@ def all_to_all(
     blocking: bool,
 ) -> list[Any]:
     """The counts are of rows. Returns what to wait for. A blocking call runs on the current stream."""
+    if axis.is_part:
+        transfer = _AmongSome(axis, sent.split(send_counts), received.split(receive_counts))
+        if blocking:
+            transfer.wait()
+        return [] if blocking else [transfer]
     if (places := axis.places) is None:
         work = dist.all_to_all_single(
             received, sent, receive_counts, send_counts, axis.group, async_op=not blocking
@@ -49,6 +56,23 @@ def all_to_all(
     for place, part in zip(places, arrived.split(counts[1]), strict=True):
         incoming[place].copy_(part)
     return []
+
+
+class _AmongSome:
+    """An all-to-all by sends and receives, which needs no communicator of its own."""
+
+    def __init__(self, axis: Axis, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+        self._messages = [
+            [(part, peer) for peer, part in enumerate(parts) if peer != axis.rank and part.numel()]
+            for parts in (outgoing, incoming)
+        ]
+        self._works = point_to_point(axis, *self._messages)
+        incoming[axis.rank].copy_(outgoing[axis.rank])
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait()
+        self._messages, self._works = [], []
 
 
 def point_to_point(
@@ -67,7 +91,7 @@ def point_to_point(
 
 def can_point_to_point(axis: Axis, device: torch.device) -> bool:
     """If not, the caller must make an all-to-all instead, as every other rank does."""
-    if device in _connected.get(axis.group, ()):
+    if axis.is_part or device in _connected.get(axis.group, ()):
         return True
     if can_send_and_receive(axis.group, device):
         _connected.setdefault(axis.group, set()).add(device)

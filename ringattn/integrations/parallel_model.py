@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,6 @@ from ringattn.integrations.replicas import Replicas
 from ringattn.integrations.verify import compare_runs
 from ringattn.memory.recipe import Memory, check_memory
 from ringattn.sharders import EquipartitionSharder, Sharder
-from ringattn.sharders.describe import flag
 
 Run = Callable[[], Tensor]
 
@@ -47,7 +46,7 @@ class ContextParallelModel(ABC):
         options: dict[str, Any],
         sharder: Callable[..., Sharder] | None,
         link_speed: float | tuple[float, ...] | None,
-        whole_batches: bool,
+        batches: Literal["shards", "whole", "own"],
         memory: Memory | str | None,
     ) -> None:
         # This only checks the model. `_install` changes it, once all ranks have passed the checks.
@@ -73,8 +72,7 @@ class ContextParallelModel(ABC):
                 "The model is already context-parallel. Call parallelize once, and keep its result."
             )
         self._model, self._mesh, self._options, self._sharder = model, mesh, options, sharder
-        self._link_speed, self._whole_batches = link_speed, flag(whole_batches, "whole_batches")
-        self._memory = memory
+        self._link_speed, self._batches, self._memory = link_speed, batches, memory
         self._replicas = Replicas(model, self._group, self._dp_group)
 
     def shard_batch(
@@ -113,7 +111,8 @@ class ContextParallelModel(ABC):
             batches: The whole batches of one optimizer step on this rank.
 
         Returns:
-            The count on all data-parallel ranks together.
+            The count on all data-parallel ranks together. With own batches, give the model that count over
+            the number of ranks, as under DDP.
 
         Raises:
             TypeError: The model is a diffusers model.

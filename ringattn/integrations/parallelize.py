@@ -9,6 +9,7 @@ from ringattn.comm import Group, Mesh, agreement
 from ringattn.integrations.parallel_model import ContextParallelModel
 from ringattn.memory.recipe import Memory
 from ringattn.sharders import Sharder
+from ringattn.sharders.describe import flag
 
 
 def parallelize(
@@ -21,6 +22,7 @@ def parallelize(
     sharder: Callable[..., Sharder] | None = None,
     link_speed: float | tuple[float, ...] | None = None,
     whole_batches: bool = False,
+    own_batches: bool = False,
     memory: Memory | Literal["auto"] | None = None,
 ) -> ContextParallelModel:
     """Make a transformers or diffusers model context-parallel, in place.
@@ -41,6 +43,10 @@ def parallelize(
         whole_batches: A transformers model then takes the whole batch and returns what one process would,
             the same on every rank of `mesh`. But given labels, a language model returns logits only for
             `logits_to_keep`. A diffusers model always works this way.
+        own_batches: Every rank then gives a transformers model a batch of its own, as under DDP, and gets
+            what it would alone. Inside, all ranks' documents are balanced over `mesh`, which is all
+            data-parallel ranks. Given labels, a language model returns logits only for `logits_to_keep`,
+            or in evaluation mode without gradients.
         memory: A `Memory`, or "auto" for each batch's fastest recipe that fits. With either, a language
             model that is given labels builds no logits but those of `logits_to_keep`, and its output has
             `token_losses`: the cross-entropy of each target, and 0 where there is none.
@@ -65,8 +71,12 @@ def parallelize(
     group, options = Group.of(mesh), {"strategy": strategy, "kernel": kernel}
     with agreement(group) as fields:
         fields.update({"the model": type(model).__name__, "whole_batches": str(whole_batches)})
-        fields["memory"] = str(memory)
-        cp = _class_for(model)(model, mesh, dp_mesh, options, sharder, link_speed, whole_batches, memory)
+        fields.update({"own_batches": str(own_batches), "memory": str(memory)})
+        if flag(whole_batches, "whole_batches") & flag(own_batches, "own_batches"):
+            raise ValueError("whole_batches and own_batches exclude each other. Pass one of them.")
+        batches: Any = "own" if own_batches else "whole" if whole_batches else "shards"
+        kind = _class_for(model, own_batches)
+        cp = kind(model, mesh, dp_mesh, options, sharder, link_speed, batches, memory)
     try:
         with agreement(group):
             cp._install()
@@ -76,16 +86,19 @@ def parallelize(
     return cp
 
 
-def _class_for(model: nn.Module) -> type[ContextParallelModel]:
+def _class_for(model: nn.Module, own_batches: bool) -> type[ContextParallelModel]:
     for module in model.modules() if isinstance(model, nn.Module) else ():
         bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__}
         if ("transformers", "PreTrainedModel") in bases:
             from ringattn.integrations.transformers.model import TransformersModel
+            from ringattn.integrations.transformers.own_batches.model import OwnBatchesModel
 
-            return TransformersModel
+            return OwnBatchesModel if own_batches else TransformersModel
         if ("diffusers", "ModelMixin") in bases:
             from ringattn.integrations.diffusers.model import DiffusersModel
 
+            if own_batches:
+                raise ValueError("own_batches is for transformers models. Leave it out.")
             return DiffusersModel
     raise TypeError(
         f"parallelize takes a transformers or diffusers model; got {type(model).__name__}. For a diffusers "

@@ -51,6 +51,7 @@ def compare_runs(
     # A gradient that is zero in theory, such as a key bias's, is all rounding error.
     floor = 1e-3 * max(norms.values(), default=0.0) or 1.0
     errors = [differences[name] / max(norms[name], floor) for name in parameters]
+    expected_loss = _mean(expected_loss, group)  # Own batches may differ.
     loss_error = (_mean(loss, group) - expected_loss).abs().item() / (expected_loss.abs().item() or 1.0)
 
     # Take the worst of all ranks, so that they all raise or none does.

@@ -329,7 +329,7 @@ def _is_data(tensor: Tensor) -> bool:
 
 def _is_stamp(tensor: Tensor) -> bool:
     """ringattn receives a peer's stamp into a copy of its own, which is an echo already."""
-    return tensor.dtype == torch.int64 and tensor.shape == (8,)
+    return tensor.dtype == torch.int64 and tensor.shape in ((8,), (1, 8))
 
 
 def _fill(tensor: Tensor) -> None:

@@ -44,8 +44,8 @@ class Layer(nn.Module):
 class TrainingStep:
     """A workload whose contenders share one set of layers."""
 
-    def __init__(self, cell: Cell) -> None:
-        self.layers = nn.ModuleList(Layer(cell) for _ in range(LAYERS))
+    def __init__(self, cell: Cell, layers: int = LAYERS) -> None:
+        self.layers = nn.ModuleList(Layer(cell) for _ in range(layers))
 
     def __call__(self, cell: Cell, attention: Attention) -> Step:
         tokens = cell.seq_len // cell.world if attention.tokens is None else attention.tokens

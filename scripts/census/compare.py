@@ -1,7 +1,7 @@
 """A model's sharded loss and gradients against those of a copy that ringattn never touched."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ringattn import Memory
 from ringattn.memory import offloading, prediction, tiles
+from ringattn.plan import pool
 
 TOLERANCE = 1e-4
 EVERYTHING = Memory(checkpoint=True, keep_attention=True, tile=True, offload=True)
@@ -27,6 +28,11 @@ def small_pieces() -> Iterator[None]:
         patch.multiple(offloading, SMALLEST=1, _PIECE=1024),
     ):
         yield
+
+
+def eager_splits() -> AbstractContextManager[Any]:
+    """So that even a tiny model's documents are worth splitting."""
+    return patch.multiple(pool, WEIGHT_FLOPS=1e-4, ATTENTION_FLOPS=1e-5, SMALLEST_CAP=1)
 
 
 def step(model: Any, batch: dict[str, Any]) -> Results:

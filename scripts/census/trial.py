@@ -12,7 +12,15 @@ import transformers
 import ringattn
 from ringattn.integrations.transformers.known_models import TABLE, layer_name
 from scripts.census.batches import KINDS, Media, make_batches, make_images
-from scripts.census.compare import EVERYTHING, TOLERANCE, mean_over_ranks, small_pieces, step, worst_error
+from scripts.census.compare import (
+    EVERYTHING,
+    TOLERANCE,
+    eager_splits,
+    mean_over_ranks,
+    small_pieces,
+    step,
+    worst_error,
+)
 from scripts.census.recurrent import recurrent_classes
 from scripts.census.tiny import tiny_model
 
@@ -75,8 +83,10 @@ def _trial(mesh: Any, class_name: str, with_images: bool) -> Result:
 def _compare(mesh: Any, reference: Any, with_images: bool) -> Result:
     model = copy.deepcopy(reference)
     cp = ringattn.parallelize(model, mesh)
+    pooled = copy.deepcopy(reference)
+    pool = ringattn.parallelize(pooled, mesh, own_batches=True)
 
-    notes, errors, failure = {}, [], ""
+    notes, errors, failure, first_case = {}, [], "", None
     for media in ("text", "images")[: 1 + with_images]:
         try:
             images: Media | None = make_images(reference) if media == "images" else None
@@ -94,6 +104,12 @@ def _compare(mesh: Any, reference: Any, with_images: bool) -> Result:
                 with cp.no_sync(), small_pieces(), cp.parallelism.asking(memory=EVERYTHING):
                     actual = mean_over_ranks(step(model, cp.shard_batch(batch)))
                 errors.append((*worst_error(actual, expected), kind, media, "memory"))
+        # One rank has padded text, and the other a pack, which has the images if there are any.
+        first_case = first_case or cases[KINDS.index("padded")]
+        batch, expected = cases[KINDS.index("packed")] if mesh.get_local_rank() else first_case
+        with pool.no_sync(), eager_splits():
+            actual = mean_over_ranks(step(pooled, batch))
+        errors.append((*worst_error(actual, mean_over_ranks(expected)), "own batches", media))
         notes[media] = "with images, and on text alone" if images else "tried on text alone" * with_images
     if not errors:
         return Result(UNTRIED, detail=failure)

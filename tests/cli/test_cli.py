@@ -193,6 +193,30 @@ def test_plan_of_a_block_mask(capsys, tmp_path, mask, work):
     assert (tmp_path / "plan.png").exists()
 
 
+def test_plan_of_a_dataset_shows_fixed_groups_beside_the_pool(capsys, tmp_path):
+    (file := tmp_path / "lengths").write_text("65536\n" + "1024\n" * 192)
+    _, lines = run(capsys, f"plan {file} --ranks 16 --tokens 16K")
+    # The long document takes 421 ms, and each short one 2.5. Its group of 8 has 64 of those besides.
+    assert lines[-2] == ["dp", "2", "x", "cp", "8,", "at", "best", "78%", "16,384"]
+    assert int(row(lines, "own")[1].rstrip("%")) > 90
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"5\n\n7", "line 2: .* got ''"),
+        (b"5\n6\n-7", "line 3: .* got '-7'"),
+        (b"\xff", "line 1"),
+        (b"", "is empty"),
+    ],
+)
+def test_plan_names_a_line_that_is_no_length(capsys, tmp_path, text, message):
+    (file := tmp_path / "lengths").write_bytes(text)
+    with pytest.raises(SystemExit):
+        run(capsys, f"plan {file} --ranks 2")
+    assert re.search(message, capsys.readouterr().err)
+
+
 def test_plan_predicts_hybrid(capsys):
     _, lines = run(capsys, "plan 2048 --ranks 4 --causal --ulysses-ranks 2 --sharders equipartition zigzag")
     (_, _, uneven, _), (name, ms, even, sent) = lines[-2:]

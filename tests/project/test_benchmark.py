@@ -28,6 +28,7 @@ from scripts.benchmark.measure import Effort, measure, one_call, without_backwar
 from scripts.benchmark.report import tables
 from scripts.benchmark.suites import SUITES, Options
 from scripts.benchmark.ulysses import padded_heads, ulysses
+from scripts.pool.__main__ import main as pool_benchmark
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="on a GPU the benchmark picks kernels that compile for long")
 
@@ -42,6 +43,19 @@ def test_link_copies_its_own_part_and_fills_the_rest():
     assert received.isfinite().all()
     assert meter.sent_bytes == 4 * 16
     assert meter.seconds == pytest.approx(7 * 16 / 40e9 + LATENCY, rel=1e-9)
+
+
+def test_the_benchmark_of_own_batches_runs(tmp_path):
+    text = pool_benchmark(["--json", str(tmp_path / "pool.json"), "--steps", "1", "--shrink", "512"])
+    assert [line.partition(":")[0] for line in text.splitlines()] == ["wlbllm", "prolong", "short documents"]
+
+
+def test_the_benchmark_of_whole_steps_runs():
+    pytest.importorskip("transformers")
+    from scripts.steps.__main__ import main as steps_benchmark
+
+    (row,) = steps_benchmark(["Qwen3-8B", "--layers", "1", "--shrink", "64", "--tokens", "256"])
+    assert row["recipe"] == "Memory()" and row["predicted"] > 0
 
 
 def test_link_echoes_control_messages_and_does_not_count_them():
@@ -397,7 +411,7 @@ def test_planning_is_timed_on_a_new_window_and_then_on_an_equal_sharder(monkeypa
 
     monkeypatch.setattr(ringattn, "attention", spy)
     assert main(f"window {QUICK} --lengths 32K --only ringattn --no-ideal".split()) == 0
-    assert "| planning ms | equal sharder ms |" in capsys.readouterr().out
+    assert "| planning ms | planned ahead ms | equal sharder ms |" in capsys.readouterr().out
     sharders, windows = zip(*calls, strict=True)
     assert windows[:3] == ((15, 0), (31, 0), (31, 0))
     assert sharders[1] is not sharders[2]

@@ -132,6 +132,13 @@ def test_dpo_and_grpo(tiny, tmp_path):
     assert rewards == others
 
 
+def test_a_skewed_mix(tiny, tmp_path):
+    pytest.importorskip("trl")
+    options = ["--model", tiny, "--tokens", "150", "--steps", "2", "--output", str(tmp_path)]
+    losses, others = run_on_ranks(_example, 2, "skewed_mix", options, timeout=300)
+    assert losses == others == pytest.approx([math.log(49152)] * 2, abs=0.5)  # The model knows nothing yet.
+
+
 def test_a_question_about_a_long_text():
     for answer in run_on_ranks(_example, 2, "long_question", ["--words", "100"], timeout=300):
         assert "marmalade" in answer

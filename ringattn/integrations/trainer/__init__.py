@@ -121,6 +121,10 @@ class ContextParallelTrainer(Trainer):
                 "For tensor parallelism, load the model with a tp_size in its distributed_config."
             )
 
+        if (hooked := hooked_model(self.model)) and settings_of(hooked)["batches"] == "own":
+            raise ValueError(
+                "This model takes own batches, so it needs no ContextParallelTrainer. Use the stock one."
+            )
         self.cp = self._context_parallel_model(config, tp_size)
         parallelism = self.cp.parallelism
         parallelism.whole_batches = True

@@ -38,6 +38,9 @@ _REFUSED = (
 class WholeBatch:
     """A checked batch, with its mask, positions and documents spelled out and its labels shifted."""
 
+    # If its padding was dropped: the batch that had it, and where in that, flattened, this one's tokens lie.
+    padded: "tuple[WholeBatch, Tensor] | None" = None
+
     def __init__(
         self, batch: Mapping[str, Any], model: nn.Module, mesh: Any, shift: bool, is_multimodal: bool
     ) -> None:

@@ -63,6 +63,7 @@ class Shard:
 
     draws_per_token = False  # Whether the forward draws dropout masks.
     is_gathered = False  # Whether the model was given the whole batch, and will return whole outputs.
+    is_pooled = False  # Whether it was given this rank's own batch, of which the shard is no part.
     implementation = "eager"  # The model's own attention, whose result a shard must give.
     checked: tuple[Any, ...] | bool = False  # The kind of call that is known to be exact, or True for all.
     cache: Cache | None = None  # What the prefill of `generate` fills.
@@ -89,7 +90,9 @@ class Shard:
         self.is_multimodal, self.documents = batch.is_multimodal, batch.documents
         self.local_keys = (*LOSS_KEYS, *batch.extras)  # Even a multimodal model gets these sharded.
         self.has_positions = "position_ids" in batch.tokens
-        self.last_position = batch.tokens["position_ids"].max() if self.has_positions else None
+        given, places = batch.padded or (batch, None)
+        self._given_shape, self._places = given.shape, places
+        self.last_position = given.tokens["position_ids"].max() if self.has_positions else None
 
         self.block_mask = batch.block_mask
         positions = batch.path_positions()
@@ -107,7 +110,11 @@ class Shard:
         return self.sharder.shard(filled(tensor, self.sharder.seq_len, dim, filler), dim)
 
     def unshard(self, tensor: Tensor, dim: int = 1) -> Tensor:
-        return self.sharder.unshard(tensor, dim, sum_grad=True).narrow(dim, 0, self.seq_len)
+        whole = self.sharder.unshard(tensor, dim, sum_grad=True).narrow(dim, 0, self.seq_len)
+        if self._places is None:
+            return whole
+        padded = whole.new_zeros(self._given_shape.numel(), *whole.shape[2:])
+        return padded.index_copy(0, self._places.to(whole.device), whole[0]).unflatten(0, self._given_shape)
 
     def spans(self, sample: int) -> list[tuple[int, int]]:
         """Where each of a sample's documents starts and stops."""

@@ -55,7 +55,7 @@ class LateEmbeddings:
                     "The model does not use each of an image's features once. Leave out memory=."
                 )
             sources, targets = np.arange(len(counts)).repeat(counts), holders[is_one][order]
-            arrived = Route.between(self._group, "image features", sources, targets, own.device)(own)
+            (arrived,) = Route.between(self._group, "image features", sources, targets, own.device)(own)
             places = ((first <= local) & (local < first + sum(counts))).nonzero(as_tuple=True)
             into = own.new_zeros(*local.shape, own.shape[1]) if into is None else into
             into = into.index_put(places, arrived[local[places].argsort().argsort()].to(into))

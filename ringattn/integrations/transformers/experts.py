@@ -1,7 +1,7 @@
 """A mixture of experts' load-balancing loss, over the tokens of all ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,12 +10,16 @@ from ringattn.comm import Group
 from ringattn.integrations.transformers.anatomy import router_setting
 
 
-def replace_auxiliary_loss(model: Any, output: Any, aux_loss: Tensor, weight: float | None) -> None:
+def replace_auxiliary_loss(model: Any, output: Any, aux_loss: Tensor, keywords: Mapping[str, Any]) -> None:
     """The model has computed its own from one shard."""
     if output.get("loss") is not None:
-        weight = router_setting(model, "router_aux_loss_coef") if weight is None else weight
-        output.loss = output.loss + weight * (aux_loss - output.aux_loss)
+        output.loss = output.loss + weight_of_balancing_loss(model, keywords) * (aux_loss - output.aux_loss)
     output.aux_loss = aux_loss
+
+
+def weight_of_balancing_loss(model: Any, keywords: Mapping[str, Any]) -> float:
+    weight = keywords.get("router_aux_loss_coef")
+    return router_setting(model, "router_aux_loss_coef") if weight is None else weight
 
 
 def balancing_loss(

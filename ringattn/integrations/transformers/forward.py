@@ -1,4 +1,4 @@
-"""Where a call of the model or its backbone goes: to a shard, a whole batch, generation, or straight on."""
+"""Where a call of the model or its backbone goes: to a shard, a whole or own batch, or generation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +9,14 @@ from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.context import RUNNING, Shard, TokensAlone, find_context, running
+from ringattn.integrations.transformers.own_batches import run_own_batch
 from ringattn.integrations.transformers.parallelism import (
+    batches_of,
     is_copy,
     is_on,
     parallelism_of,
     settings_of,
-    switch,
-    takes_whole_batches,
+    switched_off,
 )
 from ringattn.integrations.transformers.refusals import refusal
 from ringattn.integrations.transformers.shards import head_in, run_shard
@@ -62,10 +63,12 @@ def _enter(model: Any, module: Any, forward: Forward, args: tuple, kwargs: dict[
         if not parallelism.generation.length:
             _require_exact(model, module, forward, batch)
         return parallelism.generation.forward(module, forward, batch)
-    if takes_whole_batches(model):
+    if batches_of(model) != "shards":
         if parallelism is None:
             raise ValueError("This model was pickled, and has lost its mesh. Call parallelize on it again.")
         batch = by_name(module, args, kwargs)
+        if batches_of(model) == "own":
+            return run_own_batch(parallelism, model, module, forward, batch)
         if module is not model.base_model and uncompiled(objection_to)(
             module, head_in(model, module), forward, batch
         ):
@@ -74,11 +77,8 @@ def _enter(model: Any, module: Any, forward: Forward, args: tuple, kwargs: dict[
         return run_whole_batch(parallelism, model, module, forward, batch)
     if not is_copy(model):
         return forward(*args, **kwargs)  # Its first layer raises, and says what to do.
-    switch(model, on=False)
-    try:
+    with switched_off(model):
         return forward(*args, **kwargs)
-    finally:
-        switch(model, on=True)
 
 
 @uncompiled

@@ -21,9 +21,10 @@ from ringattn.integrations.transformers.context import RUNNING, Shard, running
 from ringattn.integrations.transformers.masks import LayerMask
 from ringattn.integrations.transformers.parallelism import (
     Parallelism,
+    batches_of,
     is_on,
     parallelism_of,
-    takes_whole_batches,
+    switched_off,
 )
 from ringattn.integrations.transformers.shards import run_shard
 from ringattn.integrations.transformers.whole_batches import gathered, shard_in_group
@@ -48,7 +49,10 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 
 def generate(model: Any, ordinary: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     parallelism = parallelism_of(model)
-    if not (parallelism and is_on(model) and (takes_whole_batches(model) or parallelism.generates)):
+    if batches_of(model) == "own":  # Each rank has prompts of its own, and stops when it likes.
+        with switched_off(model):
+            return ordinary(*args, **options)
+    if not (parallelism and is_on(model) and (batches_of(model) == "whole" or parallelism.generates)):
         return ordinary(*args, **options)
     group, device = parallelism.group, parallelism.device(model)
     if len(args) > 1:

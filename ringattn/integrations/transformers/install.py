@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ringattn._torch.compiler import uncompiled
 from ringattn._torch.data_parallel import gather_as_one
@@ -28,10 +29,11 @@ from ringattn.integrations.transformers.anatomy import (
     multimodal_parts,
     recurrent_layers,
 )
+from ringattn.integrations.transformers.context import NAME
 from ringattn.integrations.transformers.forward import backbone_forward, model_forward
 from ringattn.integrations.transformers.generation import generate
 from ringattn.integrations.transformers.multimodal import document_positions, language_model_forward
-from ringattn.integrations.transformers.parallelism import PARALLELISM, SETTINGS, Settings, switch
+from ringattn.integrations.transformers.parallelism import PARALLELISM, SETTINGS, Batches, Settings, switch
 from ringattn.integrations.transformers.recurrent import recurrent_forward
 from ringattn.integrations.transformers.rotary import (
     length_dependent_children,
@@ -41,19 +43,19 @@ from ringattn.integrations.transformers.rotary import (
 from ringattn.integrations.transformers.vision_encoder import SPLIT_ENCODERS, shared_encoding
 from ringattn.memory.layers import layers_of
 
-BACKBONE = "_ringattn_backbone"  # It marks the backbone of a model that has the hooks.
+PART = "_ringattn_part"  # It marks each model inside one that has the hooks, as "backbone" or "other".
 
 
 def hook(kind: str, subject: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _HOOKS[kind](subject, method, *args, **kwargs)
 
 
-def install(model: Any, whole_batches: bool, implementation: str | None = None) -> None:
+def install(model: Any, batches: Batches, implementation: str | None = None) -> None:
     """`implementation` is the attention that the model goes back to. By default it is the present one."""
     language_model = language_model_of(model)
     vars(model)[SETTINGS] = Settings(
-        implementation=implementation or language_model.config._attn_implementation,
-        whole_batches=whole_batches,
+        implementation=implementation or ordinary_attention(language_model),
+        batches=batches,
         head=head_of(model),
         balances_experts=balances_experts(model),
     )
@@ -73,7 +75,9 @@ def install(model: Any, whole_batches: bool, implementation: str | None = None) 
             _add(multimodal.owner, "get_video_features", "encoder")
     if model.base_model is not model:
         _add(model.base_model, "forward", "backbone", model)
-        vars(model.base_model)[BACKBONE] = True
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part is not model:
+            vars(part)[PART] = "backbone" if part is model.base_model else "other"
     if model.can_generate():
         _add(model, "generate", "generate")
     hook_outermost(model)
@@ -85,9 +89,9 @@ def uninstall(model: Any) -> None:
     switch(model, on=False)
     for module in model.modules():
         remove_wrappers(module, lambda wrapper: wrapper.func is hook)
+        vars(module).pop(PART, None)
     del vars(model)[SETTINGS]
     vars(model).pop(PARALLELISM, None)
-    vars(model.base_model).pop(BACKBONE, None)
 
 
 def remove_wrappers(module: nn.Module, is_ours: Callable[[partial], bool]) -> None:
@@ -104,9 +108,15 @@ def remove_wrappers(module: nn.Module, is_ours: Callable[[partial], bool]) -> No
 
 def gather_whole_layers(model: Any) -> None:
     """ZeRO-3 would gather each weight of a layer apart, and so again for every tile."""
-    head = model.get_output_embeddings()
-    for module in (*layers_of(decoder_of(model)), *([] if head is None else [head])):
-        gather_as_one(module)
+    if is_deepspeed_zero3_enabled():
+        for layer in layers_of(decoder_of(model)):
+            gather_as_one(layer)
+
+
+def ordinary_attention(model: Any) -> str:
+    """The model's own. One that was built like a parallelized model names ours, and gets the default."""
+    name = model.config._attn_implementation
+    return name if name != NAME else "sdpa" if model._supports_sdpa else "eager"
 
 
 def own_configs(model: nn.Module) -> None:

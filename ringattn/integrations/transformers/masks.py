@@ -31,6 +31,8 @@ class LayerMask:
         """SDPA and FlashAttention go by the layer's `is_causal` where transformers builds them no mask."""
         if layer_is_causal == self.is_causal or type(self) is not LayerMask:
             return self
+        if shard.is_pooled and shard.implementation != "eager":  # It would depend on each rank's padding.
+            raise ValueError("A layer's is_causal contradicts the model's mask. Set it in the config.")
         is_unwindowed = self.window_size is None or shard.seq_len <= self.window_size[0]
         if "flash" in shard.implementation:
             if not is_unwindowed:
@@ -95,12 +97,12 @@ class _Chunks(_SparseMask):
                 yield tight(*chunk, *chunk, high=0)
 
 
-class _Images(_SparseMask):
+class ImagesMask(_SparseMask):
     """Causal, and tokens with the same id, unless it is -1, see each other both ways."""
 
     def __init__(self, length: int, ids: Tensor, window: int | None, beyond_window: bool) -> None:
         super().__init__(length, True)
-        self._ids, self._beyond_window = ids.tolist(), beyond_window
+        self.ids, self.window, self.beyond_window = ids.tolist(), window, beyond_window
         self._left = UNBOUNDED if window is None else window - 1
 
     def _blocks(self, shard: Shard, sample: int) -> Iterator[Block | None]:
@@ -108,7 +110,7 @@ class _Images(_SparseMask):
             raise ValueError(
                 "This model cannot be made context-parallel: it looks for bidirectional images in a shard."
             )
-        ids, length = self._ids[sample % len(self._ids)], shard.sharder.seq_len
+        ids, length = self.ids[sample % len(self.ids)], shard.sharder.seq_len
         yield tight(0, length, 0, length, low=-self._left, high=0)
         for start, stop in shard.spans(sample):
             runs = defaultdict(list)
@@ -119,7 +121,7 @@ class _Images(_SparseMask):
                 start = end
             for queries, keys in (pair for own in runs.values() for pair in product(own, own)):
                 yield tight(*queries, *keys, low=1)
-                if self._beyond_window:
+                if self.beyond_window:
                     yield tight(*queries, *keys, high=-self._left - 1)
 
 
@@ -175,7 +177,7 @@ def _read(function: Callable[..., Tensor], length: int) -> LayerMask | None:
         case _:
             return None
     ids = images["block_sequence_ids"]
-    return _Images(length, ids, window, beyond_window) if (ids >= 0).any() else _causal(length, window)
+    return ImagesMask(length, ids, window, beyond_window) if (ids >= 0).any() else _causal(length, window)
 
 
 def _tree(function: Callable[..., Tensor]) -> list[Any]:

@@ -43,7 +43,8 @@ def migrate(module: nn.Module) -> None:
         link = vars(model).pop("_ringattn", None)  # The first release had none.
         for each in model.modules():
             remove_wrappers(each, _is_old)
-        install(model, getattr(link, "whole_batches", False), getattr(link, "ordinary", "eager"))
+        takes_whole = getattr(link, "whole_batches", False)
+        install(model, "whole" if takes_whole else "shards", getattr(link, "ordinary", "eager"))
 
 
 def _is_old_model_hook(value: Any) -> bool:

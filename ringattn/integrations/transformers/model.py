@@ -106,7 +106,7 @@ class TransformersModel(ContextParallelModel):
             own_configs(outermost)
         else:
             uninstall(model)
-        install(model, self._whole_batches)
+        install(model, self._batches)
         vars(model)[PARALLELISM] = self.parallelism
         self._replicas.attach(model)
         self._settings_before = before
@@ -117,7 +117,9 @@ class TransformersModel(ContextParallelModel):
         is_due = needs_trial(model) and self._can_run() and _has_embeddings(backbone)
         if is_due and (objection := objection_to(backbone, "none", backbone.forward, {})):
             raise refusal(outermost, objection.reason) from objection.cause
-        if model is not outermost and not self._whole_batches:  # After the checks, so that the advice works.
+        if (
+            model is not outermost and self._batches == "shards"
+        ):  # After the checks, so that the advice works.
             raise ValueError(
                 f"{type(outermost).__name__} cannot take shards: its head is not known to treat each token "
                 "alone, as ForCausalLM, ForMaskedLM and ForTokenClassification do. Pass whole_batches=True."
@@ -126,7 +128,7 @@ class TransformersModel(ContextParallelModel):
     def _uninstall(self) -> None:
         uninstall(self._inner)
         if before := self._settings_before:
-            install(self._inner, before["whole_batches"])
+            install(self._inner, before["batches"])
 
     def _can_run(self) -> bool:
         """Whether the model has its weights outside a forward. If not, its trial waits for the first one."""

@@ -30,12 +30,12 @@ def document_positions(_: nn.Module, get_rope_index: Any, /, *args: Any, **kwarg
     positions, deltas = get_rope_index(**given)
     is_token = one_document_a_sample(torch.ones_like(shard.attention_mask, dtype=torch.bool), shard.documents)
     # The deltas serve decoding, which would go on from each sample's last document.
-    last = is_token.sum(1).cumsum(0) % shard.seq_len == 0
-    return positions[:, is_token].unflatten(1, (-1, shard.seq_len)), deltas[last]
+    last = is_token.sum(1).cumsum(0) % shard.attention_mask.shape[1] == 0
+    return positions[:, is_token].unflatten(1, shard.attention_mask.shape), deltas[last]
 
 
 def language_model_forward(model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (shard := find_shard(kwargs)) is None:
+    if (shard := find_shard(kwargs)) is None or shard.is_pooled:
         return forward(*args, **kwargs)
     return forward(**_local_inputs(model, forward, args, kwargs, shard))
 
@@ -45,7 +45,6 @@ def _local_inputs(
     model: nn.Module, forward: Any, args: tuple, kwargs: dict[str, Any], shard: Shard
 ) -> dict[str, Any]:
     whole = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
-    inputs = whole["input_ids"] if whole.get("inputs_embeds") is None else whole["inputs_embeds"]
     shape = len(shard.valid), shard.seq_len
 
     def take(name: str, value: Any) -> Any:
@@ -68,14 +67,21 @@ def _local_inputs(
             )
         return shard.take(value)
 
-    if (positions := whole.get("position_ids")) is None:
-        positions = default_positions(model, inputs, shard.attention_mask)
-    counts_tokens = positions.dim() == 2 or bool((positions == positions[0]).all())
-    if shard.documents and not shard.has_positions and counts_tokens:
-        positions = _restarted(positions, shard)
-    whole["position_ids"], shard.last_position = positions, positions.max()
+    whole["position_ids"] = text_positions(model, whole, shard)
+    shard.last_position = whole["position_ids"].max()
     local = {name: take(name, value) for name, value in whole.items()}
     return local | (_embedded(model, whole, local, shard) if shard.late else {}) | {RUNNING: shard}
+
+
+def text_positions(model: nn.Module, given: Mapping[str, Any], shard: Shard) -> Tensor:
+    """The positions of the batch that the language model is given, as if each document were a sample."""
+    if (positions := given.get("position_ids")) is None:
+        inputs = given["input_ids"] if given.get("inputs_embeds") is None else given["inputs_embeds"]
+        positions = default_positions(model, inputs, shard.attention_mask)
+    if not shard.documents or shard.has_positions:
+        return positions
+    counts_tokens = positions.dim() == 2 or bool((positions == positions[0]).all())
+    return _restarted(positions, shard) if counts_tokens else positions
 
 
 def _embedded(model: nn.Module, whole: dict[str, Any], local: dict[str, Any], shard: Shard) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from torch import Tensor
 from ringattn.integrations.transformers.context import Shard
 from ringattn.sharders import Sharder, plan_of
 
-_ALREADY_WHOLE = ("image_", "video_", "audio_", "rope_deltas", "cache", "past_key_values")  # How names begin.
+ALREADY_WHOLE = ("image_", "video_", "audio_", "rope_deltas", "cache", "past_key_values")  # How names begin.
 
 
 def whole_output(name: str, value: Any, shard: Shard) -> Any:
     """One field of a model's output."""
-    if value is None or isinstance(value, int) or name.startswith(_ALREADY_WHOLE):
+    if value is None or isinstance(value, int) or name.startswith(ALREADY_WHOLE):
         return value
     if isinstance(value, tuple | list):
         return type(value)(whole_output(name, each, shard) for each in value)
@@ -45,20 +45,23 @@ def _from_first_token(pooled: Tensor, shard: Shard) -> Tensor:
     return first.unshard(pooled[:, None][:, : len(first.local)])[:, 0]
 
 
+def kept_positions(keep: Any, seq_len: int) -> np.ndarray | None:
+    """Those that `logits_to_keep` names, if any: the last so many, or those in a tensor."""
+    if isinstance(keep, Tensor) and keep.dim() == 1 and len(keep) and not keep.is_floating_point():
+        try:
+            return np.arange(seq_len)[keep.numpy(force=True)]
+        except IndexError as error:
+            raise ValueError(f"logits_to_keep does not fit {seq_len} tokens: {error}.") from None
+    if keep is None or (isinstance(keep, int) and keep >= 0):
+        return np.arange(seq_len)[-keep:] if keep else None
+    raise ValueError(f"logits_to_keep is {keep!r}; expected a count, or a 1-D tensor of positions.")
+
+
 class KeptPositions:
-    """The positions that `logits_to_keep` names: the last so many, or those in a tensor."""
+    """This rank's share of `kept_positions`."""
 
     def __init__(self, keep: Any, shard: Shard) -> None:
-        plan, everything = plan_of(shard.sharder), np.arange(shard.seq_len)
-        if isinstance(keep, Tensor) and keep.dim() == 1 and len(keep) and not keep.is_floating_point():
-            try:
-                positions = everything[keep.numpy(force=True)]
-            except IndexError as error:
-                raise ValueError(f"logits_to_keep does not fit {shard.seq_len} tokens: {error}.") from None
-        elif isinstance(keep, int) and keep > 0:
-            positions = everything[-keep:]
-        else:
-            raise ValueError(f"logits_to_keep is {keep!r}; expected a count, or a 1-D tensor of positions.")
+        plan, positions = plan_of(shard.sharder), kept_positions(keep, shard.seq_len)
         holders, places = (own[positions] for own in plan.locations())
         self.local = torch.from_numpy(places[holders == plan.group.rank]).to(shard.valid.device)
         ranges: list[list[tuple[int, int]]] = [[] for _ in plan.placement]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -26,19 +26,22 @@ from ringattn.integrations.transformers.anatomy import (
 )
 from ringattn.integrations.transformers.batch import IGNORE, KEY, WholeBatch, filler_of
 from ringattn.integrations.transformers.context import NAME, Cache, Shard
+from ringattn.integrations.transformers.padding import without_padding
 from ringattn.integrations.transformers.refusals import check_adapters
 from ringattn.masks.reading import pattern_of
 from ringattn.memory.recipe import Memory
+from ringattn.plan.pool import Cost
 from ringattn.sharders import BalancedSharder, EquipartitionSharder, Sharder, ZigzagSharder, plan_of
 from ringattn.sharders.batch_plan import BatchPlan
 
 SETTINGS, PARALLELISM = "_ringattn_settings", "_ringattn_parallelism"  # The model's two attributes.
+Batches = Literal["shards", "whole", "own"]  # What the model's forward takes.
 _PLANS_KEPT = 2  # Batches may be sharded so far ahead of the one that is running.
 
 
 class Settings(TypedDict):
     implementation: str  # The attention implementation that the model had.
-    whole_batches: bool
+    batches: Batches
     head: Head
     balances_experts: bool
 
@@ -55,6 +58,7 @@ class Parallelism:
     sharder: Callable[..., Sharder] | None
     link_speed: float | tuple[float, ...] | None
     memory: Memory | str | None = None
+    cost: Cost | None = None  # For own batches.
     # What the caller has asked for. A trainer asks for its own model, and not for the model's copies.
     whole_batches: bool = False
     wants_logits: bool = False  # Even beside labels.
@@ -68,10 +72,8 @@ class Parallelism:
         return type(None), ()  # A mesh belongs to one process.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Parallelism":
-        options = copy.copy(self.options)
-        return Parallelism(
-            None, self.mesh, self.group, self.dp_group, options, self.sharder, self.link_speed, self.memory
-        )
+        ranks, options = (self.mesh, self.group, self.dp_group), copy.copy(self.options)
+        return Parallelism(None, *ranks, options, self.sharder, self.link_speed, self.memory, self.cost)
 
     @contextmanager
     def asking(self, **changes: Any) -> Iterator[None]:
@@ -91,7 +93,12 @@ class Parallelism:
         return WholeBatch(batch, model, self.mesh, shifts_labels(model), bool(multimodal_parts(model)))
 
     def shard(
-        self, model: Any, batch: Mapping[str, Any], items: int | Tensor | None, dp_group: Group
+        self,
+        model: Any,
+        batch: Mapping[str, Any],
+        items: int | Tensor | None,
+        dp_group: Group,
+        drops_padding: bool = False,
     ) -> dict[str, Any]:
         """The model's keywords on this rank. The loss counts the labels of all ranks of `dp_group`."""
         device, language_model = self.device(model), language_model_of(model)
@@ -99,7 +106,8 @@ class Parallelism:
         with agreement(dp_group, device) as in_all, same_inputs(self.group, batch, device) as in_group:
             check_adapters(model)
             whole = self.read(model, batch)
-            items = _checked_count(whole.num_items_in_batch if items is None else items)
+            whole = without_padding(whole, model) if drops_padding and not self.sharder else whole
+            items = checked_count(whole.num_items_in_batch if items is None else items)
             sharder = self._sharder_for(whole, language_model)
             kv_sharder = whole.kv_sharder(sharder)
             has_dropout = self.group.size > 1 and draws_per_token(language_model, device)
@@ -178,8 +186,19 @@ def is_copy(model: Any) -> bool:
     return (parallelism := parallelism_of(model)) is None or parallelism.cp is None
 
 
-def takes_whole_batches(model: Any) -> bool:
-    return settings_of(model)["whole_batches"] or bool((own := parallelism_of(model)) and own.whole_batches)
+def batches_of(model: Any) -> Batches:
+    parallelism = parallelism_of(model)
+    return "whole" if parallelism and parallelism.whole_batches else settings_of(model)["batches"]
+
+
+@contextmanager
+def switched_off(model: Any) -> Iterator[None]:
+    was_on = is_on(model)
+    switch(model, on=False)
+    try:
+        yield
+    finally:
+        switch(model, on=was_on)
 
 
 def shifts_labels(model: Any) -> bool:
@@ -213,7 +232,7 @@ def _has_causal_attention(language_model: nn.Module) -> bool:
     return any(layer.is_causal for layer in attention_layers(language_model))
 
 
-def _checked_count(items: Any) -> Any:
+def checked_count(items: Any) -> Any:
     count = items.item() if isinstance(items, Tensor) and items.numel() == 1 else items
     if count is not None and not (isinstance(count, Real) and 0 <= float(count) < math.inf):
         raise ValueError(f"num_items_in_batch is {items!r}; expected the number of labels in the whole step.")

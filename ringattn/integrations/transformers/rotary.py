@@ -31,8 +31,21 @@ def rotary_forward(
 ) -> Any:
     if (last := getattr(rotary, _LAST_POSITION, None)) is None:
         return forward(x, position_ids, *args, **kwargs)
-    extended = torch.cat([position_ids, last.to(position_ids).expand(*position_ids.shape[:-1], 1)], dim=-1)
-    tables = forward(x, extended, *args, **kwargs)
-    return (
-        tables[..., :-1, :] if isinstance(tables, Tensor) else tuple(table[..., :-1, :] for table in tables)
-    )
+    tables: list[Tensor] = []
+    # Pooled tokens each have the last position of their own batch.
+    for own in last.unique() if last.dim() else [last]:
+        extended = torch.cat([position_ids, own.to(position_ids).expand(*position_ids.shape[:-1], 1)], dim=-1)
+        new = forward(x, extended.minimum(extended[..., -1:]), *args, **kwargs)
+        cut = [table[..., :-1, :] for table in ([new] if isinstance(new, Tensor) else new)]
+        tables = [a.where((last == own)[..., None], b) for a, b in zip(cut, tables, strict=False)] or cut
+    return tables[0] if isinstance(new, Tensor) else tuple(tables)
+
+
+def check_pooled(rotaries: list[Any], last_position: int) -> None:
+    """Beyond its trained length, dynamic RoPE also depends on the batches that the process met earlier."""
+    for rotary in rotaries:
+        if "dynamic" in str(rotary.rope_type) and last_position >= rotary.original_max_seq_len:
+            raise ValueError(
+                f"With own batches, dynamic RoPE takes at most {rotary.original_max_seq_len} positions; got "
+                f"{last_position + 1}. Choose a fixed scaling such as YaRN, or use whole_batches=True."
+            )

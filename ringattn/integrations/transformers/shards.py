@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from ringattn._torch.compiler import uncompiled
+from ringattn._torch.data_parallel import gathers_inside
 from ringattn.integrations.dropout import with_own_generator
 from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers.anatomy import Head
 from ringattn.integrations.transformers.batch import IGNORE, KEY
 from ringattn.integrations.transformers.context import RUNNING, Shard, running
 from ringattn.integrations.transformers.experts import balancing_loss, replace_auxiliary_loss
+from ringattn.integrations.transformers.fused_head import FUSED
 from ringattn.integrations.transformers.memory import forward_in_little_memory
+from ringattn.integrations.transformers.memory.head import forward_without_logits
 from ringattn.integrations.transformers.outputs import KeptPositions
 from ringattn.integrations.transformers.parallelism import is_on, settings_of
 from ringattn.integrations.transformers.trial import has_plain_loss
@@ -29,29 +32,22 @@ def head_in(model: Any, module: Any) -> Head:
 def run_shard(model: Any, module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`forward` is that of `module`, which is the parallelized model or its backbone."""
     shard: Shard = kwargs.pop(KEY)
-    head, balances_experts = (
-        head_in(model, module),
-        module is model and settings_of(model)["balances_experts"],
-    )
+    head = head_in(model, module)
+    balances_experts = module is model and settings_of(model)["balances_experts"]
     _check_call(module, shard, kwargs)
     check_labels(head, kwargs)
     replicas_of(model, *shard.groups).before_forward()
     return_dict, kept = kwargs.pop("return_dict", None), _kept_positions(module, head, shard, kwargs)
-    if balances_experts:  # The model's own auxiliary loss would be NaN on a shard that is all padding.
-        kwargs["attention_mask"] = torch.ones_like(shard.valid)
     if "num_items_in_batch" in kwargs:
         kwargs["num_items_in_batch"] = _unrounded(kwargs["num_items_in_batch"], shard)
     # Causal heads divide their sum by num_items_in_batch. The others take a mean, which is weighted below.
     items = kwargs.pop("num_items_in_batch", None) if head == "token" else None
     tiles_head = False
     if shard.memory is not None and not shard.cache:
-        tiles_head = head == "causal" and not shard.wants_logits and _can_tile_head(module, forward, kwargs)
-        forward = partial(forward_in_little_memory, module, forward, shard, tiles_head, kept and kept.local)
-    if shard.draws_per_token:
-        forward = partial(with_own_generator, shard.groups[0].rank, shard.valid.device, forward)
-
-    with running(shard):
-        output = forward(*args, **kwargs, **{RUNNING: shard}, return_dict=True)
+        tiles_head = head == "causal" and not shard.wants_logits and can_tile_head(module, forward, kwargs)
+    if balances_experts:
+        kwargs = as_if_unpadded(shard, kwargs)
+    output = call_on_shard(shard, module, forward, tiles_head, kept and kept.local, *args, **kwargs)
 
     if items is not None and output.loss is not None:
         count = (kwargs["labels"] != IGNORE).sum()
@@ -60,7 +56,7 @@ def run_shard(model: Any, module: Any, forward: Callable[..., Any], /, *args: An
         router_logits, shard.router_logits = output.get("router_logits") or shard.router_logits, None
         if router_logits and output.get("aux_loss") is not None:
             aux_loss = balancing_loss(model, router_logits, shard.valid, shard.groups)
-            replace_auxiliary_loss(model, output, aux_loss, kwargs.get("router_aux_loss_coef"))
+            replace_auxiliary_loss(model, output, aux_loss, kwargs)
     if kept:
         is_cut = "logits_to_keep" in kwargs or tiles_head
         output.logits = kept.unshard(output.logits if is_cut else output.logits[:, kept.local])
@@ -74,11 +70,38 @@ def run_shard(model: Any, module: Any, forward: Callable[..., Any], /, *args: An
     )
 
 
+def as_if_unpadded(shard: Shard, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """For a head whose auxiliary loss would be NaN on a shard of padding. Its backbone gets the true mask."""
+    return kwargs | {"attention_mask": torch.ones_like(shard.valid)}
+
+
+def call_on_shard(
+    shard: Shard,
+    module: Any,
+    forward: Callable[..., Any],
+    tiles_head: bool,
+    kept: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The forward itself, in the shard's context. With `tiles_head`, it builds only the `kept` logits."""
+    if shard.memory is not None and not shard.cache:
+        forward = partial(forward_in_little_memory, module, forward, shard, tiles_head, kept)
+    elif tiles_head:
+        forward = partial(forward_without_logits, module, forward, forward, kept)
+    if shard.draws_per_token:
+        forward = partial(with_own_generator, shard.groups[0].rank, shard.valid.device, forward)
+    with running(shard):
+        return forward(*args, **kwargs, **{RUNNING: shard}, return_dict=True)
+
+
 @uncompiled
-def _can_tile_head(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-    """TRL's fused head has tiles of its own."""
-    has_labels = kwargs.get("labels") is not None and not kwargs.get("fused_lm_head")
-    return has_labels and has_plain_loss(model, forward, kwargs)
+def can_tile_head(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    """TRL's fused head has tiles of its own. Under ZeRO-3, a head's adapters would gather for each tile."""
+    if kwargs.get("labels") is None or kwargs.get(FUSED):
+        return False
+    return has_plain_loss(model, forward, kwargs) and not gathers_inside(model.get_output_embeddings())
 
 
 def check_labels(head: Head, keywords: Mapping[str, Any]) -> None:
@@ -122,7 +145,7 @@ def _kept_positions(module: Any, head: Head, shard: Shard, kwargs: dict[str, Any
     keep = kwargs.pop("logits_to_keep", None)
     if not isinstance(keep, Tensor) and not keep:
         return None
-    if head == "none" or kwargs.get("fused_lm_head"):
+    if head == "none" or kwargs.get(FUSED):
         raise ValueError(f"logits_to_keep needs logits, and this call of {type(module).__name__} makes none.")
     kept = uncompiled(KeptPositions)(keep, shard)
     if (

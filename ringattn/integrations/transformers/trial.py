@@ -230,7 +230,7 @@ class _Trial:
                     "It cannot be made context-parallel: its auxiliary loss has an unknown form."
                 )
             before = output.get("loss")
-            replace_auxiliary_loss(self._module, output, ours * 0, self._rest.get("router_aux_loss_coef"))
+            replace_auxiliary_loss(self._module, output, ours * 0, self._rest)
             output.aux_term = 0.0 if before is None else abs(float(before - output.loss))
         return output
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ringattn.comm import Group
+from ringattn.comm import Group, agreement
 from ringattn.integrations.parallel_model import Run, backward, probe_loss
 from ringattn.integrations.transformers.anatomy import outermost_model
 from ringattn.integrations.transformers.batch import IGNORE, KEY, LOSS_KEYS, filler_of, one_document_a_sample
-from ringattn.integrations.transformers.parallelism import Parallelism, is_on, settings_of, switch
+from ringattn.integrations.transformers.parallelism import Parallelism, batches_of, is_on, settings_of, switch
 
 
 def runs(parallelism: Parallelism, outer: nn.Module, model: Any, batch: Mapping[str, Any]) -> tuple[Run, Run]:
@@ -27,10 +27,12 @@ def runs(parallelism: Parallelism, outer: nn.Module, model: Any, batch: Mapping[
 
         return partial(run_pooled, False), partial(run_pooled, True)
 
-    parallelism.shard(model, batch, None, Group())  # Bad batches raise here, on every rank.
-    whole = parallelism.read(model, batch)
-    if whole.block_mask is not None:
-        raise ValueError("The unsharded model takes no block_mask. Run verify on a batch without one.")
+    with agreement(parallelism.group, device):
+        whole = parallelism.read(model, batch)
+        if whole.block_mask is not None:
+            raise ValueError("The unsharded model takes no block_mask. Run verify on a batch without one.")
+    if not (takes_own := batches_of(model) == "own"):
+        parallelism.shard(model, batch, None, Group())  # It raises if the ranks' batches differ.
     tokens = {name: tensor.detach() for name, tensor in whole.tokens.items()}
     # A padded query may see no key, and there attention implementations differ among themselves.
     valid = tokens["attention_mask"].bool()
@@ -51,12 +53,14 @@ def runs(parallelism: Parallelism, outer: nn.Module, model: Any, batch: Mapping[
 
     def run_sharded() -> Tensor:
         given = {name: v.detach() if isinstance(v, Tensor) else v for name, v in batch.items()}
+        given |= labels | {"num_items_in_batch": None}
         with _as_eager(model, is_sharded=True):
-            shard = parallelism.shard(model, given | labels | {"num_items_in_batch": None}, None, Group())
-            output = outer(**shard | {"return_dict": True})
+            inputs: Any = given if takes_own else parallelism.shard(model, given, None, Group())
+            output = outer(**inputs | {"return_dict": True} | ({} if has_loss else dict.fromkeys(labels)))
             if has_loss:
                 return backward(output.loss)
-            return backward(probe_loss(shard[KEY].unshard(_per_token(output))[valid.to(device)]))
+            per_token = _per_token(output) if takes_own else inputs[KEY].unshard(_per_token(output))
+            return backward(probe_loss(per_token[valid.to(device)]))
 
     return run_whole, run_sharded
 

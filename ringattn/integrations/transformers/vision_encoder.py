@@ -39,7 +39,7 @@ LATE_EMBEDDINGS = SPLIT_ENCODERS - {"gemma4", "llama4"}
 @uncompiled
 def shared_encoding(_: nn.Module, encode: Any, /, *args: Any, **kwargs: Any) -> Any:
     shard = find_shard(kwargs)
-    if shard is None or shard.groups[0].size == 1:
+    if shard is None or shard.is_pooled or shard.groups[0].size == 1:
         return encode(*args, **kwargs)
     parameters = list(inspect.signature(encode).parameters)
     given = dict(zip(parameters, args, strict=False)) | kwargs

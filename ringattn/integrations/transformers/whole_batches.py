@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ringattn._torch.compiler import uncompiled
@@ -12,11 +11,13 @@ from ringattn.comm import Group
 from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.context import Shard
+from ringattn.integrations.transformers.fused_head import FUSED, as_if_shifted, without_last
 from ringattn.integrations.transformers.outputs import whole_output
 from ringattn.integrations.transformers.parallelism import Parallelism
 from ringattn.integrations.transformers.shards import head_in, run_shard
+from ringattn.integrations.transformers.trial import needs_trial
 
-_SHIFTED_WITH_LABELS = ("support_ids", "score_ids")  # Inputs of TRL's fused head.
+_FURTHER_OUTPUTS = ("output_hidden_states", "output_router_logits")
 
 
 @uncompiled
@@ -30,27 +31,40 @@ def run_whole_batch(
 ) -> Any:
     """`forward` is that of `module`, which is the parallelized model or its backbone."""
     return_dict = batch.pop("return_dict", None)
-    # Given labels that are not shifted, TRL's fused head has one output for each token but the last.
-    drops_last = module is model and batch.get("fused_lm_head") and batch.get("shift_labels") is None
-    for name in _SHIFTED_WITH_LABELS if drops_last else ():
-        if isinstance(batch.get(name), Tensor):
-            batch[name] = F.pad(batch[name][:, 1:], (0, 0, 0, 1), value=-1)
-    inputs = shard_in_group(parallelism, model, batch)
+    drops_last = module is model and batch.get(FUSED) and batch.get("shift_labels") is None
+    drops_padding = _returns_only_losses(parallelism, model, module, batch)
+    inputs = shard_in_group(parallelism, model, as_if_shifted(batch) if drops_last else batch, drops_padding)
     output = run_shard(model, module, forward, **inputs, return_dict=True)
 
     has_vocabulary = head_in(model, module) != "none" and module.get_output_embeddings() is not None
     output = gathered(output, inputs, has_vocabulary and "labels" in inputs and not parallelism.wants_logits)
     if drops_last and "log_probs" in output:
-        output = type(output)(**{n: v[:, :-1] if v.dim() > 1 else v for n, v in output.items()})
+        output = without_last(output)
     return (
         output if (module.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
     )
 
 
 @uncompiled
-def shard_in_group(parallelism: Parallelism, model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+def _returns_only_losses(parallelism: Parallelism, model: Any, module: Any, batch: Mapping[str, Any]) -> bool:
+    """Those are zero at padding without a target, so it need not be computed."""
+    if head_in(model, module) != "causal" or batch.get("labels") is None:
+        return False
+    if batch.get(FUSED):
+        return True
+    config, keep = model.config.get_text_config(), batch.get("logits_to_keep")
+    asked = (batch.get(name) or getattr(config, name, None) for name in _FURTHER_OUTPUTS)
+    return not (
+        parallelism.wants_logits or isinstance(keep, Tensor) or keep or any(asked) or needs_trial(model)
+    )
+
+
+@uncompiled
+def shard_in_group(
+    parallelism: Parallelism, model: Any, batch: Mapping[str, Any], drops_padding: bool = False
+) -> dict[str, Any]:
     """A whole batch's loss is its own, and not that of all data-parallel ranks."""
-    inputs = parallelism.shard(model, batch, None, Group())
+    inputs = parallelism.shard(model, batch, None, Group(), drops_padding)
     replicas_of(model, parallelism.group, parallelism.dp_group).before_batch(with_dp_ranks=False)
     inputs[KEY].is_gathered = True
     if parallelism.in_lockstep:  # The auxiliary loss can then count all ranks' tokens.

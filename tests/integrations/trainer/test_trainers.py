@@ -1,7 +1,6 @@
 """Subclasses of `Trainer`, TRL's above all, take one process's steps and log one process's values."""
 
 import copy
-import math
 from functools import cache
 from random import Random
 
@@ -81,7 +80,13 @@ RUNS = {
     "subclass": ("", "llama", None, {}, {}),
     "streamed": ("", "llama", None, {}, {}),
     "SFT": ("SFT", "mixtral", COMPLETIONS, ONE_WIDTH, {}),
-    "SFT, DFT, LoRA": ("SFT", "llama", COMPLETIONS, {"loss_type": "dft"}, LORA),
+    "SFT, DFT, LoRA": (
+        "SFT",
+        "llama",
+        COMPLETIONS,
+        {"loss_type": "dft", "gradient_checkpointing": False},
+        LORA,
+    ),
     "SFT, packing": ("SFT", "llama", ("text",), {"packing": True, "max_length": 14}, {}),
     "SFT, padding-free": ("SFT", "llama", COMPLETIONS, {"padding_free": True, "max_length": None}, {}),
     "SFT, hybrid": ("SFT", "Qwen3NextForCausalLM", COMPLETIONS, {}, {}),
@@ -107,7 +112,7 @@ class WithZLoss:
         return (loss, outputs) if return_outputs else loss
 
 
-def build_trainer(mesh, run, groups, folder, stack=None, **changes):
+def build_trainer(mesh, run, groups, folder, stack=None, own_batches=False, **changes):
     """With `groups` of None it is plain data parallelism, and on one rank one process."""
     from ringattn.integrations.trainer import ContextParallelTrainer
 
@@ -159,6 +164,8 @@ def build_trainer(mesh, run, groups, folder, stack=None, **changes):
     own = (WithZLoss,) * (run == "subclass")
     if stack:
         model = stacks.load(stack, f"{folder}/start")
+    if own_batches:
+        ringattn.parallelize(model, mesh, own_batches=True, memory="auto" if stack else None)
     if groups is None:
         return type("T", (*own, base), {})(model, args=args, **keywords)
     if stack:  # GRPO's config would refuse it as an argument.
@@ -187,7 +194,7 @@ def _train(mesh, runs, groups, folder, resume=False):
             widths = set()
             for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
                 model.get_input_embeddings().register_forward_hook(
-                    lambda _, args, __, w=widths: None if is_short_run() else w.add(args[0].shape[1])
+                    lambda _, args, __, w=widths: None if is_short_run() else w.add(args[0].numel())
                 )
             evaluated = trainer.evaluate()
             if groups is None:  # After an early evaluation, accelerate would leave out DDP.
@@ -220,7 +227,7 @@ def assert_same_training(results, expected):
             assert error < 1e-3, (run, name)
             for entry, truth in zip(own[run][1], history, strict=True):
                 assert entry == pytest.approx(truth, rel=1e-3, abs=1e-5, nan_ok=True), run
-            assert own[run][2] <= math.ceil(widest / 2) + 1, f"{run} was not sharded"
+            assert own[run][2] <= widest / 2 + 2 * BATCH, f"{run} was not sharded"
         print(f"{run}: {error:.1e}")
 
 

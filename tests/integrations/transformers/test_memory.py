@@ -66,6 +66,20 @@ def test_hybrids_and_shared_keys(mesh, name):
             models.check(*make_batches(models.reference, "packed", None))
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["mistral", "phi3-longrope"])
+def test_padding_is_not_computed_if_only_losses_are_returned(mesh, name):
+    (reference, model, _), lengths = pair(mesh, name, Memory(), whole_batches=True), []
+    batch = zoo.make_batch("padded", mesh.device_type)
+    batch["attention_mask"][:, -5:], batch["labels"][:, -5:] = 0, -100  # LongRoPE still counts them.
+    model.model.norm.register_forward_hook(lambda _, args, __: lengths.append(args[0].shape[:2].numel()))
+    output = model(**batch)
+    assert summed(mesh, torch.tensor(lengths[-1], device=mesh.device_type)) == 15 + 11 + 18
+    torch.testing.assert_close(output.token_losses, token_losses(reference, batch))
+    expected = zoo.step(reference, zoo.one_process(reference, batch).loss)
+    assert zoo.worst_error(zoo.step(model, output.loss), expected)[0] < zoo.TOLERANCE
+
+
 @on_ranks(3)
 def test_no_rank_embeds_a_whole_video(mesh):
     models, lengths = Pair(mesh, "Qwen3VLForConditionalGeneration", {"memory": EVERYTHING}), []

@@ -42,11 +42,11 @@ def test_a_language_model_keeps_its_head_sharded(mesh):
         (reference, model, _), batch, widths = pair(mesh, name), batch_for(mesh), []
         model(**batch)  # Any trial run comes first.
         model.get_output_embeddings().register_forward_hook(
-            lambda _, __, out, seen=widths: seen.append(out.shape[1])
+            lambda _, __, out, seen=widths: seen.append(out.shape[:2].numel())
         )
         assert_same(model, reference, lambda m, batch=batch: m(**batch).loss * 3)
         assert model(**batch).logits is None
-        assert max(widths) <= 8
+        assert max(widths) <= 8 * len(batch["labels"])
 
         def from_outputs(m, batch=batch):
             output = m(batch["input_ids"], batch["attention_mask"], output_hidden_states=True)

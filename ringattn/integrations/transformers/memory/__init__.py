@@ -52,7 +52,7 @@ def forward_in_little_memory(
             stack.enter_context(_embedding_late(module, shard, kwargs))
             run = as_compiled(forward)
         if tiles_head:
-            return forward_without_logits(module, forward, run, kept, args, kwargs)
+            return forward_without_logits(module, forward, run, kept, *args, **kwargs)
         return with_token_losses(run(*args, **kwargs), kwargs)
 
 
@@ -61,7 +61,7 @@ def _embedding_late(model: Any, shard: Shard, keywords: dict[str, Any]) -> Itera
     parts = multimodal_parts(model)
     is_known = parts and model.config.model_type in LATE_EMBEDDINGS and is_stock(parts.owner)
     is_given = any(keywords.get(name) is not None for name in ("inputs_embeds", "mm_encoder_outputs"))
-    if not is_known or is_given or shard.groups[0].size == 1:
+    if not is_known or is_given or shard.is_pooled or shard.groups[0].size == 1:
         yield
         return
     shard.late = LateEmbeddings(shard.groups[0], shard.sharder)

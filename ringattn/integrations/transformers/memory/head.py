@@ -16,14 +16,15 @@ from torch import Tensor
 from ringattn._torch.compiler import outside_graph
 from ringattn._torch.data_parallel import gathers_itself
 from ringattn._torch.modules import CALL_METHODS
-from ringattn.integrations.transformers.anatomy import decoder_of, language_model_of, router_setting
+from ringattn.integrations.transformers.anatomy import decoder_of, language_model_of
 from ringattn.integrations.transformers.batch import LOSS_KEYS
+from ringattn.integrations.transformers.experts import weight_of_balancing_loss
 from ringattn.memory.layers import around
 from ringattn.memory.tiles import cross_entropy, losses_in_tiles
 
 
 def forward_without_logits(
-    model: Any, forward: Any, run: Any, kept: Tensor | None, args: tuple, kwargs: dict[str, Any]
+    model: Any, forward: Any, run: Any, kept: Tensor | None, /, *args: Any, **kwargs: Any
 ) -> Any:
     """`run` is `forward`, with the recipe for its layers."""
     inner = language_model_of(model)
@@ -40,10 +41,7 @@ def forward_without_logits(
     losses = head.results.pop()
     loss = losses.sum() / kwargs["num_items_in_batch"]
     if isinstance(output.get("aux_loss"), Tensor):
-        weight = kwargs.get("router_aux_loss_coef")
-        loss = loss + output.aux_loss * (
-            router_setting(model, "router_aux_loss_coef") if weight is None else weight
-        )
+        loss = loss + weight_of_balancing_loss(model, kwargs) * output.aux_loss
     logits = None if kept is None else output.logits
     return _with_field(output.__class__)(**{**output, "loss": loss, "logits": logits, "token_losses": losses})
 

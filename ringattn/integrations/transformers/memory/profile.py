@@ -27,6 +27,7 @@ from ringattn.integrations.transformers.anatomy import (
 from ringattn.integrations.transformers.attention import Attention
 from ringattn.integrations.transformers.batch import WholeBatch
 from ringattn.integrations.transformers.context import NAME, RUNNING, Shard, running
+from ringattn.integrations.transformers.fused_head import FUSED
 from ringattn.integrations.transformers.memory.layers import can_tile
 from ringattn.integrations.transformers.recurrent import recurrent_forward
 from ringattn.integrations.transformers.refusals import check_model
@@ -125,6 +126,7 @@ class _Record:
 
 def _run(module: Any, forward: Any, keywords: Mapping[str, Any], options: dict, length: int) -> list[_Record]:
     tokens, rest = short_batch(module, keywords, length, samples=1)
+    rest.pop(FUSED, None)  # It needs labels, and only the layers are measured.
     # A table of positions may be shorter than this batch.
     tokens["position_ids"] = tokens["position_ids"][:, :1].expand(-1, length)
     device = tokens["attention_mask"].device

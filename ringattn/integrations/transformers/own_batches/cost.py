@@ -1,0 +1,31 @@
+"""What a model's tokens and its attention cost. It only guides the placement, so it may be rough."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from ringattn._torch.data_parallel import full_size
+from ringattn.integrations.transformers.anatomy import attention_layers, decoder_of, router_setting
+from ringattn.memory.layers import layers_of
+from ringattn.plan.pool import AttentionLayer, Cost
+
+
+def cost_of(model: Any) -> Cost:
+    decoder, head = decoder_of(model), model.get_output_embeddings()
+    chosen = router_setting(model, "num_experts_per_tok") or math.inf
+    weights = sum(
+        full_size(p) * (min(chosen / len(p), 1) if p.dim() == 3 else 1)  # One holds all of a layer's experts.
+        for module in (*layers_of(decoder), *([] if head is None else [head]))
+        for p in module.parameters()
+    )
+    kinds = Counter(_kind(layer, decoder.config) for layer in attention_layers(decoder))
+    return Cost(int(weights), tuple(kinds.items()))
+
+
+def _kind(layer: Any, config: Any) -> AttentionLayer:
+    heads = config.num_attention_heads
+    size = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", config.hidden_size // heads)
+    # Where the layers differ, each knows its own window.
+    window = getattr(layer if getattr(config, "layer_types", None) else config, "sliding_window", None)
+    key_heads = heads // getattr(layer, "num_key_value_groups", 1)
+    return AttentionLayer(heads, key_heads, size, window, bool(layer.is_causal))
