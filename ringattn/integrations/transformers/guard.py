@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.transformers.anatomy import head_of, multimodal_parts
 from ringattn.integrations.transformers.batch import KEY
+from ringattn.integrations.transformers.context import find_context
 from ringattn.integrations.transformers.install import PART, hook_outermost, ordinary_attention, own_configs
 from ringattn.integrations.transformers.known_models import has_stock_loss, is_stock
 from ringattn.integrations.transformers.migration import migrate
@@ -26,17 +27,17 @@ def guard_all_models() -> None:
             elif getattr(model, PART, None) != "backbone":
                 _check_receiver(model, kwargs)
         elif is_on(model) and not (hasattr(model, SETTINGS) or hasattr(model, PART)):
-            _restore_attention(model)
+            _restore_attention(model, kwargs)
         return super(PreTrainedModel, model).__call__(*args, **kwargs)
 
     PreTrainedModel.__call__ = call  # type: ignore[method-assign]
 
 
 @uncompiled
-def _restore_attention(model: Any) -> None:
+def _restore_attention(model: Any, keywords: dict[str, Any]) -> None:
     """TRL builds a reference model with the attention of its policy, but of course without the hooks."""
     migrate(model)
-    if hooked_model(model) is None:
+    if hooked_model(model) is None and find_context(keywords) is None:
         own_configs(model)
         for part in [part for part in model.modules() if isinstance(part, PreTrainedModel) and is_on(part)]:
             part.config._attn_implementation = {"": ordinary_attention(part)}
