@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import ringattn
+from ringattn._torch import collectives
 from ringattn.sharders import batch_plan
 from ringattn.strategies import choice
 from ringattn.tensors import eight_bit
@@ -398,5 +399,13 @@ def recorded_traffic():
             sent.append(send.nbytes - send.split(send_counts)[group.rank()].nbytes)
         return exchange(received, send, receive_counts, send_counts, group, **options)
 
-    with patch.object(dist, "all_to_all_single", record):
+    def record_gather(group, send):
+        if send.is_floating_point():
+            sent.append(send.nbytes * (group.size() - 1))
+        return collectives.all_gather(group, send)
+
+    with (
+        patch.object(dist, "all_to_all_single", record),
+        patch("ringattn.comm.group.all_gather", record_gather),
+    ):
         yield sent

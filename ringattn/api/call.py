@@ -136,6 +136,7 @@ class Call:
         self.saved_names = [name for name in outputs if name not in Operands._fields]
         self._saves_shards = "q" in outputs
         self.sends, self.peers = self.forward_schedule.sends(), self.forward_schedule.peers()
+        self.is_barrier = self.forward_schedule.is_barrier()
 
         logger.info(
             "%d tokens on %d ranks: strategy %s with %s, because %s; kernel %s",

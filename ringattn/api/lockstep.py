@@ -71,7 +71,9 @@ def _run_forward(
         # A first call may still fail on one rank, as in a kernel, so the ranks compare again after it.
         with (
             agreement(group, device) if is_compared else nullcontext(),
-            Turn(group, signature, device, None, layer, call.peers, call.sends) as turn,
+            Turn(
+                group, signature, device, None, layer, call.peers, call.sends, is_barrier=call.is_barrier
+            ) as turn,
         ):
             out, lse, received = call.forward(inputs, callbacks, group)
             turn.seal((out, lse))
@@ -92,7 +94,9 @@ def run_backward(
     with (
         _no_autocast(grad_out),
         agreement(group, call.device) if is_compared else nullcontext(),
-        Turn(group, call.signature(callbacks), call.device, number, layer) as turn,
+        Turn(
+            group, call.signature(callbacks), call.device, number, layer, is_barrier=call.is_barrier
+        ) as turn,
     ):
         grads = call.backward(grad_out, grad_lse, saved, callbacks, group)
         turn.seal(grads)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ringattn._torch.collectives import all_gather
 from ringattn._torch.private import outside_transforms, unseen_by_modes
 from ringattn.comm import topology
 from ringattn.comm.history import History
@@ -217,7 +218,9 @@ class Group:
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked."""
-        return self.concatenate(tensor.unsqueeze(0), [1] * self.size)
+        if self.size == 1 or self.axes[1:] or self.axes[0].places or not tensor.numel():
+            return self.concatenate(tensor.unsqueeze(0), [1] * self.size)
+        return all_gather(self.axes[0].group, tensor)
 
     def all_gather_json(self, value: Any, device: torch.device | None) -> list[Any]:
         """Every rank's value. `device` is as for `control_device`."""

@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ def signature(fields: Mapping[str, object]) -> str:
     return "".join(f"{name}\t{value}\n" for name, value in fields.items())
 
 
+@lru_cache(maxsize=256)
 def digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 

@@ -20,10 +20,10 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ringattn._torch.collectives import all_reduce_maximum
 from ringattn._torch.private import never_compiled, outside_transforms, unseen_by_modes
 from ringattn.comm.group import Group
 from ringattn.comm.history import (
@@ -42,8 +42,6 @@ from ringattn.tensors import Alarm, is_capturing
 _ALARM = "The ranks parted ways: a call met another rank's different one, and its results are NaN."
 _ELSEWHERE = "The ranks parted ways: some are at a batch's first call, and others within an earlier batch."
 _FREE_TO_READ: tuple[str, ...] = ("cpu",)  # The devices on which waiting for a stamp stalls nothing.
-_MAXIMUM = dist.AllreduceOptions()
-_MAXIMUM.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
 _watched: set[History] = set()  # Those with an alarm, which must outlive a group that is destroyed.
 
 
@@ -108,6 +106,8 @@ class Turn:
             they get the stamp, so that it makes the call no barrier. By default all ranks get it.
         sends: False if no rank sends anything. The call is then only recorded.
         waits: Whether to wait for the stamps even on a GPU, since the results have no NaN.
+        is_barrier: Whether the call begins by waiting for all ranks anyway. The stamp then goes on the
+            current stream, which costs the CPU less.
     """
 
     def __init__(
@@ -120,6 +120,7 @@ class Turn:
         peers: Sequence[int] | None = None,
         sends: bool = True,
         waits: bool = False,
+        is_barrier: bool = False,
     ) -> None:
         self.number = UNKNOWN  # For its backward.
         self._history = history = group.history if group.size > 1 else None
@@ -138,7 +139,7 @@ class Turn:
                     history.alarms[device] = Alarm(device, LIMIT)
                     _watch(history)
                 with unseen_by_modes():
-                    self._send(group, digests, device, peers, waits, capturing)
+                    self._send(group, digests, device, peers, waits, is_barrier, capturing)
         except BaseException:
             history.lock.release()
             raise
@@ -173,6 +174,7 @@ class Turn:
         device: torch.device,
         peers: Sequence[int] | None,
         waits: bool,
+        is_barrier: bool,
         capturing: bool,
     ) -> None:
         alarm = group.history.alarms[device]
@@ -184,7 +186,8 @@ class Turn:
                 self._works = point_to_point(group.axes[0], sends, [*zip(theirs, peers, strict=True)])
             return
         waits = device.type in _FREE_TO_READ or (waits and not capturing)
-        stamp, self._works = _to_all(group, alarm.stamp(_words(*digests, waits)), waits)
+        in_stream = waits or (is_barrier and not capturing)  # A graph's replay costs the CPU nothing.
+        stamp, self._works = _to_all(group, alarm.stamp(_words(*digests, waits)), in_stream)
         if not waits:
             self._stamp = stamp
             return
@@ -219,11 +222,8 @@ def _to_all(group: Group, stamp: Tensor, blocking: bool) -> tuple[Tensor, list[A
         return stamps.amax(0) if blocking else stamps, works
     *first, last = (axis.group for axis in group.axes if len(axis.members) > 1)
     for process_group in first:
-        dist.all_reduce(stamp, dist.ReduceOp.MAX, process_group)
-    if blocking:
-        dist.all_reduce(stamp, dist.ReduceOp.MAX, last)
-        return stamp, []
-    return stamp, [last.allreduce([stamp], _MAXIMUM)]  # Without the checks of `all_reduce`, which are slow.
+        all_reduce_maximum(process_group, stamp, blocking=True)
+    return stamp, all_reduce_maximum(last, stamp, blocking)
 
 
 def _settle(group: Group, stamp: Tensor, fields: dict[str, str], error: Exception | None) -> None:

@@ -68,7 +68,11 @@ class Route:
         waits = not any(t.is_floating_point() for t in tensors)  # Only a float can be made NaN.
         moved: list[Any] = [None] * len(tensors)
         with Turn(
-            self._group, signature({"the call": self._name, "rows": rows}), device, waits=waits
+            self._group,
+            signature({"the call": self._name, "rows": rows}),
+            device,
+            waits=waits,
+            is_barrier=True,
         ) as turn:
             for dtype in dict.fromkeys(t.dtype for t in tensors):  # One message for each.
                 alike = {i: t for i, t in enumerate(tensors) if t.dtype == dtype}

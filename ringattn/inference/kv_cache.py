@@ -170,7 +170,7 @@ class KVCache:
             return self._attend_shards(query, self._pages, self._newest, window_size=window_size, **options)
         if query.shape[2] > LONGEST_STEP and not is_capturing(query.device):
             return self._attend_long(query, self._pages, self._newest, window_size=window_size, **options)
-        with Turn(self._group, self._checked["KVCache.attend"][1], query.device) as turn:
+        with Turn(self._group, self._checked["KVCache.attend"][1], query.device, is_barrier=True) as turn:
             out = self._pages.attend(query, self._newest, check.window(window_size)[0], **options)
             turn.seal([out])
         return out

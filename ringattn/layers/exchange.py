@@ -53,7 +53,7 @@ class _Transfer(NamedTuple):
     def run(self, sent: Tensor, is_first: bool, is_last: bool, forward: int | None = None) -> Tensor:
         """A pass's first transfer carries its stamp, and its last gives NaN if the stamps differed."""
         received = sent.new_empty(sum(self.receive_counts), *sent.shape[1:])
-        with Turn(self.group, self.signature, sent.device, forward, sends=is_first) as turn:
+        with Turn(self.group, self.signature, sent.device, forward, sends=is_first, is_barrier=True) as turn:
             counts = self.send_counts, self.receive_counts
             all_to_all(self.axis, sent.contiguous(), received, *counts, blocking=True)
             turn.seal([received])

@@ -26,11 +26,11 @@ _SWAPS = 2  # The most for each rank.
 _PARTNERS, _CANDIDATES = 16, 32  # A swap is sought among so many idle ranks, and so many documents of each.
 _LEAST_GAIN = 5e-4  # Of a swap, as a share of the time.
 
-# Fitted to an H100. Only their ratios matter.
-WEIGHT_FLOPS, ATTENTION_FLOPS = 540e3, 470e3  # In a nanosecond, with norms and activations.
-_SPLIT_CALL = 400e3  # Nanoseconds that a layer loses to any split document.
-_SPLIT_SLOWDOWN = 0.08  # Of a split document's attention.
-_KEY_BYTE = 0.003, 0.009  # Nanoseconds that a byte of its keys and values costs, within a node and beyond.
+# Fitted to the benchmark on an H200. Only their ratios matter.
+WEIGHT_FLOPS, ATTENTION_FLOPS = 600e3, 500e3  # In a nanosecond, with norms and activations.
+_SPLIT_CALL = 300e3  # Nanoseconds that a layer loses to any split document.
+_SPLIT_SLOWDOWN = 0.04  # Of a split document's attention.
+_KEY_BYTE = 0.011, 0.02  # Nanoseconds that a byte of its keys and values costs, within a node and beyond.
 
 
 class AttentionLayer(NamedTuple):

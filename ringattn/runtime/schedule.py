@@ -313,6 +313,11 @@ class Schedule(NamedTuple):
     operations: list[Operation]
     outputs: tuple[str, ...]
 
+    def is_barrier(self) -> bool:
+        """Whether its first exchange is an all-to-all with nothing to do meanwhile."""
+        first = next((op for op in self.operations if isinstance(op, Exchange)), None)
+        return first is not None and not (first.in_background or first.point_to_point)
+
     def sends(self) -> bool:
         """The same on every rank."""
         return any(isinstance(op, Exchange | AllReduce) for op in self.operations)

@@ -168,7 +168,7 @@ class EmulatedGroup(dist.ProcessGroup):
         (output,), (input,) = outputs, inputs
         return self._allgather_base(output, input, opts)
 
-    def allreduce(self, tensors: Sequence[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def allreduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Any:  # type: ignore[override]
         """Only the maximum of a few integers, which an echo leaves as they are. It takes one latency."""
         (tensor,) = tensors
         if _is_data(tensor):
@@ -177,7 +177,7 @@ class EmulatedGroup(dist.ProcessGroup):
             return _Work()
         stream = self._stream if opts is None or opts.asyncOp else None
         event = _wire().start(stream, (self._number,), LATENCY, 1, (), NO_COPY, False)
-        return _Work() if stream is None else _Work(event, tensor)
+        return None if stream is None else _Work(event, tensor)
 
     # Their names from torch 2.13 on.
     all_to_all_single = alltoall_base  # type: ignore[assignment]

@@ -9,7 +9,7 @@ and a first call's planning count once in 32 layers.
 
 Ideal is the layer on a rank's share of the tokens, plus each document's attention on one GPU over the ranks.
 Megatron's dynamic CP is priced from the same measurements, with free transfers and no waiting between
-micro-batches, at whichever limit on a rank's tokens suits it best.
+micro-batches.
 """
 
 import argparse
@@ -50,11 +50,10 @@ def report(results: dict[str, Any]) -> str:
         line += f"{fmean(step['split'] for step in steps):.0%} of the tokens are in split documents; "
         line += f"planning {fmean(step['planning ms'] for step in steps):.1f} ms"
         if find_spec("megatron"):
-            limits = [int(TOKENS * factor) for factor in (1, 1.125, 1.25, 1.5, 2)]
-            theirs = min(
-                fmean(_megatron(results, step["lengths"], limit) for step in steps) for limit in limits
-            )
-            line += f"; Megatron's dynamic CP {theirs:.1f} ms, {theirs / ours:.2f} times as long"
+            line += "\n  Megatron's dynamic CP over that, by its limit on a rank's tokens:"
+            for limit in (4096, 8192, 16384, 24576, 32768):
+                theirs = fmean(_megatron(results, step["lengths"], limit) for step in steps)
+                line += f" {limit // 1024}K {theirs / ours:.2f};"
         lines.append(line)
     ours, ddp = (fmean(own) for own in zip(*results["short"], strict=True))
     return "\n".join(

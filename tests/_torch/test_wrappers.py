@@ -9,12 +9,22 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from ringattn._torch import data_parallel, modules
+from ringattn._torch import collectives, data_parallel, modules
 from ringattn._torch.compiler import outside_graph
 from ringattn._torch.private import base_of, without_gradient_hooks
 from ringattn._torch.trees import flatten
 from ringattn.memory.layers import around
 from tests.cases import on_ranks
+
+
+@on_ranks(2)
+def test_the_quick_collectives(mesh):
+    own = torch.tensor([mesh.get_rank(), 5], device=mesh.device_type)
+    assert collectives.all_gather(mesh.get_group(), own).tolist() == [[0, 5], [1, 5]]
+    for blocking in (True, False):
+        for work in collectives.all_reduce_maximum(mesh.get_group(), largest := own.clone(), blocking):
+            work.wait()
+        assert largest.tolist() == [1, 5]
 
 
 def test_a_callback_runs_after_every_gradient():

@@ -1,6 +1,7 @@
 """The benchmark's own logic, on the CPU at tiny sizes. Nothing here depends on how long anything takes."""
 
 import json
+import re
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,11 @@ def test_link_copies_its_own_part_and_fills_the_rest():
 
 def test_the_benchmark_of_own_batches_runs(tmp_path):
     text = pool_benchmark(["--json", str(tmp_path / "pool.json"), "--steps", "1", "--shrink", "512"])
-    assert [line.partition(":")[0] for line in text.splitlines()] == ["wlbllm", "prolong", "short documents"]
+    assert re.findall("^(\\w[^:]*): [0-9.]+ ms", text, re.MULTILINE) == [
+        "wlbllm",
+        "prolong",
+        "short documents",
+    ]
 
 
 def test_the_benchmark_of_whole_steps_runs():

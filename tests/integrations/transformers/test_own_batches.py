@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ringattn
-from ringattn.comm import Group, transport
+from ringattn.comm import Group, lockstep, transport
 from scripts.census.batches import make_batches, make_images
 from scripts.census.compare import (
     EVERYTHING,
@@ -211,7 +211,7 @@ def test_ranks_that_share_no_document_exchange_nothing_in_the_layers(mesh):
         eager_splits(),
         subgroup_sizes() as part,
         patch.object(transport, "send_and_receive", side_effect=transport.send_and_receive) as sent,
-        patch.object(dist, "all_reduce", side_effect=dist.all_reduce) as reduced,
+        patch.object(lockstep, "all_reduce_maximum", side_effect=lockstep.all_reduce_maximum) as reduced,
         patch.object(dist, "all_to_all_single", side_effect=dist.all_to_all_single) as exchanged,
     ):
         made = []
