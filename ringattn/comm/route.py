@@ -67,13 +67,8 @@ class Route:
         rows, device = [(t.dtype, list(t.shape[1:])) for t in tensors], tensors[0].device
         waits = not any(t.is_floating_point() for t in tensors)  # Only a float can be made NaN.
         moved: list[Any] = [None] * len(tensors)
-        with Turn(
-            self._group,
-            signature({"the call": self._name, "rows": rows}),
-            device,
-            waits=waits,
-            is_barrier=True,
-        ) as turn:
+        call = signature({"the call": self._name, "rows": rows})
+        with Turn(self._group, call, device, waits=waits, is_barrier=True) as turn:
             for dtype in dict.fromkeys(t.dtype for t in tensors):  # One message for each.
                 alike = {i: t for i, t in enumerate(tensors) if t.dtype == dtype}
                 widths = [t.shape[1:].numel() for t in alike.values()]

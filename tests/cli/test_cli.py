@@ -196,8 +196,8 @@ def test_plan_of_a_block_mask(capsys, tmp_path, mask, work):
 def test_plan_of_a_dataset_shows_fixed_groups_beside_the_pool(capsys, tmp_path):
     (file := tmp_path / "lengths").write_text("65536\n" + "1024\n" * 192)
     _, lines = run(capsys, f"plan {file} --ranks 16 --tokens 16K")
-    # The long document takes 421 ms, and each short one 2.5. Its group of 8 has 64 of those besides.
-    assert lines[-2] == ["dp", "2", "x", "cp", "8,", "at", "best", "78%", "16,384"]
+    # The long document takes 394 ms, and each short one 2.3. Its group of 8 has 64 of those besides.
+    assert lines[-2] == ["dp", "2", "x", "cp", "8,", "at", "best", "77%", "16,384"]
     assert int(row(lines, "own")[1].rstrip("%")) > 90
 
 
