@@ -24,5 +24,10 @@ def checkpoint_switches(module: nn.Module) -> dict[str, Any]:
     return {}
 
 
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """Those that run before and after its `forward`, by their numbers."""
+    return {**module._forward_pre_hooks, **module._forward_hooks}
+
+
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import argparse
 import heapq
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,14 +17,16 @@ _WEIGHTS = 13  # Of a layer, in squares of its width, as in Llama 3.
 
 def read_lengths(path: Path) -> np.ndarray:
     try:
-        lines = path.read_text(errors="replace").splitlines()
+        lines = path.read_text("utf-8-sig", errors="replace").splitlines()
     except OSError as error:
         raise ValueError(
             f"expected lengths, or a file of them; cannot read {path}: {error.strerror}"
         ) from error
     for number, line in enumerate(lines, 1):
-        if not (line.strip().isdecimal() and 0 < int(line) < 1 << 40):
-            raise ValueError(f"{path}, line {number}: expected a length of at least 1; got {line[:40]!r}")
+        if not (re.fullmatch(r"\s*[0-9]{1,8}\s*", line) and int(line)):
+            raise ValueError(
+                f"{path}, line {number}: expected a length from 1 to 99999999; got {line[:40]!r}"
+            )
     if not lines:
         raise ValueError(f"{path} is empty; expected a length on each line")
     return np.array(list(map(int, lines)))

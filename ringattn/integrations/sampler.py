@@ -41,7 +41,7 @@ class TokenBudgetSampler(Sampler[list[int]]):
     def __init__(
         self, lengths: Sequence[int], tokens: int, ranks: int, rank: int | None = None, seed: int = 0
     ) -> None:
-        self._lengths, self._rank, self._seed = np.array(list(lengths)), rank, integer(seed, "seed")
+        self._lengths, self._rank, self._seed = np.array(list(lengths)), rank, integer(seed, "seed") % 2**64
         self._ranks, tokens = integer(ranks, "ranks"), integer(tokens, "tokens")
         if ranks < 1 or not (rank is None or 0 <= integer(rank, "rank") < ranks):
             raise ValueError(f"rank is {rank} and ranks is {ranks}; expected 0 <= rank < ranks.")

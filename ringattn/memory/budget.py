@@ -42,14 +42,16 @@ def host_bytes(neighbours: int) -> float:
     return (free / neighbours + pinned) * (1 - SPARE)
 
 
-def still_to_come(parameters: list[nn.Parameter]) -> int:
-    """The bytes of the gradients, and of Adam's two moments, that do not exist yet."""
+def still_to_come(parameters: list[nn.Parameter]) -> tuple[int, int]:
+    """The bytes of the gradients that do not exist yet, and of Adam's two moments until it has stepped.
+
+    The second is a guess: the optimizer may be another, or may have loaded its state.
+    """
     _watch_optimizers()
-    return sum(
-        _local(p).nbytes * ((p.grad is None) + 2 * (p not in _stepped))
-        for p in parameters
-        if p.requires_grad and not is_flattened(p)  # DeepSpeed allocates both as it starts.
-    )
+    # DeepSpeed allocates both as it starts.
+    trained = [p for p in parameters if p.requires_grad and not is_flattened(p)]
+    gradients = sum(_local(p).nbytes for p in trained if p.grad is None)
+    return gradients, 2 * sum(_local(p).nbytes for p in trained if p not in _stepped)
 
 
 @cache

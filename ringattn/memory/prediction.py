@@ -55,6 +55,7 @@ class Model(NamedTuple):
 class Batch(NamedTuple):
     tokens: int  # On the rank with most.
     keys: float  # How many a query sees on average, without a window.
+    logits: int = 0  # For how many tokens all logits are built at once.
 
 
 class Prediction(NamedTuple):
@@ -77,9 +78,8 @@ def predict(model: Model, batch: Batch, recipe: Memory) -> Prediction:
     if recipe.offload:
         resident = [*map(sum, itertools.pairwise([0, *stored])), stored[-1]]
     working = [_working(layer, batch.tokens, recipe) for layer in model.layers]
-    peak = max(
-        max(map(sum, zip(resident, working, strict=False))), resident[-1] + _head(model, batch.tokens, recipe)
-    )
+    head = _head(model, batch.tokens, recipe) + _LOGIT_BYTES * batch.logits * model.vocabulary
+    peak = max(*map(sum, zip(resident, working, strict=False)), resident[-1] + head)
     host = sum(stored) if recipe.offload else 0
     seconds = sum(
         _seconds(layer, batch, recipe, own) for layer, own in zip(model.layers, stored, strict=True)
@@ -103,7 +103,7 @@ def ranks_that_would_fit(
 ) -> int | None:
     """With as much free memory on each as now."""
     for more in (ranks * factor for factor in (2**power for power in range(1, 11))):
-        shard = batch._replace(tokens=math.ceil(batch.tokens * ranks / more))
+        shard = Batch(math.ceil(batch.tokens * ranks / more), batch.keys, batch.logits * ranks // more)
         if any(p.device <= device and p.host <= host for p in (predict(model, shard, r) for r in recipes)):
             return more
     return None

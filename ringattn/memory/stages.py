@@ -43,7 +43,7 @@ class Stages:
         while True:
             reached: list[Operation] = []
             only_save = len(sizes) - 1 == self._count
-            outputs = tiling.run(partial(_stage, self._layer, sizes, reached), inputs, only_save)
+            outputs = tiling.run_in_tiles(partial(_stage, self._layer, sizes, reached), inputs, only_save)
             if only_save:
                 return None
             if not reached:

@@ -112,15 +112,21 @@ class Tiling:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         kind = self.device.type
         self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        if len(self.spans) > 1:
+        self._seed: int | None = None
+
+    def run(self, function: TileFunction, inputs: Sequence[Tokens]) -> list[Tokens]:
+        if len(self.spans) == 1:
+            return list(function(self.spans[0], [tensor for tensor, _ in inputs]))
+        return self.run_in_tiles(function, inputs)
+
+    def run_in_tiles(
+        self, function: TileFunction, inputs: Sequence[Tokens], only_save: bool = False
+    ) -> list[Tokens]:
+        """With `only_save` it computes nothing, for a recomputation that wants only what backward needs."""
+        if self._seed is None:
             state = default_generator(self.device).get_state().numpy().tobytes()
             self._seed = int.from_bytes(hashlib.blake2b(state, digest_size=7).digest())
             torch.rand((), device=self.device)  # So that the next tiling has another seed.
-
-    def run(self, function: TileFunction, inputs: Sequence[Tokens], only_save: bool = False) -> list[Tokens]:
-        """With `only_save` it computes nothing, for a recomputation that wants only what backward needs."""
-        if len(self.spans) == 1:
-            return list(function(self.spans[0], [tensor for tensor, _ in inputs]))
         job = _Job(self, function, [dim for _, dim in inputs], [], only_save)
         outputs = _InTiles.apply(job, *(tensor for tensor, _ in inputs), *self.parameters)
         return list(map(Tokens, outputs, job.output_dims))
@@ -129,7 +135,7 @@ class Tiling:
     def tile(self, number: int) -> Iterator[None]:
         generator = default_generator(self.device)
         state = generator.get_state()
-        generator.manual_seed(self._seed + number)
+        generator.manual_seed((self._seed or 0) + number)
         try:  # A cast of a weight that is cached without gradients would later lose them.
             with torch.autocast(self.device.type, *self._autocast, cache_enabled=False):
                 yield

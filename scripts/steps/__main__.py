@@ -64,7 +64,7 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
         torch.cuda.set_per_process_memory_fraction(given.gpu * GIB / torch.cuda.mem_get_info()[1])
     with (
         emulate(RANK, RANKS, Link(300)),
-        patch.object(budget, "still_to_come", lambda _: 0),  # The ballast stands for that.
+        patch.object(budget, "still_to_come", lambda _: (0, 0)),  # The ballast stands for that.
         patch.object(Group, "neighbours", 1),  # This machine's host memory is one rank's share.
     ):
         for name in given.contenders:

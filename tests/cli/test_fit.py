@@ -6,7 +6,7 @@ import pytest
 
 from ringattn.cli import main
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 from scripts.steps.__main__ import main as steps
 from scripts.steps.models import SHAPES, config_of
@@ -34,6 +34,16 @@ def test_bad_input(options, tmp_path, capsys):
     with pytest.raises(SystemExit):  # The folder holds no config.
         main(["fit", str(tmp_path), *options])
     assert "error:" in capsys.readouterr().err
+
+
+def test_a_vision_language_model_and_dynamic_rope(tmp_path, capsys):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    for config in (
+        transformers.Qwen3VLConfig(text_config={"num_hidden_layers": 2}),
+        transformers.LlamaConfig(num_hidden_layers=2, rope_parameters=rope),
+    ):
+        config.save_pretrained(tmp_path)
+        assert fit(capsys, tmp_path, "--tokens", "8K")[1]["recipe"] == "Memory()"
 
 
 def test_the_benchmark_runs():

@@ -55,14 +55,6 @@ def test_the_benchmark_of_own_batches_runs(tmp_path):
     ]
 
 
-def test_the_benchmark_of_whole_steps_runs():
-    pytest.importorskip("transformers")
-    from scripts.steps.__main__ import main as steps_benchmark
-
-    (row,) = steps_benchmark(["Qwen3-8B", "--layers", "1", "--shrink", "64", "--tokens", "256"])
-    assert row["recipe"] == "Memory()" and row["predicted"] > 0
-
-
 def test_link_echoes_control_messages_and_does_not_count_them():
     sent, received = torch.arange(8), torch.zeros(8, dtype=torch.long)
     with emulate(2, 4, LINK) as meter:

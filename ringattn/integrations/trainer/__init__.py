@@ -170,14 +170,17 @@ class ContextParallelTrainer(Trainer):
             return super().training_step(model, *args, **kwargs)
 
     def prediction_step(
-        self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None, **kwargs: Any
     ) -> Any:
+        if ignore_keys is None:
+            ignore_keys = getattr(self.model.config, "keys_to_ignore_at_inference", [])
+        ignore_keys = [*ignore_keys, "token_losses"]  # They are no predictions.
         wants_logits = self._has_own_loss() or not prediction_loss_only
         with (
             self._counting_groups(),
             self.cp.parallelism.asking(wants_logits=wants_logits, in_lockstep=True, memory=self._memory),
         ):
-            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **kwargs)
 
     def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> Any:
         if self._counts_labels() and batch_samples and "labels" in batch_samples[0]:

@@ -91,7 +91,7 @@ class Shard:
         self.local_keys = (*LOSS_KEYS, *batch.extras)  # Even a multimodal model gets these sharded.
         self.has_positions = "position_ids" in batch.tokens
         given, places = batch.padded or (batch, None)
-        self._given_shape, self._places = given.shape, places
+        self.given_shape, self._places = given.shape, places
         self.last_position = given.tokens["position_ids"].max() if self.has_positions else None
 
         self.block_mask = batch.block_mask
@@ -113,8 +113,8 @@ class Shard:
         whole = self.sharder.unshard(tensor, dim, sum_grad=True).narrow(dim, 0, self.seq_len)
         if self._places is None:
             return whole
-        padded = whole.new_zeros(self._given_shape.numel(), *whole.shape[2:])
-        return padded.index_copy(0, self._places.to(whole.device), whole[0]).unflatten(0, self._given_shape)
+        padded = whole.new_zeros(self.given_shape.numel(), *whole.shape[2:])
+        return padded.index_copy(0, self._places.to(whole.device), whole[0]).unflatten(0, self.given_shape)
 
     def spans(self, sample: int) -> list[tuple[int, int]]:
         """Where each of a sample's documents starts and stops."""

@@ -14,6 +14,8 @@ from typing import Any, TypedDict
 import transformers
 from torch import nn
 
+from ringattn._torch.modules import forward_hooks
+
 
 class Table(TypedDict):
     transformers: list[str]  # The releases that `layers` holds for.
@@ -46,6 +48,16 @@ def is_stock(module: nn.Module) -> bool:
 
 def has_stock_loss(model: Any) -> bool:
     return all(map(_is_stock_code, _loss_functions(model)))
+
+
+def users_hooks(modules: Iterable[nn.Module]) -> dict[int, Any]:
+    """The forward hooks that may read or change activations. transformers' and DeepSpeed's only do chores."""
+    return {
+        number: hook
+        for module in modules
+        for number, hook in forward_hooks(module).items()
+        if _package_of(next(_unwrapped(hook))) not in (*_STOCK_PACKAGES - {"builtins"}, "deepspeed")
+    }
 
 
 def layer_name(module: nn.Module) -> str:
@@ -84,8 +96,12 @@ def _unwrapped(function: Any) -> Iterator[Any]:
 
 
 def _is_stock_code(code: Any) -> bool:
+    return _package_of(code) in _STOCK_PACKAGES
+
+
+def _package_of(code: Any) -> str:
     # `functools.wraps` copies a function's `__module__`, but not its globals.
     name = code.__globals__.get("__name__", "") if isinstance(code, FunctionType) else None
     if name is None:
         name = (code if isinstance(code, type) else type(code)).__module__
-    return name.partition(".")[0] in _STOCK_PACKAGES
+    return name.partition(".")[0]

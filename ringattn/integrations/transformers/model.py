@@ -49,7 +49,7 @@ class TransformersModel(ContextParallelModel):
         outermost = outermost_model(self._model)
         # A head that pools runs on the gathered output of the backbone, which alone gets the hooks.
         self._inner = backbone_of(outermost) if head_of(outermost) == "pooled" else outermost
-        check_adapters(self._model)
+        check_adapters(self._model, self._batches == "own")
         check_model(self._inner)
         self.parallelism = Parallelism(
             self,

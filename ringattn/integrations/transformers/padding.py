@@ -1,10 +1,11 @@
-"""Leave out the padding that nothing depends on.
+"""Leave out the padding that nothing depends on, in a call that returns only losses.
 
 A padded token stays if it has a target, since it is then a query. So does padding inside a document, which a
 window counts.
 """
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,16 @@ from ringattn.plan.ranges import expand
 _WORTH_DROPPING = 1 / 8  # Of a whole batch. It then runs as a pack, on kernels that are a little slower.
 
 
-def needed_tokens(batch: WholeBatch, model: Any) -> tuple[np.ndarray, np.ndarray]:
+def asks_for(name: str, model: Any, keywords: Mapping[str, Any]) -> bool:
+    """Whether a call returns an optional output, such as "hidden_states", which would show the padding."""
+    return bool(
+        keywords.get(f"output_{name}") or getattr(model.config.get_text_config(), f"output_{name}", 0)
+    )
+
+
+def needed_tokens(batch: WholeBatch, model: Any, drops_padding: bool = True) -> tuple[np.ndarray, np.ndarray]:
     """The length of what is left of each document, and those tokens' places in the flattened batch."""
-    is_needed = batch.tokens["attention_mask"].bool()
+    is_needed = batch.tokens["attention_mask"].bool() | (not drops_padding)
     if "labels" in batch.tokens:
         is_needed = is_needed | (batch.tokens["labels"] != IGNORE).to(is_needed.device)
     needed = np.flatnonzero(is_needed.numpy(force=True))
@@ -47,8 +55,8 @@ def without_padding(batch: WholeBatch, model: Any) -> WholeBatch:
 
 
 def _reads_leading_padding(model: Any) -> bool:
-    """A scan's state may gather biases there, Llama 4 counts it, and a pooler reads the first token."""
-    modules = list(language_model_of(model).modules())
-    return bool(recurrent_layers(language_model_of(model))) or any(
-        getattr(each, "attn_temperature_tuning", False) or getattr(each, "pooler", None) for each in modules
+    """A scan's state may gather biases there, and Llama 4 counts it."""
+    inner = language_model_of(model)
+    return bool(recurrent_layers(inner)) or any(
+        getattr(m, "attn_temperature_tuning", 0) for m in inner.modules()
     )

@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 from ringattn.integrations.transformers.anatomy import attention_layers, language_model_of, recurrent_layers
+from ringattn.integrations.transformers.known_models import users_hooks
 
 # Earlier releases lack the functions that are hooked, or have them with other meanings.
 _IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 17)
@@ -49,11 +50,16 @@ def check_model(model: Any) -> None:
         raise refusal(model, reason)
 
 
-def check_adapters(model: nn.Module) -> None:
+def check_adapters(model: nn.Module, own_batches: bool = False) -> None:
     """For each batch, since an adapter may be added at any time."""
+    hooks = users_hooks(model.modules()).values() if own_batches else ()
+    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
+        raise ValueError(
+            "adapter_names does not work with own batches, whose samples move. Use cp.disabled()."
+        )
     for module in model.modules():
         for config in (vars(module).get("peft_config") or vars(module).get("_peft_config") or {}).values():
-            if config.is_prompt_learning:
+            if config.is_prompt_learning and not own_batches:
                 raise ValueError(
                     "Prompt learning would add its tokens to every shard. Use an adapter such as LoRA."
                 )

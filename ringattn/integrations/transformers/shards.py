@@ -17,6 +17,7 @@ from ringattn.integrations.transformers.batch import IGNORE, KEY
 from ringattn.integrations.transformers.context import RUNNING, Shard, running
 from ringattn.integrations.transformers.experts import balancing_loss, replace_auxiliary_loss
 from ringattn.integrations.transformers.fused_head import FUSED
+from ringattn.integrations.transformers.known_models import users_hooks
 from ringattn.integrations.transformers.memory import forward_in_little_memory
 from ringattn.integrations.transformers.memory.head import forward_without_logits
 from ringattn.integrations.transformers.outputs import KeptPositions
@@ -99,9 +100,10 @@ def call_on_shard(
 @uncompiled
 def can_tile_head(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     """TRL's fused head has tiles of its own. Under ZeRO-3, a head's adapters would gather for each tile."""
-    if kwargs.get("labels") is None or kwargs.get(FUSED):
+    if kwargs.get("labels") is None or kwargs.get(FUSED) or not has_plain_loss(model, forward, kwargs):
         return False
-    return has_plain_loss(model, forward, kwargs) and not gathers_inside(model.get_output_embeddings())
+    head = model.get_output_embeddings()
+    return not (gathers_inside(head) or users_hooks(head.modules()))
 
 
 def check_labels(head: Head, keywords: Mapping[str, Any]) -> None:

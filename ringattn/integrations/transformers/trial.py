@@ -26,13 +26,16 @@ from ringattn.integrations.transformers.context import RUNNING, TokensAlone, run
 from ringattn.integrations.transformers.experts import balancing_loss, replace_auxiliary_loss
 from ringattn.integrations.transformers.known_models import fingerprint, is_known
 from ringattn.integrations.transformers.masks import LayerMask
+from ringattn.integrations.transformers.memory.head import forward_without_logits
+from ringattn.integrations.transformers.rotary import frequencies_kept
 from ringattn.integrations.transformers.short_batch import LEFT_OUT, plain_ids, short_batch
 from ringattn.integrations.verify import observing_precision
-from ringattn.memory.tiles import cross_entropy
 
 _LENGTH, _NAN_TOKEN = 12, 5
 _PARTS = [1, 2, 6, 7, 10], [0, 3, 4, 5, 8, 9, 11]
 _LABELLED = [1, 0, 8]  # Each part's first token is one, so a loss that shifts its labels again drops it.
+_READ_BY_BACKBONE = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
+_READ_BY_BACKBONE |= {"token_type_ids", "mm_token_type_ids"}
 
 Forward = Callable[..., Any]
 
@@ -80,7 +83,7 @@ def objection_to(module: Any, head: Head, forward: Forward, keywords: Mapping[st
 
 
 def has_plain_loss(module: Any, forward: Forward, keywords: Mapping[str, Any]) -> bool:
-    """Whether a causal model's loss is the cross-entropy of the logits that it returns without labels."""
+    """Whether a causal model's loss is what `forward_without_logits` gives."""
     if not needs_trial(module):
         return True
     verdicts, key = (
@@ -99,7 +102,12 @@ def _quietly(module: nn.Module) -> Iterator[None]:
     """Without dropout, and with no trace left in the generators, the compiler or autocast's cache."""
     layers = [layer for layer in module.modules() if layer.training and layer is not module]
     devices = [device for device in [getattr(module, "device", None)] if device and device.type == "cuda"]
-    with torch.no_grad(), torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(devices),
+        torch.compiler.set_stance("force_eager"),
+        frequencies_kept(module),
+    ):
         for layer in layers:  # `eval()` could also switch the model to its inference kernels.
             layer.training = False
         try:
@@ -147,23 +155,18 @@ class _Trial:
         return None
 
     def has_plain_loss(self) -> bool:
-        """Any further tensor for each token may weigh the loss, though its stand-in of ones would not."""
-        head = self._module.get_output_embeddings()
-        calls: list[Any] = []
-        if head is None or any(
-            t.is_floating_point() for n, t in self._tokens.items() if n != "inputs_embeds"
-        ):
+        """Any further tensor for each token may change the loss, though its stand-in would not."""
+        if self._module.get_output_embeddings() is None or self._tokens.keys() - _READ_BY_BACKBONE:
             return False
+        everything = list(range(_LENGTH))
         with observing_precision(self._module) as tolerances:
-            loss = self._run_shard(list(range(_LENGTH)), items=1.0).loss
+            loss = self._run_shard(everything, items=1.0).loss
+        forward = self._forward
+        self._forward = partial(forward_without_logits, self._module, forward, forward, None)
         try:
-            with head.register_forward_hook(lambda *_: calls.append(None)):
-                logits = self._call(self._tokens).logits
-        except (TypeError, AttributeError):  # The forward needs its labels.
+            plain = float(self._run_shard(everything, items=1.0).token_losses.sum())
+        except Exception:  # Of any kind: as when the forward needs its labels, or never calls its head.
             return False
-        if logits is None or len(calls) != 1:
-            return False
-        plain = float(cross_entropy(logits, self._targets).sum())
         return math.isclose(float(loss), plain, rel_tol=1e-5 if len(tolerances) == 1 else 1e-3)
 
     def _first_layer_to_mix(self) -> str | None:

@@ -12,12 +12,12 @@ from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.context import Shard
 from ringattn.integrations.transformers.fused_head import FUSED, as_if_shifted, without_last
+from ringattn.integrations.transformers.known_models import users_hooks
 from ringattn.integrations.transformers.outputs import whole_output
+from ringattn.integrations.transformers.padding import asks_for
 from ringattn.integrations.transformers.parallelism import Parallelism
 from ringattn.integrations.transformers.shards import head_in, run_shard
 from ringattn.integrations.transformers.trial import needs_trial
-
-_FURTHER_OUTPUTS = ("output_hidden_states", "output_router_logits")
 
 
 @uncompiled
@@ -48,15 +48,12 @@ def run_whole_batch(
 @uncompiled
 def _returns_only_losses(parallelism: Parallelism, model: Any, module: Any, batch: Mapping[str, Any]) -> bool:
     """Those are zero at padding without a target, so it need not be computed."""
-    if head_in(model, module) != "causal" or batch.get("labels") is None:
+    if head_in(model, module) != "causal" or batch.get("labels") is None or users_hooks(model.modules()):
         return False
-    if batch.get(FUSED):
-        return True
-    config, keep = model.config.get_text_config(), batch.get("logits_to_keep")
-    asked = (batch.get(name) or getattr(config, name, None) for name in _FURTHER_OUTPUTS)
-    return not (
-        parallelism.wants_logits or isinstance(keep, Tensor) or keep or any(asked) or needs_trial(model)
-    )
+    keep = batch.get("logits_to_keep")
+    has_logits = parallelism.wants_logits or isinstance(keep, Tensor) or keep
+    has_more = asks_for("hidden_states", model, batch) or asks_for("router_logits", model, batch)
+    return bool(batch.get(FUSED)) or not (has_logits or has_more or needs_trial(model))
 
 
 @uncompiled

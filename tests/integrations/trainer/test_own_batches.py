@@ -18,7 +18,16 @@ from tests.integrations.trainer.test_trainers import TIMES, build_trainer
 from tests.project.test_examples import _as_torchrun
 
 RESUMED = ("plain", "SFT", "DPO", "GRPO")
-RUNS = (*RESUMED, "metrics", "loss function", "SFT, DFT, LoRA", "SFT, padding-free", "KTO", "Reward")
+RUNS = (
+    *RESUMED,
+    "metrics",
+    "metrics, model's loss",
+    "loss function",
+    "SFT, DFT, LoRA",
+    "SFT, padding-free",
+    "KTO",
+    "Reward",
+)
 ON_STACKS = ("SFT, packing", "DPO", "GRPO")
 HAVE_OWN_LOSSES = ("metrics", "loss function", "Reward")
 

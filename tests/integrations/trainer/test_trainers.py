@@ -76,6 +76,7 @@ REWARD = {"reward_funcs": short_is_good}
 RUNS = {
     "plain": ("", "mixtral", None, {"include_num_input_tokens_seen": "all"}, {}),
     "metrics": ("", "llama", None, {"label_smoothing_factor": 0.1}, {"compute_metrics": accuracy}),
+    "metrics, model's loss": ("", "llama", None, {}, {"compute_metrics": accuracy}),
     "loss function": ("", "llama", None, {}, {"compute_loss_func": squared_loss}),
     "subclass": ("", "llama", None, {}, {}),
     "streamed": ("", "llama", None, {}, {}),

@@ -4,8 +4,10 @@ import copy
 import gc
 import itertools
 import logging
+import pickle
 import weakref
 from collections import Counter
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
@@ -69,12 +71,12 @@ def test_hybrids_and_shared_keys(mesh, name):
 @on_ranks(2)
 @pytest.mark.parametrize("name", ["mistral", "phi3-longrope"])
 def test_padding_is_not_computed_if_only_losses_are_returned(mesh, name):
-    (reference, model, _), lengths = pair(mesh, name, Memory(), whole_batches=True), []
+    reference, model, _ = pair(mesh, name, Memory(), whole_batches=True)
     batch = zoo.make_batch("padded", mesh.device_type)
     batch["attention_mask"][:, -5:], batch["labels"][:, -5:] = 0, -100  # LongRoPE still counts them.
-    model.model.norm.register_forward_hook(lambda _, args, __: lengths.append(args[0].shape[:2].numel()))
-    output = model(**batch)
-    assert summed(mesh, torch.tensor(lengths[-1], device=mesh.device_type)) == 15 + 11 + 18
+    with counting_attention() as attention:
+        output = model(**batch)
+    assert summed(mesh, attention.call_args.args[1].query.shape[:2].numel()) == 15 + 11 + 18
     torch.testing.assert_close(output.token_losses, token_losses(reference, batch))
     expected = zoo.step(reference, zoo.one_process(reference, batch).loss)
     assert zoo.worst_error(zoo.step(model, output.loss), expected)[0] < zoo.TOLERANCE
@@ -281,6 +283,74 @@ def test_a_step_leaves_no_activation_to_the_garbage_collector():
         assert [storage() for storage in alive] == [None] * 3
     finally:
         gc.enable()
+
+
+class WithTemperature(zoo.transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, labels=None, temperature=1.0, copy_bias=0.0, **kwargs):
+        logits = super().forward(input_ids, **kwargs).logits / temperature
+        logits = logits + copy_bias * F.one_hot(input_ids, zoo.VOCAB)
+        loss = None if labels is None else self.loss_function(logits, labels, zoo.VOCAB, **kwargs)
+        return zoo.transformers.modeling_outputs.CausalLMOutputWithPast(loss=loss, logits=logits)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("setting", ["temperature", "copy_bias"])
+def test_a_head_keeps_its_keywords_and_its_ids(mesh, setting):
+    reference, model = (zoo.build("llama", mesh.device_type) for _ in range(2))
+    reference.__class__ = model.__class__ = WithTemperature
+    cp = ringattn.parallelize(model, mesh, memory=EVERYTHING)
+    with small_pieces():
+        zoo.assert_matches(model, cp, reference, batch := batch_for(mesh) | {setting: 0.5})
+        assert (model(**cp.shard_batch(batch)).logits is None) == (setting == "temperature")
+
+
+@on_ranks(2)
+def test_hooks_see_whole_shards_with_gradients_and_must_outlast_a_checkpoint(mesh):
+    (reference, model, cp), seen, batch = pair(mesh, "llama"), [], batch_for(mesh)
+    model(**cp.shard_batch(batch))
+    with small_pieces():
+        with model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.append(call[2])):
+            loss = model(**(shard := cp.shard_batch(batch))).loss
+        assert seen[-1].requires_grad and seen[-1].shape[:2] == shard["input_ids"].shape
+        with pytest.raises(RuntimeError, match="Keep the hook until after backward"):
+            loss.backward()
+        model.zero_grad()
+        with ExitStack() as hooks:
+            for each in (model, reference):
+                hooks.enter_context(each.lm_head.register_forward_hook(lambda *call: 2 * call[2]))
+            losses = model(**cp.shard_batch(batch)).loss, zoo.one_process(reference, batch).loss
+        actual = zoo.mean_over_ranks(zoo.step(model, losses[0]))
+    assert zoo.worst_error(actual, zoo.step(reference, losses[1]))[0] < zoo.TOLERANCE
+
+
+@on_ranks(2)
+def test_frozen_keys_on_ranks_with_one_tile_and_with_two(mesh):
+    reference, model, cp = pair(mesh, "llama")
+    for each in (reference, model):
+        for name, parameter in each.named_parameters():
+            parameter.requires_grad_("q_proj" in name)
+    batch = {name: tensor[:1] for name, tensor in zoo.make_batch("plain", mesh.device_type, 25).items()}
+    with small_pieces():
+        zoo.assert_matches(model, cp, reference, batch)
+
+
+@on_ranks(2)
+def test_measuring_leaves_dynamic_rope_as_it_was(mesh):
+    reference, model, cp = pair(mesh, "llama-dynamic-rope", "auto")
+    with torch.no_grad():
+        reference(**(long := zoo.make_batch("plain", mesh.device_type, 60)))
+        model(**cp.shard_batch(long))
+    zoo.assert_matches(model, cp, reference, zoo.make_batch("plain", mesh.device_type))
+
+
+def test_auto_counts_logits_that_are_built_and_doubts_the_optimizer():
+    model, batch = zoo.build("llama", "cpu", vocab_size=50_000), zoo.make_batch("plain", "cpu", 60)
+    cp, weights = ringattn.parallelize(model, None, memory="auto"), 4 * model.num_parameters()
+    with small_pieces(), patch.object(budget, "device_bytes", return_value=2.5 * weights):
+        output = model(**cp.shard_batch(batch))  # Adam's state would not fit, but may be there already.
+        with pytest.raises(torch.OutOfMemoryError):
+            model(**cp.shard_batch({"input_ids": batch["input_ids"]}))
+    assert torch.equal(pickle.loads(pickle.dumps(output)).token_losses, output.token_losses)
 
 
 def test_bad_recipes():

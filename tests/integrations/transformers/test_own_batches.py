@@ -149,6 +149,63 @@ def test_a_rank_without_labels(mesh, how):
 
 
 @on_ranks(2)
+def test_a_head_or_a_loss_that_reads_padding(mesh):
+    batch = zoo.make_batch("padded", mesh.device_type, 17 + 9 * mesh.get_local_rank())
+    answers = dict.fromkeys(("start_positions", "end_positions"), batch.pop("labels")[:, 9].abs() % 8)
+    reference, model, _ = pair(mesh, "bert", "BertForQuestionAnswering")
+    with eager_splits():
+        assert_like_ddp(model, model(**batch, **answers).loss, reference, reference(**batch, **answers).loss)
+        reference, model, _ = pair(mesh, "llama")
+        reference.set_attn_implementation("sdpa")  # Eager attention lets a query without keys see the future.
+        losses = [each(**batch).logits.square().mean() for each in (model, reference)]
+        assert_like_ddp(model, losses[0], reference, losses[1])
+
+
+@on_ranks(2)
+def test_neftune_and_prompt_tuning(mesh):
+    from transformers.integrations.neftune import activate_neftune
+
+    peft, batch, losses, models = pytest.importorskip("peft"), own_batch(mesh, 3), [], []
+    for is_pooled in (True, False):
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        plain = zoo.build("llama", mesh.device_type)
+        tuned = peft.get_peft_model(zoo.build("llama", mesh.device_type), config).to(mesh.device_type)
+        activate_neftune(plain, 50.0)
+        for each in (plain, tuned) if is_pooled else ():
+            ringattn.parallelize(each, mesh, own_batches=True)
+            each(**batch)  # Its first call may draw numbers of its own.
+        with eager_splits():
+            torch.manual_seed(5)
+            losses += plain(**batch).loss, tuned(**batch).loss
+        models += plain, tuned
+    for i in (0, 1):
+        assert_like_ddp(models[i], losses[i], models[i + 2], losses[i + 2])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("is_under_ddp", [False, True])
+def test_only_the_projector_is_trained_and_a_rank_has_no_image(mesh, is_under_ddp):
+    reference, model, _ = pair(mesh, "LlavaForConditionalGeneration")
+    for each in (reference, model):
+        for name, parameter in each.named_parameters():
+            parameter.requires_grad_("projector" in name)
+    batch = make_batches(reference, "plain", None if mesh.get_local_rank() else make_images(reference))[0]
+    call = DistributedDataParallel(model, find_unused_parameters=True) if is_under_ddp else model
+    assert_like_ddp(model, call(**batch).loss, reference, reference(**batch).loss.requires_grad_())
+
+
+@on_ranks(2)
+def test_what_would_fail_on_another_rank_raises_on_all(mesh):
+    ids = torch.ones(1, 70 if mesh.get_local_rank() else 9, dtype=torch.int64, device=mesh.device_type)
+    with pytest.raises(ValueError, match="position_ids must be whole numbers from 0 to 63"):
+        pair(mesh, "gpt2")[1](input_ids=ids, labels=ids)
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(pair(mesh, "llama")[1], peft.LoraConfig(target_modules=["q_proj"])).eval()
+    with pytest.raises(ValueError, match="adapter_names does not work"):
+        model(input_ids=ids, adapter_names=["__base__" if mesh.get_local_rank() else "default"])
+
+
+@on_ranks(2)
 @pytest.mark.parametrize("name", ["bert", "llama"])
 def test_a_head_that_pools(mesh, name):
     kind = f"{name.capitalize()}ForSequenceClassification"
@@ -281,6 +338,7 @@ def test_a_malformed_batch_on_one_rank_raises_on_all(mesh):
         ({"logits_to_keep": -1}, "logits_to_keep is -1"),
         ({"block_mask": ringattn.masks.causal(6)}, "block_mask does not work"),
         ({"output_hidden_states": True}, "disagree on the model's call"),
+        ({"is_causal": False}, "disagree on the model's call"),
         ({"token_type_ids": ids}, "disagree on the decoder's inputs"),
         ({"position_ids": torch.arange(4, 10, device=ids.device)[None]}, "dynamic RoPE takes at most 8"),
     ]:

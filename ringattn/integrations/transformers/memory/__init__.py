@@ -5,11 +5,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from ringattn._torch.compiler import outside_graph, uncompiled
 from ringattn._torch.modules import CALL_METHODS
 from ringattn.integrations.transformers.anatomy import decoder_of, multimodal_parts
 from ringattn.integrations.transformers.context import Shard
 from ringattn.integrations.transformers.embeddings import LateEmbeddings
+from ringattn.integrations.transformers.fused_head import FUSED
 from ringattn.integrations.transformers.known_models import is_stock
 from ringattn.integrations.transformers.memory.choice import choose, profile_for
 from ringattn.integrations.transformers.memory.head import forward_without_logits, with_token_losses
@@ -37,8 +40,10 @@ def forward_in_little_memory(
         stack.enter_context(without_other_checkpoints(module))
         profile = profile_for(module, forward, shard, kwargs)
 
+        logits = _tokens_with_logits(shard, tiles_head, kept, kwargs)
+
         def begin(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            shard.recipe = choose(module, profile, shard, must_checkpoint)
+            shard.recipe = choose(module, profile, shard, must_checkpoint, logits)
             with applying(shard.recipe, backbone):
                 return as_compiled(inner)(*args, **kwargs)
 
@@ -53,7 +58,16 @@ def forward_in_little_memory(
             run = as_compiled(forward)
         if tiles_head:
             return forward_without_logits(module, forward, run, kept, *args, **kwargs)
-        return with_token_losses(run(*args, **kwargs), kwargs)
+        output = run(*args, **kwargs)
+        return output if shard.is_pooled else with_token_losses(output, kwargs)
+
+
+def _tokens_with_logits(shard: Shard, tiles_head: bool, kept: Any, keywords: dict[str, Any]) -> int:
+    if tiles_head or keywords.get(FUSED) or isinstance(keywords.get("logits_to_keep"), Tensor):
+        return 0 if kept is None else len(shard.valid) * len(kept)
+    if shard.is_pooled or (shard.is_gathered and (shard.wants_logits or keywords.get("labels") is None)):
+        return shard.given_shape.numel()
+    return shard.valid.numel()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import nn
 
 from ringattn._torch.data_parallel import gathered_at_once, sharded_parameters
 from ringattn.integrations.transformers.context import Shard
-from ringattn.integrations.transformers.known_models import fingerprint
+from ringattn.integrations.transformers.known_models import fingerprint, users_hooks
 from ringattn.integrations.transformers.memory.profile import measure
 from ringattn.memory import budget, tiles
 from ringattn.memory.prediction import (
@@ -37,37 +37,55 @@ def profile_for(module: Any, forward: Any, shard: Shard, keywords: Mapping[str, 
     if not torch.is_grad_enabled() or (isinstance(shard.memory, Memory) and not shard.memory.offload):
         return None
     trained = sum(parameter.requires_grad for parameter in module.parameters())
-    key = fingerprint(module), trained, module.training, torch.is_autocast_enabled(shard.valid.device.type)
+    hooks = len(users_hooks(module.modules()))
+    key = (
+        fingerprint(module),
+        hooks,
+        trained,
+        module.training,
+        torch.is_autocast_enabled(shard.valid.device.type),
+    )
     if key not in (known := _profiles.setdefault(module, {})):
         known[key] = measure(module, forward, keywords, {"kernel": shard.options["kernel"]})
     return known[key] if known[key].layers else None
 
 
-def choose(module: Any, model: Model | None, shard: Shard, must_checkpoint: bool) -> Memory:
+def choose(module: Any, model: Model | None, shard: Shard, must_checkpoint: bool, logits: int) -> Memory:
     """All ranks of `shard.groups` call it, and get the same. It raises on all of them if nothing fits."""
-    batch, device = _batch(shard), shard.valid.device
+    batch, device = _batch(shard)._replace(logits=logits), shard.valid.device
     if isinstance(asked := shard.memory, Memory):
         asked = dataclasses.replace(asked, checkpoint=asked.checkpoint or must_checkpoint)
         if model is not None:
-            _agree(shard, model, batch, [predict(model, batch, asked)], torch.inf)
+            _agree(shard, model, batch, [predict(model, batch, asked)], torch.inf, 0)
         return asked
     if model is None:  # Without gradients nothing is saved, and only one layer's temporaries count.
         return Memory(checkpoint=must_checkpoint, tile=batch.tokens > 8 * tiles.TILE_TOKENS)
-    free = budget.device_bytes(device) - budget.still_to_come(sharded_parameters(module))
-    free -= gathered_at_once(module)
+    gradients, moments = budget.still_to_come(sharded_parameters(module))
+    free = budget.device_bytes(device) - gradients - gathered_at_once(module)
     recipes = [recipe for recipe in RECIPES if recipe.checkpoint or not must_checkpoint]
-    chosen = _agree(shard, model, batch, [predict(model, batch, recipe) for recipe in recipes], free)
+    chosen = _agree(shard, model, batch, [predict(model, batch, recipe) for recipe in recipes], free, moments)
     logger.info(
         "%d tokens a rank: %s, predicted to take %.1f of %.1f free GiB, and %.1f on the host",
-        *(batch.tokens, chosen.recipe, chosen.device / _GIB, free / _GIB, chosen.host / _GIB),
+        *(
+            batch.tokens,
+            chosen.recipe,
+            chosen.device / _GIB,
+            max(free - moments, chosen.device) / _GIB,
+            chosen.host / _GIB,
+        ),
     )
     return chosen.recipe
 
 
-def _agree(shard: Shard, model: Model, batch: Batch, own: list[Prediction], free: float) -> Prediction:
+def _agree(
+    shard: Shard, model: Model, batch: Batch, own: list[Prediction], free: float, wanted: float
+) -> Prediction:
+    """`wanted` bytes are left free if that can be done. If not, the smallest recipe is taken."""
     device, recipes = shard.valid.device, [p.recipe for p in own]
     host = budget.host_bytes(shard.groups[0].neighbours * shard.groups[1].neighbours)
     order = [p.recipe for p in ranked(model, batch, recipes)]
+    order = [recipe for recipe in order if own[recipes.index(recipe)].device <= free - wanted]
+    order += [p.recipe for p in sorted(own, key=lambda p: p.device) if p.recipe not in order]
     rows = [[order.index(p.recipe), p.device > free, p.host > host] for p in own]
     smallest = min(own, key=lambda p: (max(p.device - free, 0), p.host))
     ranks = 0

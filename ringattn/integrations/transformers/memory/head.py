@@ -17,7 +17,7 @@ from ringattn._torch.compiler import outside_graph
 from ringattn._torch.data_parallel import gathers_itself
 from ringattn._torch.modules import CALL_METHODS
 from ringattn.integrations.transformers.anatomy import decoder_of, language_model_of
-from ringattn.integrations.transformers.batch import LOSS_KEYS
+from ringattn.integrations.transformers.batch import LOSS_KEYS, MEDIA
 from ringattn.integrations.transformers.experts import weight_of_balancing_loss
 from ringattn.memory.layers import around
 from ringattn.memory.tiles import cross_entropy, losses_in_tiles
@@ -31,19 +31,27 @@ def forward_without_logits(
     owner = inner if inner.can_generate() else model  # Llama 4's language model has the head.
     finish = forward if owner is model else partial(type(owner).forward, owner)
     decoder = decoder_of(owner)  # OPT's head calls it, and not the backbone around it.
-    head = _Head(owner, finish, kwargs["shift_labels"], kept)
+    settings = {name: value for name, value in kwargs.items() if _is_setting(name, value)}
+    head = _Head(owner, partial(finish, **settings), kwargs["shift_labels"], kept)
     with (
         around(head.backbone, partial(head.note_backbone, head.backbone), *CALL_METHODS),
         around(decoder, partial(head.note_backbone, decoder), *CALL_METHODS),
         around(head.module, outside_graph(partial(head.call)), *CALL_METHODS),
     ):
         output = run(*args, **{name: value for name, value in kwargs.items() if name not in LOSS_KEYS})
-    losses = head.results.pop()
+    (losses,) = head.results
+    head.results.clear()  # The graph holds the head.
     loss = losses.sum() / kwargs["num_items_in_batch"]
     if isinstance(output.get("aux_loss"), Tensor):
         loss = loss + weight_of_balancing_loss(model, kwargs) * output.aux_loss
     logits = None if kept is None else output.logits
     return _with_field(output.__class__)(**{**output, "loss": loss, "logits": logits, "token_losses": losses})
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Whether a keyword is about no token, as a temperature is."""
+    is_small = isinstance(value, int | float | str) or (isinstance(value, Tensor) and value.dim() < 2)
+    return is_small and not name.startswith(("output_", "logits_to_keep", *LOSS_KEYS, *MEDIA))
 
 
 def with_token_losses(output: Any, kwargs: dict[str, Any]) -> Any:
@@ -57,8 +65,13 @@ def with_token_losses(output: Any, kwargs: dict[str, Any]) -> Any:
 @cache
 def _with_field(kind: type) -> Any:
     """DDP and FSDP rebuild an output from its fields, so `token_losses` must be one."""
-    namespace = {"__annotations__": {"token_losses": Tensor | None}, "token_losses": None}
+    namespace: dict[str, Any] = {"__annotations__": {"token_losses": Tensor | None}, "token_losses": None}
+    namespace["__reduce__"] = lambda output: (_unpickled, (kind, dict(output)))
     return dataclass(type(kind.__name__, (kind,), namespace | {"__module__": __name__}))
+
+
+def _unpickled(kind: type, fields: dict[str, Any]) -> Any:
+    return _with_field(kind)(**fields)
 
 
 class _Head:

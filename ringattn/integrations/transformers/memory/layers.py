@@ -13,13 +13,16 @@ from ringattn._torch.compiler import outside_graph
 from ringattn._torch.data_parallel import gathers_inside
 from ringattn._torch.modules import unwrapped
 from ringattn._torch.trees import flatten
+from ringattn.integrations.transformers.anatomy import name_of
 from ringattn.integrations.transformers.context import RUNNING, Shard, find_shard, running
+from ringattn.integrations.transformers.known_models import users_hooks
 from ringattn.memory import tiles
 from ringattn.memory.layers import around, layers_of, without_other_checkpoints
 from ringattn.memory.recipe import Memory, run_layer
 from ringattn.memory.stages import Mix, Stages
 from ringattn.memory.tiles import Tiling, Tokens
 from ringattn.plan.ranges import Range
+from ringattn.sharders import plan_of
 
 
 @contextmanager
@@ -50,12 +53,21 @@ def _layer_forward(
         args, run = (kwargs.pop("hidden_states"),), partial(_by_keyword, run)
     hidden, rest = args[:1], args[1:]  # Closures keep the rest, and must not keep the hidden states.
 
+    hooks = _hooks_inside(layer)
+
     def whole(*hidden: Any) -> Any:
+        if _hooks_inside(layer) != hooks:
+            raise RuntimeError(
+                f"A forward hook inside {name_of(layer)} was added or removed between its forward and its "
+                "backward, which computes the layer again. Keep the hook until after backward."
+            )
         with without_other_checkpoints(layer), running(shard):
             return run(*hidden, *rest, **kwargs)
 
-    if recipe.tile and shard and can_tile(layer, shard, args, kwargs):
-        return run_layer(recipe, _TiledLayer(layer, run, whole, shard, rest, kwargs), *hidden)
+    # All of a tiled stage's outputs need gradients, so either every rank tiles or none does.
+    is_long = shard and len(shard.valid) * max(plan_of(shard.sharder).counts) > tiles.TILE_TOKENS
+    if recipe.tile and shard and is_long and can_tile(layer, shard, args, kwargs):
+        return run_layer(recipe, _TiledLayer(layer, run, shard, rest, kwargs), *hidden)
     return run_layer(recipe, whole, *hidden)
 
 
@@ -63,8 +75,15 @@ def _by_keyword(forward: Any, hidden: Tensor, /, **kwargs: Any) -> Any:
     return forward(hidden_states=hidden, **kwargs)
 
 
+def _hooks_inside(layer: nn.Module) -> set[int]:
+    return set(users_hooks(part for part in layer.modules() if part is not layer))
+
+
 def can_tile(layer: nn.Module, shard: Shard, args: tuple, kwargs: dict[str, Any]) -> bool:
-    """Not if it shares state with other layers, as in Gemma 4, nor if FSDP would gather for each tile."""
+    """Not if it shares state with other layers, as in Gemma 4, nor if FSDP would gather for each tile.
+
+    Nor if it has hooks inside, which would see tiles that have no gradients.
+    """
     batch, length = shard.valid.shape
     if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
         return False
@@ -74,15 +93,15 @@ def can_tile(layer: nn.Module, shard: Shard, args: tuple, kwargs: dict[str, Any]
         args[0].shape[:2] == (batch, length)
         and not any(isinstance(value, MutableMapping | MutableSequence) for value in others)
         and not any(length in tensor.shape for tensor in tensors)
-        and not gathers_inside(layer)
+        and not (gathers_inside(layer) or _hooks_inside(layer))
     )
 
 
 class _TiledLayer:
     def __init__(
-        self, layer: nn.Module, forward: Any, whole: Any, shard: Shard, args: tuple, kwargs: dict[str, Any]
+        self, layer: nn.Module, forward: Any, shard: Shard, args: tuple, kwargs: dict[str, Any]
     ) -> None:
-        self._layer, self._whole = layer, whole
+        self._layer = layer
         tensors, rebuild = flatten((args, kwargs))
         self._inputs = [Tokens(tensor, _token_dim(tensor, *shard.valid.shape)) for tensor in tensors]
         self._recorded = _collector().get()
@@ -91,8 +110,6 @@ class _TiledLayer:
 
     def __call__(self, hidden: Tensor) -> Any:
         tiling = Tiling(hidden, tiles.TILE_TOKENS, self._layer.parameters())
-        if len(tiling.spans) == 1:
-            return self._whole(hidden)
         if (outputs := self._stages.run(tiling, [Tokens(hidden, 1), *self._inputs])) is None:
             return None
         on_tile = self._on_tile

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
 
 from ringattn._torch.data_parallel import full_size
 from ringattn._torch.trees import flatten
@@ -31,6 +31,7 @@ from ringattn.integrations.transformers.fused_head import FUSED
 from ringattn.integrations.transformers.memory.layers import can_tile
 from ringattn.integrations.transformers.recurrent import recurrent_forward
 from ringattn.integrations.transformers.refusals import check_model
+from ringattn.integrations.transformers.rotary import frequencies_kept, length_dependent_rotaries
 from ringattn.integrations.transformers.short_batch import short_batch
 from ringattn.memory.layers import around, layers_of
 from ringattn.memory.prediction import Layer, Model
@@ -62,14 +63,25 @@ def measure_config(name: str) -> tuple[Model, int]:
         config = AutoConfig.from_pretrained(name).get_text_config()
     except OSError as error:
         raise ValueError(str(error)) from error
+    has_head = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING  # Some text models are only ever part of another.
     with torch.device("meta"):
-        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model: Any = (AutoModelForCausalLM if has_head else AutoModel).from_config(
+            config, dtype=torch.bfloat16
+        )
+    for rotary in length_dependent_rotaries(model):  # It would read the positions, which have no values here.
+        rotary.rope_type = (
+            "default" if isinstance(rotary.rope_type, str) else dict.fromkeys(rotary.rope_type, "default")
+        )
     check_model(model)
     model.train().config._attn_implementation = NAME
     with ExitStack() as stack:
         for layer in recurrent_layers(model):
             stack.enter_context(around(layer, partial(recurrent_forward, (layer, model.config))))
-        return measure(model, model.forward, {}, {}), sum(p.numel() for p in model.parameters())
+        measured, weights = measure(model, model.forward, {}, {}), sum(p.numel() for p in model.parameters())
+    if has_head:
+        return measured, weights
+    head = config.vocab_size * config.hidden_size
+    return Model(measured.layers, config.vocab_size, head, True), weights + head
 
 
 class _Record:
@@ -156,6 +168,7 @@ def _run(module: Any, forward: Any, keywords: Mapping[str, Any], options: dict, 
         for layer in layers_of(decoder_of(module)):
             stack.enter_context(around(layer, partial(measured, layer)))
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(frequencies_kept(module))
         stack.callback(torch.clear_autocast_cache)
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), running(shard):
             forward(**rest | tokens | {RUNNING: shard}, use_cache=False, return_dict=True)

@@ -8,26 +8,30 @@ import torch
 from torch import Tensor
 
 from ringattn.comm import agreement
+from ringattn.integrations.transformers.anatomy import decoder_of
 from ringattn.integrations.transformers.batch import LOSS_KEYS, MEDIA
 from ringattn.integrations.transformers.context import RUNNING
 from ringattn.integrations.transformers.masks import ImagesMask, LayerMask
 from ringattn.integrations.transformers.multimodal import text_positions
 from ringattn.integrations.transformers.own_batches.pooled_shard import PooledShard
-from ringattn.integrations.transformers.rotary import check_pooled, length_dependent_children
+from ringattn.integrations.transformers.rotary import check_pooled, length_dependent_rotaries
+from ringattn.sharders.dtensor import is_dtensor
 
 _POSITIONS, _LAST_POSITION = "position_ids", "the batch's last position"
+_ALL_LAYERS = ""  # In place of a type of layer.
 _DEEPSTACK, _IMAGE_IDS = "deepstack_visual_embeds", "image ids of "
 
 
-def pooled_inputs(shard: PooledShard, decoder: Any, given: dict[str, Any], is_known: bool) -> dict[str, Any]:
+def pooled_inputs(shard: PooledShard, model: Any, given: dict[str, Any], is_known: bool) -> dict[str, Any]:
     """Every rank calls it. `is_known` says that the decoder reads no tensor that its signature lacks."""
     with agreement(shard.groups[0], shard.valid.device) as fields:
-        tensors, rest = _sorted_out(shard, decoder, given, is_known)
+        tensors, rest = _sorted_out(shard, decoder_of(model), given, is_known)
+        fields["NEFTune"] = str(embeds_at_home(shard, model))
         if not shard.is_multimodal:
             fields["the decoder's inputs"] = str(_described(tensors))
-    masks = _masks(given)
+    masks, images = _masks(given), {}
     if shard.is_multimodal:
-        tensors, images = _alike_on_all_ranks(shard, tensors, masks)
+        tensors, images = _alike_on_all_ranks(shard, model, tensors, masks)
     local: dict[str, Any] = shard.from_owners(tensors)
 
     shard.last_position = local.pop(_LAST_POSITION, None)
@@ -35,11 +39,18 @@ def pooled_inputs(shard: PooledShard, decoder: Any, given: dict[str, Any], is_kn
         local[_POSITIONS] = local[_POSITIONS].movedim(-1, 0)
     if levels := [name for name in local if name.startswith(_DEEPSTACK)]:
         local[_DEEPSTACK] = [local.pop(name)[local["visual_pos_masks"]] for name in levels]
-    for name, options in images.items() if shard.is_multimodal else ():
+    for name, options in images.items():
         ids = shard.sharder.unshard(local.pop(_IMAGE_IDS + name), 1) - 1
         masks[name] = ImagesMask(shard.seq_len, ids, *options)
-    mask = masks.get("", masks) or shard.valid
+    mask = masks.get(_ALL_LAYERS, masks) if masks else shard.valid
     return rest | local | {"attention_mask": mask, RUNNING: shard}
+
+
+def embeds_at_home(shard: PooledShard, model: Any) -> bool:
+    """Whether the embedding must see this rank's own batch, by whose length NEFTune scales its noise."""
+    if shard.is_multimodal or "input_ids" not in shard.own.tokens:
+        return False
+    return hasattr(embedding := model.get_input_embeddings(), "neftune_noise_alpha") and embedding.training
 
 
 def _sorted_out(
@@ -51,7 +62,7 @@ def _sorted_out(
     positions = positions.expand(*positions.shape[:-2], *shape)
     # M-RoPE's three axes may follow a fourth, which only marks documents.
     tensors, rest = {_POSITIONS: positions[-3:].movedim(0, -1) if positions.dim() == 3 else positions}, {}
-    if rotaries := [child for module in decoder.modules() for child in length_dependent_children(module)]:
+    if rotaries := length_dependent_rotaries(decoder):
         check_pooled(rotaries, int(positions.max()))
         tensors[_LAST_POSITION] = positions.max().expand(shape)
     for name, value in given.items():
@@ -79,7 +90,21 @@ def _sorted_out(
 def _masks(given: Mapping[str, Any]) -> dict[str, Any]:
     """Those that a vision-language model has built for its decoder, by the type of layer."""
     mask = given.get("attention_mask")
-    return dict(mask) if isinstance(mask, Mapping) else {"": mask} if isinstance(mask, LayerMask) else {}
+    return (
+        dict(mask)
+        if isinstance(mask, Mapping)
+        else {_ALL_LAYERS: mask}
+        if isinstance(mask, LayerMask)
+        else {}
+    )
+
+
+def _tie_to_a_weight(model: Any) -> Tensor | float:
+    """Zero. If only an encoder is trained, a rank without images needs some gradient, or it averages none."""
+    if any(p.requires_grad for p in decoder_of(model).parameters()):
+        return 0.0
+    weight = next((p for p in model.parameters() if p.requires_grad and not is_dtensor(p)), None)
+    return 0.0 if weight is None else weight.flatten()[:0].sum()
 
 
 def _described(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -90,7 +115,7 @@ def _described(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _alike_on_all_ranks(
-    shard: PooledShard, tensors: dict[str, Tensor], masks: Mapping[str, Any]
+    shard: PooledShard, model: Any, tensors: dict[str, Tensor], masks: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A rank without images lacks some inputs, and gets zeros for them.
 
@@ -111,5 +136,5 @@ def _alike_on_all_ranks(
             elif name == _POSITIONS and sizes and tensors[name].dim() == 2:  # Text has three equal axes.
                 tensors[name] = tensors[name][..., None].expand(*shape, *sizes)
             if requires_grad and not tensors[name].requires_grad:  # So that it takes part in backward.
-                tensors[name] = tensors[name].detach().requires_grad_()
+                tensors[name] = tensors[name].detach().requires_grad_() + _tie_to_a_weight(model)
     return tensors, {name: options for _, own in reports for name, options in own.items()}

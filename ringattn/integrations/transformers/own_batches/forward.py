@@ -1,13 +1,14 @@
 """One forward of the model on its own batch, with its decoder on the pooled shard."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ringattn._torch.compiler import outside_graph
+from ringattn._torch.compiler import outside_graph, uncompiled
 from ringattn._torch.modules import CALL_METHODS
 from ringattn.comm import agreement
 from ringattn.integrations.transformers.anatomy import decoder_of
@@ -16,7 +17,7 @@ from ringattn.integrations.transformers.context import find_shard
 from ringattn.integrations.transformers.experts import balancing_loss, weight_of_balancing_loss
 from ringattn.integrations.transformers.fused_head import FUSED, SCORED_IDS, as_if_shifted, without_last
 from ringattn.integrations.transformers.outputs import ALREADY_WHOLE, kept_positions
-from ringattn.integrations.transformers.own_batches.decoder_inputs import pooled_inputs
+from ringattn.integrations.transformers.own_batches.decoder_inputs import embeds_at_home, pooled_inputs
 from ringattn.integrations.transformers.own_batches.pooled_shard import PooledShard
 from ringattn.integrations.transformers.parallelism import settings_of
 from ringattn.integrations.transformers.refusals import refusal
@@ -36,7 +37,9 @@ class PooledForward:
     ) -> None:
         self._shard, self._model, self._module, self._forward = shard, model, module, forward
         self._decoder, self._as_compiled, self._device = decoder_of(model), as_compiled, shard.valid.device
-        self._is_head_pooled = self._has_reached_decoder = False
+        self._is_head_pooled = False  # If so, the decoder's output stays on the shard.
+        self._has_reached_decoder = False  # Until then, the other ranks can be told of an error.
+        self._router_logits: Any = None  # The backbone's, which TRL's fused head does not return.
 
     def with_own_head(self, inputs: dict[str, Any], labels: dict[str, Any]) -> Any:
         labels = {name: t.to(self._device) if isinstance(t, Tensor) else t for name, t in labels.items()}
@@ -82,7 +85,10 @@ class PooledForward:
         return items.where(items > 0, 1).to(self._device)
 
     def _run(self, inputs: dict[str, Any], tiles_head: bool = False, kept: Tensor | None = None) -> Any:
-        shard, decode = self._shard, outside_graph(partial(self._decode))
+        shard, decode = (
+            self._shard,
+            outside_graph(lambda _, /, *args, **kwargs: self._decode(*args, **kwargs)),
+        )
         forward = partial(decode, self._forward) if self._module is self._decoder else self._forward
         try:
             with around(self._decoder, decode, *CALL_METHODS):
@@ -95,7 +101,7 @@ class PooledForward:
         finally:  # The graph holds the shard, so that must not hold the graph.
             self._router_logits, shard.router_logits = shard.router_logits, None
 
-    def _decode(self, _: Any, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _decode(self, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
         shard, decoder = self._shard, self._decoder
         if find_shard(kwargs) is not shard:  # Its memory is being measured.
             return call(*args, **kwargs)
@@ -103,8 +109,17 @@ class PooledForward:
         if not is_known and (objection := objection_to(decoder, "none", call, {})):
             raise refusal(self._model, objection.reason) from objection.cause
         self._has_reached_decoder = True
-        inputs = pooled_inputs(shard, decoder, by_name(decoder, args, kwargs), is_known)
-        output = self._as_compiled(call)(**inputs | {"return_dict": True})
+        given = by_name(decoder, args, kwargs)
+        inputs = pooled_inputs(shard, self._model, given, is_known)
+
+        def embed_at_home(embed: Forward, _: Tensor) -> Tensor:
+            return shard.from_owners({"embeddings": embed(given["input_ids"])})["embeddings"]
+
+        with ExitStack() as stack:
+            if embeds_at_home(shard, self._model):
+                embedding = self._model.get_input_embeddings()
+                stack.enter_context(around(embedding, uncompiled(embed_at_home), *CALL_METHODS))
+            output = self._as_compiled(call)(**inputs | {"return_dict": True})
         if self._is_head_pooled:
             return output
         own = shard.to_owners({name: value for name, value in output.items() if name != "pooler_output"})

@@ -19,23 +19,21 @@ from ringattn.sharders.pool import Pool
 
 
 class PooledShard(Shard):
-    """For the layers it is a shard of its subgroup's documents. All ranks build it together.
+    """All ranks build it together.
 
-    Attributes:
-        own: This rank's own batch, which is all that the model sees outside its decoder.
-        wishes: What each rank gave as `wish`.
+    To the layers it is a shard of its subgroup's documents. But what `Shard` says of the batch that the model
+    was given, such as `documents`, is about `own`: this rank's own batch.
     """
 
     is_pooled = True
 
-    def __init__(self, parallelism: Parallelism, model: Any, own: WholeBatch, wish: str) -> None:
+    def __init__(self, parallelism: Parallelism, model: Any, own: WholeBatch, drops_padding: bool) -> None:
         group, device, language_model = parallelism.group, parallelism.device(model), language_model_of(model)
-        lengths, places = needed_tokens(own, model)
+        lengths, places = needed_tokens(own, model, drops_padding)
         mask = own.tokens["attention_mask"]
-        padding = np.flatnonzero(~mask.bool().numpy(force=True).ravel()[places])
-        report = {"lengths": lengths.tolist(), "padding": padding.tolist(), "wish": wish}
-        reports = group.all_gather_json(report, device)
-        self.own, self.wishes = own, [each["wish"] for each in reports]
+        is_padding = ~mask.bool().numpy(force=True).ravel()[places]
+        edges = np.flatnonzero(np.diff(is_padding, prepend=False, append=False))
+        reports = group.all_gather_json({"lengths": lengths.tolist(), "padding": edges.tolist()}, device)
 
         # transformers takes a single token for a step of decoding.
         least = 2 if recurrent_layers(language_model) else 1
@@ -46,16 +44,13 @@ class PooledShard(Shard):
         self._route, self._real_tokens = pool.route(places, own.shape.numel(), device), pool.real_tokens
 
         blank = torch.zeros(1, pool.sharder.seq_len, dtype=torch.int64, device="cpu")
-        marks = {
-            "input_ids": blank,
-            "attention_mask": _mask_of(pool, reports),
-            "cu_seq_lens_q": pool.boundaries,
-        }
-        sequence = WholeBatch(marks, model, pool.subgroup, False, True)
+        marks = {"input_ids": blank, "position_ids": blank, "attention_mask": _mask_of(pool, reports)}
+        marks["cu_seq_lens_q"] = torch.tensor(pool.boundaries, device="cpu")
+        sequence = WholeBatch(marks, model, pool.subgroup, shift=False, is_multimodal=False)
         kv_sharder = sequence.kv_sharder(pool.sharder)
         super().__init__(sequence, pool.sharder, kv_sharder, parallelism.options, (group, Group()), device)
-        self.is_multimodal, self.documents = own.is_multimodal, own.documents
-        self.has_positions = "position_ids" in own.tokens
+        self.own, self.given_shape, self.documents = own, own.shape, own.documents
+        self.is_multimodal, self.has_positions = own.is_multimodal, "position_ids" in own.tokens
         self.attention_mask = mask.to(device) if own.is_multimodal else self.valid
         self.draws_per_token = draws_per_token(language_model, device)
         self.implementation, self.memory = settings_of(model)["implementation"], parallelism.memory
@@ -86,11 +81,11 @@ class PooledShard(Shard):
 
 
 def _mask_of(pool: Pool, reports: list[dict[str, Any]]) -> Tensor:
-    """The attention mask of the subgroup's sequence."""
-    mask, first, padding = np.ones(pool.sharder.seq_len, dtype=np.int64), 0, []
+    """The attention mask of the subgroup's sequence. Each rank has said where its padding starts and stops."""
+    mask, first, edges = np.ones(pool.sharder.seq_len, dtype=np.int64), 0, []
     for report in reports:
-        padding += [first + token for token in report["padding"]]
+        edges += [first + edge for edge in report["padding"]]
         first += sum(report["lengths"])
-    if padding:
-        mask[np.flatnonzero(np.isin(pool.tokens(), padding))] = 0
+    if edges:
+        mask[np.flatnonzero(np.searchsorted(edges, pool.tokens(), side="right") % 2)] = 0
     return torch.from_numpy(mask)[None]
