@@ -6,7 +6,9 @@ import pytest
 
 from ringattn.cli import main
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
+
+import transformers
 
 from scripts.steps.__main__ import main as steps
 from scripts.steps.models import SHAPES, config_of

@@ -52,8 +52,7 @@ def check_model(model: Any) -> None:
 
 def check_adapters(model: nn.Module, own_batches: bool = False) -> None:
     """For each batch, since an adapter may be added at any time."""
-    hooks = users_hooks(model.modules()).values() if own_batches else ()
-    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
+    if own_batches and has_adapters_by_sample(model):
         raise ValueError(
             "adapter_names does not work with own batches, whose samples move. Use cp.disabled()."
         )
@@ -67,6 +66,12 @@ def check_adapters(model: nn.Module, own_batches: bool = False) -> None:
                 raise ValueError(
                     "Activated LoRA (alora_invocation_tokens) would count its offsets in a shard. Use LoRA."
                 )
+
+
+def has_adapters_by_sample(model: nn.Module) -> bool:
+    """PEFT passes `adapter_names` to the layers through hooks."""
+    hooks = users_hooks(model.modules()).values()
+    return any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks)
 
 
 def _objection_to_towers(model: Any, language_model: Any) -> str | None:

@@ -12,10 +12,10 @@ from ringattn.integrations.replicas import replicas_of
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.context import Shard
 from ringattn.integrations.transformers.fused_head import FUSED, as_if_shifted, without_last
-from ringattn.integrations.transformers.known_models import users_hooks
 from ringattn.integrations.transformers.outputs import whole_output
 from ringattn.integrations.transformers.padding import asks_for
 from ringattn.integrations.transformers.parallelism import Parallelism
+from ringattn.integrations.transformers.refusals import has_adapters_by_sample
 from ringattn.integrations.transformers.shards import head_in, run_shard
 from ringattn.integrations.transformers.trial import needs_trial
 
@@ -48,7 +48,7 @@ def run_whole_batch(
 @uncompiled
 def _returns_only_losses(parallelism: Parallelism, model: Any, module: Any, batch: Mapping[str, Any]) -> bool:
     """Those are zero at padding without a target, so it need not be computed."""
-    if head_in(model, module) != "causal" or batch.get("labels") is None or users_hooks(model.modules()):
+    if head_in(model, module) != "causal" or batch.get("labels") is None or has_adapters_by_sample(model):
         return False
     keep = batch.get("logits_to_keep")
     has_logits = parallelism.wants_logits or isinstance(keep, Tensor) or keep

@@ -233,7 +233,11 @@ def test_auto_takes_the_fastest_recipe_that_fits_on_every_rank(mesh):
     (reference, model, cp), chosen = pair(mesh, "llama", "auto", num_hidden_layers=8), []
     batch = zoo.make_batch("plain", mesh.device_type, 200)
     free = budget.device_bytes(torch.device(mesh.device_type))
-    with small_pieces(), patch.object(logging.getLogger("ringattn.memory"), "info") as log:
+    with (
+        small_pieces(),
+        patch.object(budget, "still_to_come", return_value=(0, 0)),
+        patch.object(logging.getLogger("ringattn.memory"), "info") as log,
+    ):
         while True:
             own = free if mesh.get_local_rank() else 1 << 40  # Only one rank is short of memory.
             with patch.object(budget, "device_bytes", return_value=own):

@@ -162,24 +162,26 @@ def test_a_head_or_a_loss_that_reads_padding(mesh):
 
 
 @on_ranks(2)
-def test_neftune_and_prompt_tuning(mesh):
+def test_neftunes_noise_is_scaled_by_the_ranks_own_length(mesh):
     from transformers.integrations.neftune import activate_neftune
 
-    peft, batch, losses, models = pytest.importorskip("peft"), own_batch(mesh, 3), [], []
-    for is_pooled in (True, False):
-        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-        plain = zoo.build("llama", mesh.device_type)
-        tuned = peft.get_peft_model(zoo.build("llama", mesh.device_type), config).to(mesh.device_type)
-        activate_neftune(plain, 50.0)
-        for each in (plain, tuned) if is_pooled else ():
-            ringattn.parallelize(each, mesh, own_batches=True)
-            each(**batch)  # Its first call may draw numbers of its own.
-        with eager_splits():
-            torch.manual_seed(5)
-            losses += plain(**batch).loss, tuned(**batch).loss
-        models += plain, tuned
-    for i in (0, 1):
-        assert_like_ddp(models[i], losses[i], models[i + 2], losses[i + 2])
+    (reference, model, _), batch = pair(mesh, "llama"), own_batch(mesh)
+    activate_neftune(model, 50.0)
+    with eager_splits():
+        noisy = model.train()(**batch, output_hidden_states=True).hidden_states[0]
+    clean = reference.get_input_embeddings()(batch["input_ids"])
+    noise = (noisy - clean)[batch.get("attention_mask", torch.ones_like(batch["labels"])).bool()]
+    assert 0.95 < noise.abs().max() * clean[0].numel() ** 0.5 / 50.0 < 1.001
+
+
+@on_ranks(2)
+def test_prompt_tuning(mesh):
+    peft, batch = pytest.importorskip("peft"), own_batch(mesh, 3)
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    reference = peft.get_peft_model(zoo.build("llama", mesh.device_type), config).to(mesh.device_type)
+    ringattn.parallelize(model := copy.deepcopy(reference), mesh, own_batches=True)
+    with eager_splits():
+        assert_like_ddp(model, model(**batch).loss, reference, reference(**batch).loss)
 
 
 @on_ranks(2)

@@ -11,10 +11,13 @@ import torch
 from torch import nn
 
 from ringattn._torch.data_parallel import gathered_at_once, sharded_parameters
+from ringattn.integrations.transformers.anatomy import decoder_of
 from ringattn.integrations.transformers.context import Shard
-from ringattn.integrations.transformers.known_models import fingerprint, users_hooks
+from ringattn.integrations.transformers.known_models import fingerprint
+from ringattn.integrations.transformers.memory.layers import hooks_inside
 from ringattn.integrations.transformers.memory.profile import measure
 from ringattn.memory import budget, tiles
+from ringattn.memory.layers import layers_of
 from ringattn.memory.prediction import (
     RECIPES,
     Batch,
@@ -37,17 +40,14 @@ def profile_for(module: Any, forward: Any, shard: Shard, keywords: Mapping[str, 
     if not torch.is_grad_enabled() or (isinstance(shard.memory, Memory) and not shard.memory.offload):
         return None
     trained = sum(parameter.requires_grad for parameter in module.parameters())
-    hooks = len(users_hooks(module.modules()))
-    key = (
-        fingerprint(module),
-        hooks,
-        trained,
-        module.training,
-        torch.is_autocast_enabled(shard.valid.device.type),
-    )
+    key = fingerprint(module), trained, module.training, torch.is_autocast_enabled(shard.valid.device.type)
     if key not in (known := _profiles.setdefault(module, {})):
         known[key] = measure(module, forward, keywords, {"kernel": shard.options["kernel"]})
-    return known[key] if known[key].layers else None
+    model = known[key]
+    # Hooks are not in the key: one rank may add some, and under FSDP it cannot run the model alone.
+    if any(map(hooks_inside, layers_of(decoder_of(module)))):
+        model = model._replace(layers=[layer._replace(can_tile=False) for layer in model.layers])
+    return model if model.layers else None
 
 
 def choose(module: Any, model: Model | None, shard: Shard, must_checkpoint: bool, logits: int) -> Memory:

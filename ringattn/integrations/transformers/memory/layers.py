@@ -53,10 +53,10 @@ def _layer_forward(
         args, run = (kwargs.pop("hidden_states"),), partial(_by_keyword, run)
     hidden, rest = args[:1], args[1:]  # Closures keep the rest, and must not keep the hidden states.
 
-    hooks = _hooks_inside(layer)
+    hooks = hooks_inside(layer)
 
     def whole(*hidden: Any) -> Any:
-        if _hooks_inside(layer) != hooks:
+        if hooks_inside(layer) != hooks:
             raise RuntimeError(
                 f"A forward hook inside {name_of(layer)} was added or removed between its forward and its "
                 "backward, which computes the layer again. Keep the hook until after backward."
@@ -75,7 +75,7 @@ def _by_keyword(forward: Any, hidden: Tensor, /, **kwargs: Any) -> Any:
     return forward(hidden_states=hidden, **kwargs)
 
 
-def _hooks_inside(layer: nn.Module) -> set[int]:
+def hooks_inside(layer: nn.Module) -> set[int]:
     return set(users_hooks(part for part in layer.modules() if part is not layer))
 
 
@@ -93,7 +93,7 @@ def can_tile(layer: nn.Module, shard: Shard, args: tuple, kwargs: dict[str, Any]
         args[0].shape[:2] == (batch, length)
         and not any(isinstance(value, MutableMapping | MutableSequence) for value in others)
         and not any(length in tensor.shape for tensor in tensors)
-        and not (gathers_inside(layer) or _hooks_inside(layer))
+        and not (gathers_inside(layer) or hooks_inside(layer))
     )
 
 

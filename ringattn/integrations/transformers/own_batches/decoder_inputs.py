@@ -29,7 +29,8 @@ def pooled_inputs(shard: PooledShard, model: Any, given: dict[str, Any], is_know
         fields["NEFTune"] = str(embeds_at_home(shard, model))
         if not shard.is_multimodal:
             fields["the decoder's inputs"] = str(_described(tensors))
-    masks, images = _masks(given), {}
+    masks = _masks(given)
+    images: dict[str, Any] = {}
     if shard.is_multimodal:
         tensors, images = _alike_on_all_ranks(shard, model, tensors, masks)
     local: dict[str, Any] = shard.from_owners(tensors)

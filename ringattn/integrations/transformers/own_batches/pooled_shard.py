@@ -81,7 +81,7 @@ class PooledShard(Shard):
 
 
 def _mask_of(pool: Pool, reports: list[dict[str, Any]]) -> Tensor:
-    """The attention mask of the subgroup's sequence. Each rank has said where its padding starts and stops."""
+    """The attention mask of the subgroup's sequence. Each rank has reported its padding's edges."""
     mask, first, edges = np.ones(pool.sharder.seq_len, dtype=np.int64), 0, []
     for report in reports:
         edges += [first + edge for edge in report["padding"]]
