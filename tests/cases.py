@@ -57,6 +57,8 @@ class Case:
     options: dict = field(default_factory=dict)
     mask: tuple | None = None  # "bool", "bias" or "learned", and which of its four dimensions are whole.
     block_mask: str | None = None  # Its kind.
+    indices: tuple | None = None  # How many keys a query chooses, and whether each key head has its own.
+    latent: bool = False  # Whether the values are the start of the keys.
     hiding: float | str = -torch.inf  # What an additive mask hides pairs with; "min" is its dtype's lowest.
     changes: str | None = None  # The callback whose closure changes between forward and backward.
     alibi: int = 0  # The number of its dimensions.
@@ -166,6 +168,12 @@ def make_inputs(case, device):
         else:
             mask = mask.masked_fill(hidden, -torch.inf)
         inputs["attn_mask"] = mask > -0.5 if kind == "bool" else mask
+    if case.latent:
+        del inputs["value"]
+    if case.indices:  # Some are out of range, on either side.
+        count, by_head = case.indices
+        shape = batch, *[key_heads] * by_head, case.queries.length, keys.length + 4
+        inputs["indices"] = random(*shape, dtype=torch.float64).argsort()[..., :count] - 2
     if case.alibi:
         inputs["alibi_slopes"] = random(*(batch, heads)[-case.alibi :], dtype=torch.float32).abs() / 8
     if case.sinks:
@@ -224,9 +232,12 @@ def expected(case, device=DEVICE):
     inputs = {
         name: tensor.double() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()
     }
-    return differentiate(
-        case, inputs, grads, lambda **t: reference(**t, **options, cross=bool(case.keys), return_lse=case.lse)
-    )
+
+    def attend(**tensors):
+        tensors.setdefault("value", tensors["key"][..., : case.sizes[1]])
+        return reference(**tensors, **options, cross=bool(case.keys), return_lse=case.lse)
+
+    return differentiate(case, inputs, grads, attend)
 
 
 def actual(mesh, case, device=DEVICE):
@@ -241,15 +252,21 @@ def actual(mesh, case, device=DEVICE):
         tensor = sharder.shard(tensor, 2).permute(order).contiguous()
         return tensor[0] if case.layout == "thd" else tensor
 
-    def attend(query, key, value, unshard=sharder.unshard, **tensors):
+    def attend(query, key, value=None, unshard=sharder.unshard, **tensors):
+        if case.indices:
+            tensors["indices"] = sharder.shard(tensors["indices"], -2)
         if case.mask and case.mask[1][2]:
             tensors["attn_mask"] = sharder.shard(tensors["attn_mask"], 2)
-        qkv = local(query, sharder), local(key, kv_sharder or sharder), local(value, kv_sharder or sharder)
+        qkv = [
+            local(query, sharder),
+            *(local(x, kv_sharder or sharder) for x in (key, value) if x is not None),
+        ]
         before = [tensor.detach().clone() for tensor in qkv]
         callback, change = changing(case.changes) if case.changes else ({}, lambda: None)
         with tuned(**case.tuning):
             result = ringattn.attention(
                 *qkv,
+                *[case.sizes[1]] * case.latent,
                 sharder,
                 kv_sharder=kv_sharder,
                 block_mask=block_mask,
@@ -298,6 +315,15 @@ def tuned(**changes):
     calls = _calls_by_tuning.setdefault(tuple(sorted(changes.items())), {})
     with patch.object(choice, "choose", overruled), patch.object(batch_plan, "_recent_calls", calls):
         yield
+
+
+@contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def assert_matches(case, results, truth):

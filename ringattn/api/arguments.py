@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    attn_mask: Tensor | None
+    attn_mask: Tensor | None  # Or `indices`, which also have a row for each query, and travel alike.
     sinks: Tensor | None
     alibi_slopes: Tensor | None
     seed: Tensor | None
@@ -58,6 +58,8 @@ class Config(NamedTuple):
     gradients: int  # A bit for each of `DIFFERENTIABLE` that needs one.
     compiled: bool
     eight_bit: bool  # Whether there is a `transport_dtype`.
+    index_heads: int  # How many lists of `indices` lie side by side in a query's row, or 0 without them.
+    is_latent: bool  # Whether the values are also the start of the keys, of which `key` is the rest.
 
     @property
     def window(self) -> tuple[int, int]:
@@ -196,10 +198,10 @@ def softcap(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def eight_bit(transport_dtype: Any) -> bool:
-    if transport_dtype is not None and transport_dtype is not FLOAT8:
-        raise ValueError(f"transport_dtype is {transport_dtype!r}; expected None or {FLOAT8}.")
-    return transport_dtype is not None
+def eight_bit(dtype: Any, name: str = "transport_dtype") -> bool:
+    if dtype is not None and dtype is not FLOAT8:
+        raise ValueError(f"{name} is {dtype!r}; expected None or {FLOAT8}.")
+    return dtype is not None
 
 
 def strategy(value: Any) -> str:

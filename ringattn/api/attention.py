@@ -13,6 +13,7 @@ from ringattn.api.arguments import DIFFERENTIABLE, Callbacks, Config, Inputs
 from ringattn.api.autograd import CompiledAttention, EagerAttention, without_data
 from ringattn.api.callbacks import Captures
 from ringattn.api.dtensor import Distributed
+from ringattn.api.indices import as_rows, into_mask, split_latent
 from ringattn.api.lockstep import References, refuse
 from ringattn.kernels.registry import KernelLike, check_kernel_argument, check_trainable
 from ringattn.masks import Mask
@@ -20,6 +21,7 @@ from ringattn.masks.reading import handle_of, mask_mod_of, pattern_of
 from ringattn.sharders import Sharder, handles_of, plan_of
 from ringattn.sharders.describe import flag
 from ringattn.sharders.dtensor import is_dtensor
+from ringattn.sharders.sharder import with_filler, without_filler
 
 
 class AttentionOptions(TypedDict, total=False):
@@ -28,6 +30,7 @@ class AttentionOptions(TypedDict, total=False):
     dropout_p: float
     attn_mask: Tensor | None
     block_mask: Any
+    indices: Tensor | None
     window_size: tuple[int, int] | None
     softcap: float | None
     alibi_slopes: Tensor | None
@@ -47,7 +50,7 @@ class AttentionOptions(TypedDict, total=False):
 def attention(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Tensor | int,
     sharder: Sharder | None = None,
     *,
     return_lse: Literal[False] = False,
@@ -59,7 +62,7 @@ def attention(
 def attention(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Tensor | int,
     sharder: Sharder | None = None,
     *,
     return_lse: Literal[True],
@@ -70,7 +73,7 @@ def attention(
 def attention(  # type: ignore[misc]
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Tensor | int,
     sharder: Sharder | None = None,
     *,
     is_causal: bool = False,
@@ -78,6 +81,7 @@ def attention(  # type: ignore[misc]
     dropout_p: float = 0.0,
     attn_mask: Tensor | None = None,
     block_mask: Any = None,
+    indices: Tensor | None = None,
     window_size: tuple[int, int] | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
@@ -111,7 +115,9 @@ def attention(  # type: ignore[misc]
 
     Args:
         query, key, value: This rank's shards, by default `[batch, heads, tokens, head size]`. For GQA,
-            the number of key and value heads divides the number of query heads.
+            the number of key and value heads divides the number of query heads. An integer `value` says
+            that the values are the first so many numbers of each key, as in MLA's latent. With `indices`
+            they then travel, and are read, once.
         sharder: How the queries are sharded, with their documents and padding. None is one device.
         is_causal: Only j <= i is visible.
         scale: By default `head_size ** -0.5`.
@@ -120,6 +126,9 @@ def attention(  # type: ignore[misc]
             `[batch, heads, local queries, all keys in original order]`. It may require grad.
         block_mask: FlexAttention's `BlockMask` or one from `ringattn.masks`, for the whole sequence in
             original order. It narrows every other option. What it hides is neither computed nor sent.
+        indices: `[batch, local queries, n]` or `[batch, key heads, local queries, n]`: the only keys that
+            each query sees, counted in the whole sequence. They narrow every other option. An entry that
+            is negative or past the end is none, and a query's other entries must be distinct.
         window_size: `(left, right)`: only i - left <= j <= i + right is visible; -1 is unbounded.
         softcap: A cap on the scores, above 0.
         alibi_slopes: `[heads]` or `[batch, heads]`.
@@ -165,6 +174,7 @@ def attention(  # type: ignore[misc]
             dropout_p=dropout_p,
             attn_mask=attn_mask,
             block_mask=block_mask,
+            indices=indices,
             window_size=window_size,
             softcap=softcap,
             alibi_slopes=alibi_slopes,
@@ -193,6 +203,8 @@ def attention(  # type: ignore[misc]
         out, lse = torch.compiler.disable(_run_eagerly)(prepared, sharder, kv_sharder)
     else:
         out, lse = _run(prepared, sharder, kv_sharder)
+    out = with_filler(sharder, out, check.token_dim(layout))
+    lse = with_filler(sharder, lse, 2, -torch.inf) if return_lse else lse
     if prepared.distributed is not None:
         out, lse = prepared.distributed.wrap(out), prepared.distributed.wrap_lse(lse) if return_lse else lse
     return (out, lse) if return_lse else out
@@ -207,13 +219,14 @@ class Prepared(NamedTuple):
     layer: int
 
 
-def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, **given: Any) -> Prepared:
+def prepare(query: Tensor, key: Tensor, value: Any, sharder: Sharder | None, **given: Any) -> Prepared:
     """Check what needs no look inside a sharder, and put the arguments in the operator's form."""
     layout, kernel, kv_sharder = given["layout"], given["kernel"], given["kv_sharder"]
     mask, sinks, alibi = given["attn_mask"], given["sinks"], given["alibi_slopes"]
     check.check_sharders(sharder, kv_sharder)
-    check.check_inputs(query, key, value, layout)
-    check.check_optional(Tensor, "a tensor", attn_mask=mask, sinks=sinks, alibi_slopes=alibi)
+    indices, latent_size = given["indices"], value if type(value) is int else None
+    check.check_inputs(query, key, value := value if latent_size is None else key, layout)
+    check.check_optional(Tensor, "a tensor", attn_mask=mask, indices=indices, sinks=sinks, alibi_slopes=alibi)
     callbacks = None
     if not isinstance(kernel, str) or given["mask_mod"] is not None or given["score_mod"] is not None:
         check.check_optional(Callable, "a function", mask_mod=given["mask_mod"], score_mod=given["score_mod"])
@@ -229,7 +242,27 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         value = distributed.local("value", value, kv_sharder or sharder)
         sinks, alibi = distributed.per_head(sinks, -1), distributed.per_head(alibi, -1)
         mask = mask if is_dtensor(mask) else distributed.per_head(mask, -3)
-    check.check_local(query=query, key=key, value=value, attn_mask=mask, sinks=sinks, alibi_slopes=alibi)
+        if indices is not None and indices.dim() == 4 and indices.shape[1] > 1:
+            raise ValueError("With DTensors, all heads share their indices. Otherwise pass .to_local().")
+    check.check_local(
+        query=query, key=key, value=value, attn_mask=mask, indices=indices, sinks=sinks, alibi_slopes=alibi
+    )
+    tokens = check.token_dim(layout)
+    query = without_filler(sharder, query, tokens)
+    key, value = (without_filler(kv_sharder or sharder, tensor, tokens) for tensor in (key, value))
+    mask, indices = (without_filler(sharder, rows, -2) for rows in (mask, indices))
+    index_heads = 0
+    if indices is not None:
+        rows, index_heads = as_rows(indices, check.to_bhsd(query, layout), check.to_bhsd(key, layout))
+        if mask is None:
+            mask = rows
+        else:  # It is dense anyway.
+            keys = kv_sharder or sharder
+            length = key.shape[tokens] if keys is None else keys.seq_len
+            mask = into_mask(mask, rows, index_heads, query.shape[layout.index("h")], length)
+            index_heads = 0
+    if latent_size is not None:
+        key, value = split_latent(query, key, latent_size, keeps_keys_whole=not index_heads)
 
     inputs = [autocast(tensor) for tensor in (query, key, value)]
     gradients = 0
@@ -253,6 +286,8 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, sharder: Sharder | None, 
         gradients,
         torch.compiler.is_compiling(),
         check.eight_bit(given["transport_dtype"]),
+        index_heads,
+        bool(index_heads) and latent_size is not None,
     )
     tensors = Inputs(inputs[0], inputs[1], inputs[2], mask, sinks, alibi, None)
     return Prepared(

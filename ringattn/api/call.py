@@ -65,9 +65,8 @@ class Call:
         self.config, self.batch, self.dtype, self.device = config, len(q), q.dtype, q.device
         bottom_right = config.align == "bottom_right"
         mask = Visibility(queries.sequence, keys.sequence, config.window, bottom_right, callbacks.pattern)
-        heads = Heads(
-            len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype, config.eight_bit
-        )
+        counts = len(q) // mask.samples, q.shape[1], k.shape[1]
+        heads = Heads(*counts, q.shape[3], v.shape[3], q.dtype, config.eight_bit, q.shape[3] - k.shape[3])
         self._flattens = mask.samples > 1
         bias, learns_mask = inputs.attn_mask, config.needs_gradient("attn_mask")
         # A learned bias that is the same for every key gets its gradient here, from the results.
@@ -102,6 +101,8 @@ class Call:
             valid_keys=_holes(keys, q.device),
             dropout_p=config.dropout_p,
             first_head=config.first_head,
+            index_heads=config.index_heads,
+            is_latent=config.is_latent,
         )
 
         # The strategy comes first, since small steps want a kernel that is cheap to call.
@@ -278,7 +279,8 @@ class Call:
     def _choose_strategy(self, has_lse: bool) -> list[Attend]:
         """Write the forward schedule, and return its attentions."""
         job = self.job
-        self.choice = choice.choose(self.config.strategy, job.plan, job.heads, job.links, has_lse)
+        is_indexed = bool(self.config.index_heads)
+        self.choice = choice.choose(self.config.strategy, job.plan, job.heads, job.links, has_lse, is_indexed)
         self._schedules = schedules(self.choice.strategy, job._replace(tuning=self.choice.tuning))
         self.forward_schedule = next(self._schedules)
         return [op for op in self.forward_schedule.operations if isinstance(op, Attend)]

@@ -80,7 +80,7 @@ def list_kernels(
 def explain(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Tensor | int,
     sharder: Sharder | None = None,
     *,
     schedule: bool = False,

@@ -13,8 +13,9 @@ from ringattn.sharders.batch_plan import BatchPlan
 from ringattn.strategies.job import Heads, Job
 
 
-def of_job(job: Job, backward: bool) -> int:
-    return _count(job.plan, job.heads, job.rank, backward)
+def of_job(job: Job, index_heads: int, backward: bool) -> int:
+    most = job.mask.shape[3] // index_heads if job.mask and index_heads else None
+    return _count(job.plan, job.heads, job.rank, backward, most)
 
 
 def of_arguments(
@@ -32,11 +33,15 @@ def of_arguments(
     q, k, v = inputs.in_bhsd(config.layout)[:3]
     mask = Visibility(queries.sequence, keys.sequence, config.window, config.align == "bottom_right", pattern)
     heads = Heads(len(q) // mask.samples, q.shape[1], k.shape[1], q.shape[3], v.shape[3], q.dtype)
-    return _count(BlockPlan(mask, queries.placement, keys.placement), heads, queries.group.rank, backward)
+    rows, plan = inputs.attn_mask, BlockPlan(mask, queries.placement, keys.placement)
+    most = rows.shape[3] // config.index_heads if rows is not None and config.index_heads else None
+    return _count(plan, heads, queries.group.rank, backward, most)
 
 
-def _count(plan: BlockPlan, heads: Heads, rank: int, backward: bool) -> int:
+def _count(plan: BlockPlan, heads: Heads, rank: int, backward: bool, most_keys: int | None) -> int:
     replicated = sum(block.pairs for block in plan.mask.blocks) - sum(plan.pairs)  # The ranks share these.
     pairs = plan.pairs[rank] + (replicated + rank) // plan.size
+    if most_keys is not None:
+        pairs = min(pairs, most_keys * plan.query_counts[rank] * plan.mask.samples)
     sizes = 3 * heads.head_size + 2 * heads.value_size if backward else heads.head_size + heads.value_size
     return int(2 * heads.batch * heads.heads * pairs * sizes)

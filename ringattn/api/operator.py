@@ -34,7 +34,7 @@ _ARGUMENTS = (
     "Tensor? sharder_anchor, Tensor? kv_sharder_anchor, Tensor? callbacks, SymInt layer, "
     "bool is_causal, float? scale, float dropout_p, SymInt left, SymInt right, float? softcap, str align, "
     "str strategy, str kernel, str layout, bool return_lse, int first_head, int gradients, bool compiled, "
-    "bool eight_bit"
+    "bool eight_bit, int index_heads, bool is_latent"
 )
 _REFERENCES_START = len(Inputs._fields)
 _CONFIG_START = _REFERENCES_START + len(References._fields)
@@ -174,7 +174,8 @@ def _flops(arguments: Sequence[Any], backward: bool) -> int:
 
 
 def _eager_backward_flops(anchor: Tensor, *_: Any, **__: Any) -> int:
-    return flops.of_job(handles.anchored(anchor).call.job, backward=True)
+    call = handles.anchored(anchor).call
+    return flops.of_job(call.job, call.config.index_heads, backward=True)
 
 
 FLOP_FORMULAS: dict[Any, Callable[..., int]] = {

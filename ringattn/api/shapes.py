@@ -48,7 +48,7 @@ def check_shapes(inputs: Inputs, queries: BatchPlan, keys: BatchPlan, config: Co
             f"query, key and value have {q.shape[1]}, {k.shape[1]} and {v.shape[1]} heads ({given}); "
             "expected key and value to have one count, which divides the query's."
         )
-    if q.shape[3] != k.shape[3]:
+    if q.shape[3] != k.shape[3] and not config.is_latent:
         raise ValueError(f"query has head size {q.shape[3]} and key {k.shape[3]}; expected the same.")
     _check_options(inputs, keys.sequence.length, config)
 
@@ -87,7 +87,7 @@ def _check_pair(queries: BatchPlan, keys: BatchPlan) -> None:
 def _check_options(inputs: Inputs, keys: int, config: Config) -> None:
     batch, heads, queries, _ = inputs.query.shape
     mask, sinks, alibi = inputs[3:6]
-    if mask is not None:
+    if mask is not None and not config.index_heads:
         if mask.dtype not in (torch.bool, *FLOATS):
             raise TypeError(
                 f"attn_mask is {mask.dtype}; expected bool (true is visible) or a float to add. Try .bool()."
@@ -141,7 +141,9 @@ def problem(
     asked = {
         "softcap": config.softcap,
         "alibi_slopes": inputs.alibi_slopes is not None,
-        "attn_mask": inputs.attn_mask is not None,
+        "attn_mask": inputs.attn_mask is not None and not config.index_heads,
+        "indices": config.index_heads,
+        "latent": config.is_latent,
         "attn_mask gradient": config.needs_gradient("attn_mask"),
         "holes": queries.has_holes or keys.has_holes,
         "dropout": config.dropout_p,
@@ -189,7 +191,11 @@ def fields(
         "torch.compile": config.compiled,
         "keep_attention": callbacks.is_kept,
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
-        "attn_mask": None if mask is None else _mask_shape(mask, queries),
+        "attn_mask": None if mask is None or config.index_heads else _mask_shape(mask, queries),
+        "indices": None
+        if mask is None or not config.index_heads
+        else f"{config.index_heads} x {mask.shape[3] // config.index_heads} for each query",
+        "whether value is a size": config.is_latent,
         "block_mask": callbacks.pattern,
         "transport_dtype": "float8" if config.eight_bit else None,
         "kv_sharder": "none" if keys is queries else "given",

@@ -11,7 +11,7 @@ HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
 
 # What a mask's blocks cannot express. "holes" is padding inside a document, and "score_mod gradient"
-# is that of the tensors that it captures.
+# is that of the tensors that it captures. "latent" is a `value` that is a size, beside indices.
 OPTIONS = (
     "softcap",
     "alibi_slopes",
@@ -22,7 +22,10 @@ OPTIONS = (
     "mask_mod",
     "score_mod",
     "score_mod gradient",
+    "indices",
+    "latent",
 )
+DENSE_OPTIONS = OPTIONS[:-2]
 
 
 @dataclass(frozen=True, kw_only=True)

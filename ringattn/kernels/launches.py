@@ -101,6 +101,9 @@ class Launch:
         key_heads, keywords = k.shape[1], self._keywords(modifiers)
         k, v = self._keys(q, k, v)
         grad_out, q, out, lse = map(self.queries.take, (grad_out, q, out, lse))
+        if grad_lse is not None and modifiers.indices is not None:
+            lse_grad = self.queries.take(grad_lse).masked_fill(lse == -torch.inf, 0)
+            keywords["modifiers"], grad_lse = modifiers._replace(lse_grad=lse_grad), None
         dq, dk, dv = self.kernel.backward(grad_out, q, k, v, out, lse, **keywords)
         if grad_lse is not None:
             # A kernel gives each score the gradient p * (grad_out . v - grad_out . out). With no

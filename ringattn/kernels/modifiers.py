@@ -42,6 +42,14 @@ class Modifiers(NamedTuple):
     first_head: int = 0
     captured: Sequence[Tensor] = ()  # Leaves that `score_mod` reads, in backward.
     captured_grads: Sequence[Tensor] = ()
+    index_heads: int = 0  # Of the whole call's indices.
+    indices: Tensor | None = None  # [batch, 1 or key heads, rows, n]
+    is_latent: bool = False  # Whether each key is its value and then k, as far as the query reaches.
+    lse_grad: Tensor | None = None  # Only a kernel that takes indices is given it.
+
+    def with_indices(self, rows: Tensor, key_heads: Range) -> "Modifiers":
+        by_head = rows[:, 0].unflatten(2, (self.index_heads, -1)).transpose(1, 2)
+        return self._replace(indices=by_head[:, slice(*key_heads)] if self.index_heads > 1 else by_head)
 
     def for_heads(self, heads: Range) -> "Modifiers":
         """From those of the whole call. The executor adds the mask, and sinks never reach a kernel."""
@@ -69,6 +77,14 @@ class Modifiers(NamedTuple):
         factor = _mix(_mix(self.seed[0] ^ batch) ^ self.seed[1] ^ (head + self.first_head)) | 1
         pair = _times(token_hash(query.long(), 0), token_hash(key.long(), 1))
         return _times(factor, pair) >= self.dropout_threshold
+
+
+def chosen_keys(indices: Tensor, keys: int) -> Tensor:
+    """From `[..., n]` to a boolean `[..., keys]`. An index out of range is none."""
+    places = indices.where((indices >= 0) & (indices < keys), keys).long()
+    return places.new_zeros(*places.shape[:-1], keys + 1, dtype=torch.bool).scatter(-1, places, True)[
+        ..., :keys
+    ]
 
 
 def pick(tensor: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:

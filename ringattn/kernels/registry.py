@@ -34,6 +34,7 @@ BUILT_IN = {
     "xformers": "XFormers",
     "efficient": "Efficient",
     "flex": "Flex",
+    "indexed": "Indexed",
     "math": "Math",
     "sdpa": "Sdpa",
     "sage": "Sage",
@@ -265,14 +266,19 @@ def _configuration(problem: Problem) -> Problem:
 def _warn_if_slow(chosen: Adapter, problem: Problem) -> None:
     """Once for each configuration, if the kernel is several times slower than usual on this GPU."""
     question, is_plain = ("speed", problem.dtype, problem.sizes, problem.options), chosen.name == "math"
-    if question in verdicts(chosen) or not (is_plain or problem.flops >= _NOTICEABLE):
+    if (
+        chosen.name == "indexed"
+        or question in verdicts(chosen)
+        or not (is_plain or problem.flops >= _NOTICEABLE)
+    ):
         return
     speed = verdicts(chosen)[question] = chosen.flops_per_second(problem)
     usual = replace(problem, head_size=128, value_size=128, options=(), deterministic=False)
+    fused = ("indexed",) if "indices" in problem.options else ("triton", "flex", "efficient")
     reasons, missing = [], []
     for name, kernel in _candidates(problem).items():
         if isinstance(kernel, Adapter) and (
-            (is_plain and name in ("triton", "flex", "efficient"))
+            (is_plain and name in fused)
             or (
                 not kernel.unsupported_reason(usual)
                 and kernel.flops_per_second(usual) >= _SEVERAL_TIMES * speed

@@ -1,7 +1,9 @@
 """What every layer does first: check its arguments, compare the ranks, and find the fragments."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from ringattn.comm.history import signature
 from ringattn.layers.fragments import Fragments
 from ringattn.sharders import Sharder, plan_of
 from ringattn.sharders.dtensor import is_dtensor
+from ringattn.sharders.sharder import multiple_in, with_filler, without_filler
 from ringattn.tensors import protect_tables
 
 
@@ -18,17 +21,50 @@ class LayerCall(NamedTuple):
     signature: str  # What the ranks must agree on, for the group's history.
 
 
+Tensors = dict[str, tuple[Tensor | None, str]]
+Check = Callable[[dict[str, int]], None] | None
+
+
+Layer = TypeVar("Layer", bound=Callable[..., Any])
+
+
+def around_filler(*names: str, fill: int = 0) -> Callable[[Layer], Layer]:
+    """The layer gets these arguments without the filler of `multiple_of`, and its output gets that back."""
+
+    def decorate(layer: Layer) -> Layer:
+        parameters = list(inspect.signature(layer).parameters)
+
+        @wraps(layer)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(parameters, args, strict=False)) | kwargs
+            if not isinstance(sharder := given.get("sharder"), Sharder) or multiple_in(sharder) == 1:
+                return layer(*args, **kwargs)
+            out = layer(
+                **given | {name: without_filler(sharder, given[name], 1) for name in given.keys() & names}
+            )
+            if isinstance(out, Tensor):
+                return with_filler(sharder, out, 1, fill)
+            return with_filler(sharder, out[0], 1, fill), None
+
+        return cast(Layer, call)
+
+    return decorate
+
+
 def begin(
-    name: str,
-    sharder: Sharder,
-    tensors: dict[str, tuple[Tensor | None, str]],
-    options: dict[str, Any],
-    check: Callable[[dict[str, int]], None] | None = None,
+    name: str, sharder: Sharder, tensors: Tensors, options: dict[str, Any], check: Check = None
 ) -> LayerCall:
+    own, first = check_call(name, sharder, tensors, options, check), next(iter(tensors.values()))[0]
+    assert first is not None
+    return LayerCall(plan_of(sharder).derive(Fragments, len(first), first.device), own)
+
+
+def check_call(name: str, sharder: Sharder, tensors: Tensors, options: dict[str, Any], check: Check) -> str:
     """Raise unless the call is sound: on every rank, if it is the first of its kind with this sharder.
 
     Each tensor comes with the names of its dimensions, such as "batch tokens heads"; a final "?" lets
-    it be None. `check` gets the dimensions' sizes, and raises for whatever else is wrong.
+    it be None. `check` gets the dimensions' sizes, and raises for whatever else is wrong. It returns the
+    call's signature.
     """
     if not isinstance(sharder, Sharder):
         raise TypeError(
@@ -48,12 +84,12 @@ def begin(
     plan.mark_agreed(name)
     assert device is not None
     protect_tables(device)
-    own = signature({"the call": name} | fields) + plan.signature
-    return LayerCall(plan.derive(Fragments, sizes["batch"], device), own)
+    return signature({"the call": name} | fields) + plan.signature
 
 
-def _sizes(tensors: dict[str, tuple[Tensor | None, str]], sharder: Sharder) -> dict[str, int]:
-    plan, sizes = plan_of(sharder), {"tokens": sharder.local_len}
+def _sizes(tensors: Tensors, sharder: Sharder) -> dict[str, int]:
+    plan = plan_of(sharder)
+    sizes = {"tokens": plan.local_len}
     if plan.batch is not None:
         sizes["batch"] = plan.batch
     for name, (tensor, layout) in tensors.items():

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringattn._torch.compiler import uncompiled
-from ringattn.layers.call import LayerCall, begin
+from ringattn.layers.call import LayerCall, around_filler, begin
 from ringattn.layers.exchange import across_ranks
 from ringattn.layers.fragments import NONE, Fragments, Selection, first_tokens
 from ringattn.sharders import Sharder
@@ -23,6 +23,7 @@ from ringattn.tensors import protect_tables
 
 
 @uncompiled
+@around_filler("x")
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -80,7 +81,7 @@ def causal_conv1d(
         return y if isinstance(y, Tensor) else y[0]
 
     x = call.fragments.zero_padding(x)
-    y = local(x) if sharder.local_len else x
+    y = local(x) if x.shape[1] else x
     # With a width of 1 nothing needs correcting, but an empty shard's weights still need their gradients.
     reach = max((weight.shape[1] - 1) * dilation, 1)
     y = call.fragments.zero_padding(_with_halos(call, x, y, reach, local))

@@ -17,7 +17,7 @@ from torch import Tensor
 from ringattn._torch.compiler import uncompiled
 from ringattn.layers import plain
 from ringattn.layers.batch_sizes import in_powers_of_two
-from ringattn.layers.call import begin, require_multiple
+from ringattn.layers.call import around_filler, begin, require_multiple
 from ringattn.layers.scan import Recurrence, Started, check_final_state, sharded_scan
 from ringattn.layers.staged import StagedDeltaRule, check_staged
 from ringattn.sharders import Sharder
@@ -26,6 +26,7 @@ from ringattn.tensors import accum_dtype
 Scan = Callable[..., tuple[Tensor, Tensor]]
 
 
+@around_filler("q", "k", "v", "g", "beta")
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -80,6 +81,7 @@ def chunk_gated_delta_rule(
     return _delta_rule("chunk_gated_delta_rule", "", inputs, sharder, scale, use_qk_l2norm_in_kernel, scan)
 
 
+@around_filler("q", "k", "v", "g", "beta")
 def chunk_kda(
     q: Tensor,
     k: Tensor,

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from ringattn._torch.compiler import uncompiled
 from ringattn.layers import plain
-from ringattn.layers.call import LayerCall, begin, require_multiple
+from ringattn.layers.call import LayerCall, around_filler, begin, require_multiple
 from ringattn.layers.scan import Recurrence, Started, check_final_state, sharded_scan
 from ringattn.sharders import Sharder
 from ringattn.tensors import accum_dtype
 
 
 @uncompiled
+@around_filler("x", "dt", "B", "C", "z")
 def mamba_chunk_scan_combined(
     x: Tensor,
     dt: Tensor,

@@ -60,18 +60,24 @@ def check_final_state(state: Tensor | None, *inputs: Tensor) -> None:
         )
 
 
-_final_states: ContextVar[list[Tensor] | None] = ContextVar("final_states", default=None)
+class Continued(NamedTuple):
+    """For inference, on one document a sample."""
+
+    initial: Tensor | None  # Each sample's state before its first token.
+    finals: list[Tensor]  # For each scan, every sample's state after its last cut fragment on this rank.
+
+
+_continued: ContextVar[Continued | None] = ContextVar("continued", default=None)
 
 
 @contextmanager
-def final_states() -> Iterator[list[Tensor]]:
-    """Collect, for each scan inside, every sample's state after its last cut fragment on this rank."""
-    collected: list[Tensor] = []
-    token = _final_states.set(collected)
+def continuing(initial: Tensor | None) -> Iterator[list[Tensor]]:
+    """The scans inside start from these states. It gives their `finals`."""
+    token = _continued.set(continued := Continued(initial, []))
     try:
-        yield collected
+        yield continued.finals
     finally:
-        _final_states.reset(token)
+        _continued.reset(token)
 
 
 def sharded_scan(call: LayerCall, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
@@ -84,13 +90,21 @@ def sharded_scan(call: LayerCall, recurrence: Recurrence, *inputs: Tensor) -> Te
         else:
             outputs.append(recurrence.whole(*own))
     if started:
-        dtype = torch.promote_types(inputs[0].dtype, torch.float32)
+        dtype, continued = torch.promote_types(inputs[0].dtype, torch.float32), _continued.get()
         summaries = torch.cat([torch.cat([s.final_state, s.transition], dim=-1) for s in started]).to(dtype)
-        chain = partial(_initial_states, recurrence, fragments.chains, started[0].final_state.shape[-1])
+        width = started[0].final_state.shape[-1]
+        chain = partial(_initial_states, recurrence, fragments.chains, width)
         with torch.autocast(summaries.device.type, enabled=False):
-            states = across_ranks(call, summaries, chain).split([len(s.final_state) for s in started])
-        if (collected := _final_states.get()) is not None:
-            collected.append(_last_states(recurrence, fragments, started, states))
+            if continued and continued.initial is not None:
+                cut = [fragment for fragment in fragments.local if fragment.is_cut]
+                given = torch.stack([continued.initial[f.sample].to(dtype) * (not f.continues) for f in cut])
+                summaries[..., :width] += recurrence.carry(summaries[..., width:], given)
+                all_states = across_ranks(call, summaries, chain) + given
+            else:
+                all_states = across_ranks(call, summaries, chain)
+        states = all_states.split([len(s.final_state) for s in started])
+        if continued:
+            continued.finals.append(_last_states(recurrence, fragments, started, states))
         outputs[:0] = [s.finish(state) for s, state in zip(started, states, strict=True)]
     out = fragments.zero_padding(fragments.from_buckets(outputs))
     protect_tables(out.device)

@@ -146,7 +146,9 @@ class Compute:
 
         def action(state: State) -> None:
             buffers, modifiers = state.buffers, state.modifiers.for_heads(heads)
-            if x.mask:
+            if modifiers.index_heads:
+                modifiers = modifiers.with_indices(mask(buffers), x.k.heads)
+            elif x.mask:
                 modifiers = modifiers._replace(mask=mask(buffers), mask_grad=dmask(buffers))
             results: Sequence[Any]
             if grad is None:

@@ -70,7 +70,7 @@ class Operands(NamedTuple):
     v: Buffer
     out: Buffer
     lse: Buffer | None
-    mask: Buffer | None = None  # attn_mask: `[1 or batch, 1 or heads, rows, 1 or all keys]`
+    mask: Buffer | None = None  # attn_mask, `[1 or batch, 1 or heads, rows, 1 or all keys]`; or indices.
 
     def narrow(self, chunk: HeadChunk) -> "Operands":
         q, k, v, out, lse, mask = self

@@ -42,7 +42,9 @@ def check_mesh(name: str, group: Group) -> None:
         )
 
 
-def choose(name: str, plan: BlockPlan, heads: Heads, links: Links, has_lse: bool = True) -> Choice:
+def choose(
+    name: str, plan: BlockPlan, heads: Heads, links: Links, has_lse: bool = True, is_indexed: bool = False
+) -> Choice:
     queries, keys = plan.mask.queries, plan.mask.keys
     if plan.size == 1:
         return Choice("ring", Tuning(), "there is one rank, so nothing moves")
@@ -57,6 +59,9 @@ def choose(name: str, plan: BlockPlan, heads: Heads, links: Links, has_lse: bool
         name, reason = "hybrid", "the mesh is 2-D"
     elif name != "auto":
         reason = "it was asked for"
+    elif is_indexed:
+        fits = _fetched("allgather", Tuning(), plan, heads) <= ALLGATHER_LIMIT
+        name, reason = "allgather" if fits else "ring", "a query's heads share the keys that it has chosen"
     elif not has_lse:
         name, reason = "ulysses", "the kernel gives no log-sum-exp to merge by"
     else:

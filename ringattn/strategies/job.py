@@ -23,11 +23,16 @@ class Heads(NamedTuple):
     value_size: int
     dtype: torch.dtype
     eight_bit: bool = False  # Whether q, k, v and the output travel in float8.
+    shared_size: int = 0  # How much of each key is read from its value, and so is not in k.
+
+    @property
+    def key_size(self) -> int:
+        return self.head_size - self.shared_size
 
     @property
     def scale_group(self) -> int:
         """How many of their elements share a scale, or 0. A group never spans two heads or tokens."""
-        return math.gcd(self.head_size, self.value_size) * self.eight_bit
+        return math.gcd(self.head_size, self.key_size, self.value_size) * self.eight_bit
 
     @property
     def flops_per_pair(self) -> float:
@@ -35,8 +40,8 @@ class Heads(NamedTuple):
 
     @property
     def head_bytes(self) -> int:
-        """Of one token's key and value, or query and output, for one head."""
-        return self.batch * (self.head_size + self.value_size) * self.dtype.itemsize
+        """Of one token's key and value, or about those of its query and output, for one head."""
+        return self.batch * (self.key_size + self.value_size) * self.dtype.itemsize
 
 
 class Links(NamedTuple):
@@ -66,7 +71,7 @@ class Job(NamedTuple):
     has_sinks: bool = False
     returns_lse: bool = False
     has_lse_gradient: bool = False
-    mask: Buffer | None = None  # attn_mask
+    mask: Buffer | None = None  # attn_mask, or indices.
     one_mask_row: bool = False  # Whether each rank has one row of it for all its queries.
     learns_mask: bool = False
 

@@ -49,12 +49,12 @@ def schedules(name: str, job: Job) -> Iterator[Schedule]:
 
 def _operands(job: Job, prefix: str) -> Operands:
     """The call's own tensors on this rank, or with the prefix "d" their gradients."""
-    batch, heads, key_heads, size, value_size, dtype, _ = job.heads
+    batch, heads, key_heads, size, value_size, dtype = job.heads[:6]
     plan = job.plan
     queries, keys = (plan.mask.samples * counts[job.rank] for counts in (plan.query_counts, plan.key_counts))
     return Operands(
         Buffer(prefix + "q", batch, (0, heads), (0, heads), queries, size, dtype),
-        Buffer(prefix + "k", batch, (0, key_heads), (0, key_heads), keys, size, dtype),
+        Buffer(prefix + "k", batch, (0, key_heads), (0, key_heads), keys, job.heads.key_size, dtype),
         Buffer(prefix + "v", batch, (0, key_heads), (0, key_heads), keys, value_size, dtype),
         Buffer(prefix + "out", batch, (0, heads), (0, heads), queries, value_size, dtype),
         Buffer(prefix + "lse", batch, (0, heads), (0, heads), queries, None, accum_dtype(dtype)),

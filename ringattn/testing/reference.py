@@ -15,6 +15,7 @@ def reference(
     is_causal: bool = False,
     scale: float | None = None,
     attn_mask: Tensor | None = None,
+    indices: Tensor | None = None,
     window_size: tuple[int, int] | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
@@ -34,7 +35,8 @@ def reference(
 
     Args:
         query, key, value: Whole tensors, `[batch, heads, tokens, head size]`.
-        is_causal, scale, attn_mask, window_size, softcap, alibi_slopes, sinks, align: As for `attention`.
+        is_causal, scale, window_size, softcap, alibi_slopes, sinks, align: As for `attention`.
+        attn_mask, indices: As for `attention`, with a row for every query.
         mask_mod, score_mod: As for `attention`, but given index tensors that broadcast against each other.
         cu_seqlens, padding_mask: The queries' documents and padding, as for `Sharder`. They are the keys'
             too, unless the lengths differ, a `kv_` argument is given or `cross` is true.
@@ -86,11 +88,15 @@ def reference(
         hidden = (attn_mask.double() <= -(2**18)) | (attn_mask == torch.finfo(attn_mask.dtype).min)
         visible = visible & ~hidden
         score = score + attn_mask.double().masked_fill(hidden, 0)
-    indices = [torch.arange(n, device=q.device).view(-1, *[1] * (3 - d)) for d, n in enumerate(score.shape)]
+    if indices is not None:
+        chosen = (indices.unsqueeze(-1) == torch.arange(k.shape[2], device=q.device)).any(-2)
+        chosen = chosen.unsqueeze(1) if indices.dim() == 3 else chosen
+        visible = visible & chosen.repeat_interleave(heads // chosen.shape[1], dim=1)
+    places = [torch.arange(n, device=q.device).view(-1, *[1] * (3 - d)) for d, n in enumerate(score.shape)]
     if mask_mod is not None:
-        visible = visible & mask_mod(*indices)
+        visible = visible & mask_mod(*places)
     if score_mod is not None:
-        score = score_mod(score, *indices)
+        score = score_mod(score, *places)
         visible = visible & ~(score <= -(2**18))
 
     sink = score.new_full((heads,), -torch.inf) if sinks is None else sinks.double()

@@ -65,6 +65,7 @@ def draw_case(random):
         name: value for name, value in choices.items() if modified and sometimes(0.04 if ON_GPU else 0.2)
     }
     mask = random.choice(["bool", "bias", "learned"]), tuple(sometimes(0.6) for _ in range(4))
+    sizes, is_indexed = random.choice(SIZES), sometimes(0.25)
     return ranks, Case(
         draw_side(random, batch, documents),
         draw_side(random, batch, documents) if cross else None,
@@ -72,7 +73,9 @@ def draw_case(random):
         ring_ranks=random.choice([None] * 4 + [n for n in (1, 2, 3, 4) if ranks % n == 0]),
         batch=batch,
         heads=(key_heads * random.randint(1, 3), key_heads),
-        sizes=random.choice(SIZES),
+        sizes=sizes,
+        indices=(random.randint(1, LONGEST // 2), sometimes(0.4)) if is_indexed else None,
+        latent=sizes[1] <= sizes[0] and sometimes(0.6 if is_indexed else 0.05),
         dtype=random.choice([*TOLERANCE, *[torch.bfloat16 if ON_GPU else torch.float64] * 3]),
         layout=layout,
         options=options,

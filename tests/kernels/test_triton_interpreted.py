@@ -20,9 +20,10 @@ from ringattn.inference import pages
 from ringattn.kernels import configure
 from ringattn.kernels.contract import Problem
 from ringattn.kernels.vetting import conformance, trials
+from ringattn.layers import scoring
 from ringattn.tensors import merge, message, triton_support
 from ringattn.testing import ranks, run_on_ranks
-from tests.cases import Case, Side, check_on_rank
+from tests.cases import Case, Side, check_on_rank, deterministic
 from tests.inference.test_kv_cache import conversation
 from tests.kernels.gpus import pretend
 
@@ -61,7 +62,7 @@ def triton_on_the_cpu(gpu="H100"):
 
 
 def attend_in_triton(mesh, gpu, *cases):
-    kernel = configure("triton")
+    kernel = configure("indexed" if cases[0].indices else "triton")
     kernel.supports = replace(kernel.supports, devices=("cpu",))
     with triton_on_the_cpu(gpu):
         check_on_rank(mesh, *(case.but(kernel=kernel) if case.kernel == "auto" else case for case in cases))
@@ -70,6 +71,7 @@ def attend_in_triton(mesh, gpu, *cases):
 CAUSAL = {"is_causal": True}
 SMALL = Case(Side(45), batch=1, heads=(2, 1), sizes=(16, 16), dtype=torch.float32)
 HOLES = [[1] * 20 + [0] * 3 + [1] * 18 + [0] * 4, [0] * 2 + [1] * 43]
+FEW = SMALL.but(queries=Side(5), sizes=(24, 16), dtype=torch.float16, indices=(6, False))
 # With the GPU whose tiles it takes.
 CASES = {
     "causal, through TMA": ("H100", SMALL.but(queries=Side(200), dtype=torch.float16, options=CAUSAL)),
@@ -111,6 +113,18 @@ CASES = {
             mask=("bool", (1, 1, 1, 1)),
         ),
     ),
+    "indices into a latent, with holes": (
+        "H100",
+        FEW.but(queries=Side(9, padding=[[1, 1, 0, 1, 1, 1, 1, 1, 0], [0] + [1] * 8]), batch=2, latent=True),
+    ),
+    "indices over several tiles, for each key head": (
+        "A100",
+        FEW.but(keys=Side(90), heads=(4, 2), indices=(70, True), options={"softcap": 2.0}, lse=True),
+    ),
+    "indices into keys that are all value, under a window": (
+        "H100",
+        FEW.but(sizes=(20, 20), latent=True, sinks=True, options={"window_size": (2, 1)}),
+    ),
 }
 
 
@@ -127,6 +141,33 @@ def test_merges_and_messages_between_ranks(in_interpreter, strategy):
     in_interpreter(run_on_ranks, attend_in_triton, 2, "H100", case)
 
 
+def attend_deterministically(mesh, case):
+    from ringattn.kernels.adapters import indexed
+
+    with patch.object(indexed, "SCRATCH_BYTES", 500), deterministic():
+        attend_in_triton(mesh, "H100", case)
+
+
+def test_indices_between_ranks_in_deterministic_mode(in_interpreter):
+    side = Side(7, cu_seqlens=[[0, 2, 7], [0, 6, 7]], replicated=(1, 0))
+    case = FEW.but(queries=side, batch=2, latent=True, options=CAUSAL)
+    in_interpreter(run_on_ranks, attend_deterministically, 2, case)
+
+
+def fused_and_plain_scores():
+    from ringattn.layers.scoring_triton import fused_scores
+
+    q, k, weights = torch.randn(70, 3, 20).half(), torch.randn(300, 20).half(), torch.randn(70, 3)
+    first = torch.arange(70, dtype=torch.int32) // 64 * 150
+    with triton_on_the_cpu():
+        return [score(q, k, weights, first, first + 100) for score in (fused_scores, scoring._scores)]
+
+
+def test_the_indexers_scores(in_interpreter):
+    fused, plain = in_interpreter(fused_and_plain_scores)
+    torch.testing.assert_close(fused, torch.nn.functional.pad(plain, (0, 4), value=-torch.inf))
+
+
 def converse_in_triton(mesh, seeds):
     from ringattn.inference import pages_triton
 
@@ -136,7 +177,7 @@ def converse_in_triton(mesh, seeds):
         patch.object(pages_triton, "_MOST_SPLITS", 2),
     ):
         for seed in seeds:
-            conversation(mesh, Random(seed), torch.float16)
+            conversation(mesh, Random(seed), torch.float16, torch.float8_e4m3fn if seed == 1 else None)
 
 
 def test_decoding_steps(in_interpreter):

@@ -11,7 +11,7 @@ from torch import Tensor
 from ringattn._torch.private import many_compiles, outside_operator
 from ringattn._torch.redirect import original
 from ringattn.kernels.adapters.base import Adapter
-from ringattn.kernels.contract import HALF, OPTIONS, Problem, Support
+from ringattn.kernels.contract import DENSE_OPTIONS, HALF, Problem, Support
 from ringattn.kernels.function import backward_by_autograd
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import HIDING_SCORE, Modifiers, hiding_entry
@@ -36,7 +36,7 @@ class Flex(Adapter):
         head_sizes=range(16, 257),
         grouped_heads=True,
         masks="blocks",
-        options=tuple(option for option in OPTIONS if option not in ("dropout", "score_mod gradient")),
+        options=tuple(option for option in DENSE_OPTIONS if option not in ("dropout", "score_mod gradient")),
         deterministic=True,
         tflops=100,  # Its kernel is faster, but it compiles for seconds: the last of the fused kernels.
         call_seconds=1e-3,

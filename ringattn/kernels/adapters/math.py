@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from ringattn._torch.private import outside_operator
 from ringattn.kernels.adapters.base import Adapter
 from ringattn.kernels.contract import OPTIONS, Problem, Support
 from ringattn.kernels.launches import Blocks
-from ringattn.kernels.modifiers import HIDING_SCORE, Modifiers, hiding_entry, pick
+from ringattn.kernels.modifiers import HIDING_SCORE, Modifiers, chosen_keys, hiding_entry, pick
 from ringattn.plan.blocks import Block
 from ringattn.plan.tokens import INDEX, MASK_ROW, POSITION, SAMPLE
 from ringattn.tensors import accum_dtype, merge_stacked
@@ -66,7 +67,8 @@ class Math(Adapter):
         modifiers: Modifiers,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dtype = accum_dtype(q.dtype)
-        dq, dk, dv = (torch.zeros_like(tensor, dtype=dtype) for tensor in (q, k, v))
+        dq, dv = (torch.zeros_like(tensor, dtype=dtype) for tensor in (q, v))
+        dk = k.new_zeros((*k.shape[:3], q.shape[3]), dtype=dtype)
         for tile in self._tiles(q, k, v, blocks, modifiers):
             grad = grad_out[tile.rows].to(dtype)
             capped = tile.capped_scores()
@@ -75,7 +77,10 @@ class Math(Adapter):
                 scores = tile.finish(biased)
             p = _probabilities(scores.detach(), lse[tile.rows])
             dv[tile.columns] += tile.by_query(tile.drop(p), grad)
-            ds = p * (tile.drop(tile.dot(grad, tile.v)) - (grad * out[tile.rows]).sum(3, keepdim=True))
+            delta = (grad * out[tile.rows]).sum(3)
+            if modifiers.lse_grad is not None:
+                delta -= modifiers.lse_grad[tile.rows]
+            ds = p * (tile.drop(tile.dot(grad, tile.v)) - delta.unsqueeze(3))
             if modifiers.score_mod is not None:
                 ds = _through_score_mod(scores, biased, ds, modifiers).masked_fill(p == 0, 0)
             if modifiers.mask_grad is not None:
@@ -86,6 +91,9 @@ class Math(Adapter):
                 ds = ds * (1 - (capped / modifiers.softcap).square())
             dq[tile.rows] += tile.by_key(ds, tile.k) * modifiers.scale
             dk[tile.columns] += tile.by_query(ds, tile.q) * modifiers.scale
+        if modifiers.is_latent:
+            size = v.shape[3]
+            return dq, F.pad(dk[..., size:], (0, k.shape[3] + size - q.shape[3])), dv + dk[..., :size]
         return dq, dk, dv
 
     def _tiles(
@@ -128,6 +136,8 @@ class _Tile:
         self.q, self.k, self.v = (
             t.to(accum_dtype(q.dtype)) for t in (q[self.rows], k[self.columns], v[self.columns])
         )
+        if modifiers.is_latent:
+            self.k = torch.cat([self.v, self.k], dim=3)[..., : q.shape[3]]
         self.queries = tokens[0][:, self.rows[2], None].long()
         self.keys = tokens[1][:, self.columns[2]].long()
         self.batch = torch.arange(len(q), device=q.device).view(-1, 1, 1, 1) + self.queries[SAMPLE]
@@ -161,6 +171,13 @@ class _Tile:
         entries = self.entries
         return ~entries if entries.dtype == torch.bool else entries <= hiding_entry(entries.dtype)
 
+    def is_chosen(self, indices: Tensor) -> Tensor:
+        lists = indices[self.batch[:, 0, :, 0], :, self.queries[MASK_ROW, :, 0]].transpose(1, 2)
+        keys, order = self.keys[INDEX].sort()
+        places = torch.searchsorted(keys, lists.long().contiguous()).clamp(max=len(keys) - 1)
+        chosen = chosen_keys(places.where(keys[places] == lists, -1), len(keys))[..., order.argsort()]
+        return chosen.repeat_interleave(self.q.shape[1] // chosen.shape[1], dim=1)
+
     def capped_scores(self) -> Tensor:
         scores, cap = self.dot(self.q, self.k) * self.modifiers.scale, self.modifiers.softcap
         return cap * (scores / cap).tanh() if cap else scores
@@ -185,6 +202,8 @@ class _Tile:
                 visible = visible & valid[self.batch, tokens[INDEX]]
         if m.mask is not None:
             visible = visible & ~self.hidden_by_mask
+        if m.indices is not None:
+            visible = visible & self.is_chosen(m.indices)
         if m.mask_mod is not None:
             visible = visible & self._call(lambda _, *place: m.mask_mod(*place), scores.detach())  # type: ignore[misc]
         if m.score_mod is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.launches import Launch, launches
-from ringattn.kernels.modifiers import Modifiers
+from ringattn.kernels.modifiers import Modifiers, chosen_keys
 from ringattn.kernels.vetting.trials import Fault, Inputs, run_trial, tolerance
 from ringattn.plan.blocks import Block, tight
 from ringattn.tensors import TokenIndex, accum_dtype, merge_stacked
@@ -85,7 +85,8 @@ def _run(kernel: Kernel, trial: _Trial, draws: Inputs) -> None:
 
     q, grad_out = random(_HEADS, _QUERIES, problem.head_size), random(_HEADS, _QUERIES, problem.value_size)
     key_heads = 2 if kernel.supports.grouped_heads else _HEADS  # A repeated copy would hide changes to it.
-    k, v = random(key_heads, _KEYS, problem.head_size), random(key_heads, _KEYS, problem.value_size)
+    key_size = problem.head_size - problem.value_size * ("latent" in problem.options) or 8
+    k, v = random(key_heads, _KEYS, key_size), random(key_heads, _KEYS, problem.value_size)
     grad_lse = 8 * grad_out[..., 0].to(accum_dtype(q.dtype)) if trial.lse_gradient else None
     modifiers = _modifiers(trial.options, draws)
 
@@ -129,6 +130,9 @@ def _run(kernel: Kernel, trial: _Trial, draws: Inputs) -> None:
 def _modifiers(options: tuple[str, ...], draws: Inputs) -> Modifiers:
     problem, uniform = draws.problem, draws.uniform
     given: dict[str, Any] = {}
+    if "indices" in problem.options:  # Half of the keys, and some entries that are out of range.
+        given["indices"] = (uniform(_BATCH, 1, _QUERIES, _KEYS + 20).argsort()[..., :110] - 10).int()
+        given["is_latent"] = "latent" in problem.options
     if "softcap" in options:
         given["softcap"] = 2.0
     if "attn_mask" in options:
@@ -173,8 +177,12 @@ def _dense(
         visible = visible & modifiers.mask
     if modifiers.valid_keys is not None:
         visible = visible & modifiers.valid_keys[:, None, None]
+    if modifiers.indices is not None:
+        visible = visible & chosen_keys(modifiers.indices, _KEYS)
     leaves = [tensor.detach().double().requires_grad_() for tensor in (q, k, v, *biases)]
     keys, values = (tensor.repeat_interleave(_HEADS // k.shape[1], dim=1) for tensor in leaves[1:3])
+    if modifiers.is_latent:
+        keys = torch.cat([values, keys], dim=3)[..., : q.shape[3]]
     scores = leaves[0] @ keys.mT * modifiers.scale
     if modifiers.softcap:
         scores = modifiers.softcap * (scores / modifiers.softcap).tanh()
@@ -221,7 +229,7 @@ def _check_shape(name: str, result: Tensor | None, like: Tensor) -> None:
 
 
 def _compare(name: str, result: Tensor, truth: Tensor, limit: float) -> None:
-    error = ((result - truth).abs().max() / truth.abs().max()).item()
+    error = ((result - truth).abs().max() / truth.abs().max().clamp(min=1e-30)).item()
     if not error <= limit:
         raise Fault(f"{name} is off by {error:.2g} of its largest entry, where {limit:g} is allowed")
 

@@ -13,7 +13,7 @@ from ringattn.kernels.adapters.base import Adapter
 from ringattn.kernels.adapters.triton.tables import modifier_tensors, run_length
 from ringattn.kernels.adapters.triton.tilings import Tiling, Tilings, is_tuned, tilings, width
 from ringattn.kernels.adapters.triton.work import work_tables
-from ringattn.kernels.contract import HALF, OPTIONS, Problem, Support
+from ringattn.kernels.contract import DENSE_OPTIONS, HALF, Problem, Support
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.tensors import empty_output, hardware, is_aligned, triton_support, upload_soon
@@ -41,7 +41,7 @@ class Triton(Adapter):
         head_sizes=range(1, 513),
         grouped_heads=True,
         masks="blocks",
-        options=tuple(option for option in OPTIONS if "_mod" not in option),
+        options=tuple(option for option in DENSE_OPTIONS if "_mod" not in option),
         deterministic=True,
         tflops=470,
         call_seconds=2e-4,
