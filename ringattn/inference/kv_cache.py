@@ -1,11 +1,11 @@
-"""A KV cache, spread over the ranks. The calls are checked here, and run in `pages.py`."""
+"""A KV cache, spread over the ranks. The calls are checked here, and run in `store.py`."""
 
 import math
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,24 +14,18 @@ from torch import Tensor
 from ringattn._torch.compiler import uncompiled
 from ringattn.api import arguments as check
 from ringattn.api.attention import attention, autocast
-from ringattn.comm import Group, Mesh, Turn, agreement
+from ringattn.comm import Group, Mesh, agreement
 from ringattn.comm.history import signature
-from ringattn.inference.pages import LONGEST_STEP, Pages, valid_tokens
+from ringattn.inference.pages import LONGEST_STEP, valid_tokens
+from ringattn.inference.store import Store, WholeTurn
 from ringattn.plan.limits import integer
-from ringattn.sharders import Sharder, ZigzagSharder, plan_of
+from ringattn.sharders import Sharder, plan_of
 from ringattn.sharders.batch_plan import BatchPlan
+from ringattn.sharders.sharder import with_filler, without_filler
 from ringattn.tensors import is_capturing
 
 Fields = dict[str, Any]  # What the ranks must agree on in a call.
 _prompt_holder: ContextVar["weakref.ref[KVCache] | None"] = ContextVar("prompt_holder", default=None)
-
-
-class _Shards(NamedTuple):
-    """Tokens that attend from shards."""
-
-    plan: BatchPlan
-    valid: np.ndarray  # [batch, seq_len]
-    lengths: np.ndarray  # Each sample's, with these tokens.
 
 
 class KVCache:
@@ -45,31 +39,50 @@ class KVCache:
         max_length: The most tokens that a sample will have, not counting padding. With None, the cache
             grows by a page on each rank whenever it is full, and so no CUDA graph can capture it.
         page_size: How many successive tokens go to one rank.
+        dtype: `torch.float8_e4m3fn` holds keys and values in eight bits, with a scale for each head of each
+            token. Results are then approximate.
 
     Attributes:
         lengths: `[batch]`: each sample's tokens so far. It is empty before the first `append`.
+        nbytes: What this rank's pages take.
 
     Raises:
-        TypeError, ValueError: A size is not a positive integer.
+        TypeError, ValueError: A size is not a positive integer, or `dtype` is another.
 
     Example:
         cache = ringattn.layers.KVCache(mesh, max_length=200, page_size=16)
         q, k, v = (torch.randn(1, heads, 101, 32, device=device) for heads in (8, 2, 2))
     """
 
-    def __init__(self, mesh: Mesh, max_length: int | None = None, *, page_size: int = 256) -> None:
-        self._mesh, self._group = mesh, Group.of(mesh)
+    def __init__(
+        self,
+        mesh: Mesh,
+        max_length: int | None = None,
+        *,
+        page_size: int = 256,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self._group, self._eight_bit = Group.of(mesh), check.eight_bit(dtype, "dtype")
         self._max_length = math.inf if max_length is None else _positive(max_length, "max_length")
         self._page_size = _positive(page_size, "page_size")
-        self.lengths = torch.zeros(0, dtype=torch.int64)
-        self._pages: Pages | None = None
+        self._store: Store | None = None
+        self._forms: tuple[str, str] | None = None  # Of the keys and values that it holds.
         self._longest = 0  # The CPU's bound on `lengths`, which spares waiting for them.
-        self._newest: Tensor | _Shards | None = None  # For whole tokens, their positions.
+        self._newest: Tensor | BatchPlan | None = None  # Whole tokens' positions, or the shards' plan.
         # Until it is attended to, a first turn's shards: they suit the kernels better than pages do.
         self._prompt: tuple[Tensor, Tensor, Sharder] | None = None
+        self._sharder: Sharder | None = None  # Of the newest tokens.
         self._agreed: set[str] = set()
         self._compared_steps: set[int] = set()  # By their numbers of tokens.
         self._checked: dict[str, tuple[Any, str]] = {}  # By kind, the last sound call and its signature.
+
+    @property
+    def lengths(self) -> Tensor:
+        return self._store.lengths if self._store else torch.zeros(0, dtype=torch.int64)
+
+    @property
+    def nbytes(self) -> int:
+        return self._store.pages.nbytes if self._store else 0
 
     @uncompiled
     def append(
@@ -99,7 +112,7 @@ class KVCache:
             cache.append(sharder.shard(k[:, :, :100], 2), sharder.shard(v[:, :, :100], 2), sharder)
             cache.append(k[:, :, 100:], v[:, :, 100:])
         """
-        key, value = _cast(key), _cast(value)
+        key, value = (without_filler(sharder, _cast(tensor), 2) for tensor in (key, value))
         if sharder is not None:
             self._agreed.clear()  # The ranks compare every sharder, and the first calls after it.
         is_step = sharder is None and padding_mask is None and _is_plain(key, value) and key.dim() == 4
@@ -110,14 +123,15 @@ class KVCache:
         if sharder is None:
             valid = None if padding_mask is None else _valid(key, padding_mask)
             self._require_whole(key, value, valid)
+            self._sharder = None
             self._prompt, self._longest = None, self._longest + key.shape[2]
-            self._newest = self._pages_with_room(key, value).write_whole(key, value, valid, self.lengths)
+            self._newest = self._store_for(key, value).append_whole(key, value, valid)
             return
         before = self._lengths_on_cpu(len(key))
-        self._newest = turn = _turn(plan_of(sharder), before)
-        self._prompt, self._longest = None, int(turn.lengths.max())
-        self._pages_with_room(key, value).write_shards(key, value, turn.plan, before)
-        self.lengths.copy_(torch.from_numpy(turn.lengths))
+        self._newest = plan = plan_of(sharder)
+        self._sharder = sharder
+        self._prompt, self._longest = None, _longest_with(plan, before)
+        self._store_for(key, value).append_shards(key, value, plan, before)
         if not before.any():
             # A caller who attends by other means must not be left with every layer's prompt twice.
             if (holder := _prompt_holder.get()) and (other := holder()):
@@ -155,45 +169,41 @@ class KVCache:
             cache.append(k, v)
             torch.testing.assert_close(cache.attend(q), ringattn.attention(q, k, v, is_causal=True))
         """
-        query = _cast(query)
+        query = without_filler(self._sharder, _cast(query), 2)
         options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
         tensors, step = (query, self._newest, *([] if sinks is None else [sinks])), None
         if _is_plain(*tensors):
             step = *_kinds(*tensors), repr((window_size, scale, softcap))
         self._begin("KVCache.attend", query, partial(self._check_attend, query, window_size, **options), step)
-        assert self._pages is not None
-        assert self._newest is not None
+        store, newest = self._store, self._newest
+        assert store is not None
+        assert newest is not None
         if prompt := self._prompt:
             self._prompt = None
             return attention(query, *prompt, is_causal=True, window_size=window_size, **options)
-        if isinstance(self._newest, _Shards):
-            return self._attend_shards(query, self._pages, self._newest, window_size=window_size, **options)
+        if isinstance(newest, BatchPlan):
+            out = store.attend_shards(
+                query, newest, store.lengths_on_cpu(), window_size=window_size, **options
+            )
+            return with_filler(self._sharder, out, 2)
         if query.shape[2] > LONGEST_STEP and not is_capturing(query.device):
-            return self._attend_long(query, self._pages, self._newest, window_size=window_size, **options)
-        with Turn(self._group, self._checked["KVCache.attend"][1], query.device, is_barrier=True) as turn:
-            out = self._pages.attend(query, self._newest, check.window(window_size)[0], **options)
-            turn.seal([out])
-        return out
+            valid, lengths = (newest >= 0).numpy(force=True), store.lengths_on_cpu()
+            turn = WholeTurn.of(self._group, valid, lengths.max(), query.device, None)
+            return store.attend_whole(query, turn, lengths, window_size=window_size, **options)
+        call, left = self._checked["KVCache.attend"][1], check.window(window_size)[0]
+        return store.attend_step(query, newest, call, left, None, **options)
 
-    def _pages_with_room(self, key: Tensor, value: Tensor) -> Pages:
-        """For `_longest` tokens."""
-        if self._pages is None or self._pages.max_length < min(self._longest, self._max_length):
-            one_page_each = self._page_size * self._group.size
-            enough = max(-(-self._longest // one_page_each), 1) * one_page_each
-            room = enough if self._max_length == math.inf else int(self._max_length)
-            with torch.inference_mode(False):  # Or only calls in that mode could write to them.
-                pages = Pages(self._group, room, self._page_size, key, value)
-                if self._pages is None:
-                    self.lengths = torch.zeros(len(key), dtype=torch.int64, device=key.device)
-                else:
-                    pages.copy_from(self._pages)
-            self._pages = pages
-        return self._pages
+    def _store_for(self, key: Tensor, value: Tensor) -> Store:
+        if self._store is None:
+            max_length = None if self._max_length == math.inf else int(self._max_length)
+            self._store = Store(self._group, key, value, self._page_size, self._eight_bit, max_length)
+            self._forms = _form(key), _form(value)
+        return self._store
 
     def _require_whole(self, key: Tensor, value: Tensor, valid: Tensor | None) -> None:
         """Raise on every rank if they hold different tokens. Decoding steps are spared the wait."""
         tokens = key.shape[2]
-        is_decoding = tokens in self._compared_steps or (tokens == 1 and self._pages is not None)
+        is_decoding = tokens in self._compared_steps or (tokens == 1 and self._store is not None)
         if is_decoding or self._group.size == 1 or is_capturing(key.device):
             return
         stride = -(-tokens // 16)
@@ -211,44 +221,8 @@ class KVCache:
         if tokens <= LONGEST_STEP:
             self._compared_steps.add(tokens)
 
-    def _attend_long(self, query: Tensor, pages: Pages, positions: Tensor, **options: Any) -> Tensor:
-        """Many whole tokens are sharded, since a step's mask would grow with the square of their number."""
-        valid, order = (positions >= 0).sort(dim=1, descending=True, stable=True)  # Padding goes last.
-        samples = torch.arange(len(query), device=query.device)[:, None]
-        sharder = ZigzagSharder(self._mesh, query.shape[2])
-        turn = _Shards(plan_of(sharder), valid.numpy(force=True), self._lengths_on_cpu(len(query)))
-        shard = query[samples, :, sharder.shard(order, 1)].transpose(1, 2)
-        out = sharder.unshard(self._attend_shards(shard, pages, turn, **options), 2)
-        return out[samples, :, order.argsort(1)].transpose(1, 2)
-
-    def _attend_shards(self, query: Tensor, pages: Pages, turn: _Shards, **options: Any) -> Tensor:
-        """Cross-attention in which each sample is three documents: padding, its valid tokens, and padding."""
-        plan, starts = turn.plan, turn.valid.argmax(1)
-        stops = starts + turn.valid.sum(1)
-        sharder = Sharder.from_ranges(
-            self._mesh,
-            plan.placement,
-            cu_seqlens=[[0, *edges, plan.sequence.length] for edges in zip(starts, stops, strict=True)],
-            padding_mask=turn.valid.copy(),
-            replicated=plan.sequence.replicated,
-            link_speed=plan.link_speed or None,
-        )
-        keys, values, ranges = pages.as_shards(int(turn.lengths.max()))
-        documents = [[0, 0, length, ranges[-1][-1][1]] for length in turn.lengths]
-        kv_sharder = Sharder.from_ranges(self._mesh, ranges, cu_seqlens=documents)
-        return attention(
-            query,
-            keys,
-            values,
-            sharder,
-            kv_sharder=kv_sharder,
-            is_causal=True,
-            align="bottom_right",
-            **options,
-        )
-
     def _lengths_on_cpu(self, batch: int) -> np.ndarray:
-        return self.lengths.numpy(force=True).copy() if self._pages else np.zeros(batch, dtype=np.int64)
+        return self._store.lengths_on_cpu() if self._store else np.zeros(batch, dtype=np.int64)
 
     def _begin(
         self, name: str, tensor: Any, checks: Callable[[], Fields], step: tuple[Any, ...] | None
@@ -262,6 +236,7 @@ class KVCache:
             return
         is_first, device = name not in self._agreed, tensor.device if isinstance(tensor, Tensor) else None
         fields = {"the call": name, "the cache": f"{self._max_length} in pages of {self._page_size}"}
+        fields["the cache's dtype"] = "float8" if self._eight_bit else "None"
         with agreement(self._group, device, compare=is_first, fields=fields):
             fields.update({field: str(value) for field, value in checks().items()})
         self._agreed.add(name)
@@ -287,7 +262,7 @@ class KVCache:
             or 0 in key.shape[:2]
         ):
             raise ValueError(f"key is {forms[0]} and value {forms[1]}; only their head sizes may differ.")
-        if self._pages and forms != (held := (_form(self._pages.keys[0]), _form(self._pages.values[0]))):
+        if (held := self._forms) and forms != held:
             raise ValueError(
                 f"key and value are {' and '.join(forms)}; the cache holds {' and '.join(held)}."
             )
@@ -304,9 +279,9 @@ class KVCache:
         if padding_mask is not None and padding_mask.shape != (len(key), key.shape[2]):
             raise ValueError(f"padding_mask has shape {list(padding_mask.shape)}; expected [batch, tokens].")
         if self._longest + key.shape[2] > self._max_length and not is_capturing(key.device):
-            longest = int((_valid(key, padding_mask).sum(1) + (self.lengths if self._pages else 0)).max())
+            longest = int((_valid(key, padding_mask).sum(1) + (self.lengths if self._store else 0)).max())
             self._check_length(longest)
-            self._longest = int(self.lengths.max()) if self._pages else 0
+            self._longest = int(self.lengths.max()) if self._store else 0
 
     def _check_shards(self, key: Tensor, plan: BatchPlan, padding_mask: Tensor | None) -> None:
         if padding_mask is not None:
@@ -320,7 +295,7 @@ class KVCache:
             )
         if plan.has_holes or any(len(edges) > 2 for edges in plan.boundaries):
             raise ValueError("A cache takes one document a sample, with padding only at its ends.")
-        self._check_length(_turn(plan, self._lengths_on_cpu(len(key))).lengths.max())
+        self._check_length(_longest_with(plan, self._lengths_on_cpu(len(key))))
 
     def _check_length(self, length: int) -> None:
         if length > self._max_length:
@@ -330,12 +305,12 @@ class KVCache:
         check.check_inputs(query, query, query, "bhsd")
         check.check_optional(Tensor, "a tensor", sinks=sinks)
         self._check_usable(query=query, sinks=sinks)
-        if self._pages is None or (newest := self._newest) is None:
+        if self._store is None or self._forms is None or (newest := self._newest) is None:
             raise ValueError("The cache is empty. Append the queries' own keys and values before attending.")
-        keys = self._pages.keys[0]
-        if _form(query[:, :1]) != _form(keys[:, :1]) or query.shape[1] % keys.shape[1]:
-            raise ValueError(f"query is {_form(query)}, which does not fit keys that are {_form(keys)}.")
-        tokens = newest.plan.local_len if isinstance(newest, _Shards) else newest.shape[1]
+        key_heads = len(self._store.pages.stored[0].numbers)
+        if _form(query[:, :key_heads]) != self._forms[0] or query.shape[1] % key_heads:
+            raise ValueError(f"query is {_form(query)}, which does not fit keys that are {self._forms[0]}.")
+        tokens = newest.local_len if isinstance(newest, BatchPlan) else newest.shape[1]
         if query.shape[2] != tokens:
             raise ValueError(f"query has {query.shape[2]} tokens; expected the last append's {tokens}.")
         if sinks is not None and sinks.shape != query.shape[1:2]:
@@ -359,9 +334,8 @@ class KVCache:
                 raise ValueError(reason)
 
 
-def _turn(plan: BatchPlan, before: np.ndarray) -> _Shards:
-    valid = valid_tokens(plan, len(before))
-    return _Shards(plan, valid, before + valid.sum(1))
+def _longest_with(plan: BatchPlan, before: np.ndarray) -> int:
+    return int((before + valid_tokens(plan, len(before)).sum(1)).max())
 
 
 def _cast(given: Any) -> Any:

@@ -13,27 +13,34 @@ from torch import Tensor
 from ringattn.comm import Group
 from ringattn.kernels.adapters.triton.options import INF, LOG2E, tanh
 from ringattn.kernels.adapters.triton.tilings import width
+from ringattn.tensors.eight_bit import FLOAT8
 from ringattn.tensors.triton_launcher import Launcher, Site
 
 _PROGRAMS = 512  # About how many fill a GPU.
 _MOST_SPLITS = 64
+_LARGEST = tl.constexpr(torch.finfo(FLOAT8).max)
 
 
 class Decoder:
-    """For a number of new tokens. `keys` and `values` are `[pages, batch, heads, page size, head size]`."""
+    """For a number of new tokens, and one layout of the pages. `stored` has the keys and the values."""
 
-    def __init__(self, group: Group, keys: Tensor, values: Tensor, tokens: int) -> None:
-        self._group, self._keys, self._values, self._tokens = group, keys, values, tokens
-        pages, self._batch, self._heads, page_size, size = keys.shape
-        self._layout = group.rank, group.size, pages, self._batch, self._heads, tokens, page_size
-        self._sizes = size, values.shape[4], width(size), width(values.shape[4])
+    def __init__(self, group: Group, stored: list[Any], table: Tensor, page_size: int, tokens: int) -> None:
+        (keys, key_scales), (values, value_scales) = stored
+        self._group, self._tokens, (self._batch, rounds) = group, tokens, table.shape
+        self._pages = [keys, values, table]
+        if key_scales is not None:
+            self._pages = [keys.view(FLOAT8), values.view(FLOAT8), table, key_scales, value_scales]
+        self._page_places = [*range(len(self._pages)), None, None][:5]
+        self._heads, rows, size = keys.shape
+        self._layout = group.rank, group.size, rounds, rows, self._batch, self._heads, tokens, page_size
+        self._sizes = size, values.shape[2], width(size), width(values.shape[2])
         self._write_site = Site()
         self._sites: dict[tuple[Any, ...], tuple[Site, Site, Site]] = {}
 
     def write(self, key: Tensor, value: Tensor, valid: Tensor | None, lengths: Tensor) -> Tensor:
         """As `Pages.write_whole`."""
         positions = lengths.new_empty(self._batch, self._tokens)
-        tensors = [key, value, self._keys, self._values, lengths, positions]
+        tensors = [*self._pages, key, value, lengths, positions]
         tensors += [] if valid is None else [valid.contiguous()]
         self._write_site.launch(tensors, [], self._describe_write, key, value, valid is not None)
         return positions
@@ -55,7 +62,7 @@ class Decoder:
         tiles = batch * self._heads * -(-heads // self._heads * tokens // 16)
         splits = min(-(-_PROGRAMS // tiles), _MOST_SPLITS)
         parts = torch.empty(splits, rows, value_size + 1, dtype=torch.float32, device=query.device)
-        tensors = query, self._keys, self._values, positions, parts
+        tensors = *self._pages, query, positions, parts
         numbers = splits, limit, left, size**-0.5 if scale is None else float(scale), float(softcap or 0)
         sites[0].launch(tensors, [], self._describe_attend, query, tiles * splits, numbers, bool(softcap))
 
@@ -70,7 +77,10 @@ class Decoder:
 
     def _describe_write(self, key: Tensor, value: Tensor, padded: bool) -> tuple[Any, ...]:
         numbers = *key.stride(), *value.stride(), *self._layout, *self._sizes
-        return _write, self._batch, (*range(6), 6 if padded else None), numbers
+        return _write, self._batch, (*self._pointers(4 + padded), None)[:10], numbers
+
+    def _pointers(self, others: int) -> list[int | None]:
+        return [*self._page_places, *range(len(self._pages), len(self._pages) + others)]
 
     def _describe_attend(
         self, query: Tensor, programs: int, numbers: tuple[Any, ...], capped: bool
@@ -79,7 +89,7 @@ class Decoder:
         return (
             _attend,
             programs,
-            range(5),
+            self._pointers(3),
             (*query.stride(), group, *numbers, *self._layout, *self._sizes, capped),
         )
 
@@ -89,9 +99,20 @@ class Decoder:
 
 
 @triton.jit
-def _row(slot, sample, head, batch, heads, PAGE: tl.constexpr):
-    """Where one head lies in the pages, for a sample's `slot`-th token on this rank."""
-    return ((slot // PAGE * batch + sample).to(tl.int64) * heads + head) * PAGE + slot % PAGE
+def _row(pages, slot, exists, head, held_rows, PAGE: tl.constexpr):
+    """Where one head lies, for the `slot`-th token on this rank of the sample that has these pages."""
+    return head.to(tl.int64) * held_rows + tl.load(pages + slot // PAGE, exists, other=0) * PAGE + slot % PAGE
+
+
+@triton.jit
+def _put(stored, scales, row, columns, source, has_head, SIZE: tl.constexpr):
+    inside = has_head & (columns < SIZE)
+    tile = tl.load(source, inside, other=0.0)
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(tile.to(tl.float32)), 1, keep_dims=True), 1e-30) / _LARGEST
+        tl.store(scales + row, scale, has_head)
+        tile = tile / scale
+    tl.store(stored + row * SIZE + columns, tile.to(stored.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -101,14 +122,15 @@ def _slots_before(position, rank, ranks, PAGE: tl.constexpr):
     return position // (PAGE * ranks) * PAGE + tl.minimum(tl.maximum(within, 0), PAGE)
 
 
-_COUNTS = ["rank", "ranks", "pages", "batch", "heads", "tokens"]
+_COUNTS = ["rank", "ranks", "rounds", "held_rows", "batch", "heads", "tokens"]
 
 
 @Launcher
 @triton.jit(do_not_specialize=_COUNTS)
 def _write(
-    key, value, keys, values, lengths, positions, valid, k_sb, k_sh, k_st, k_sd, v_sb, v_sh, v_st, v_sd,
-    rank, ranks, pages, batch, heads, tokens,
+    keys, values, table, key_scales, value_scales,
+    key, value, lengths, positions, valid, k_sb, k_sh, k_st, k_sd, v_sb, v_sh, v_st, v_sd,
+    rank, ranks, rounds, held_rows, batch, heads, tokens,
     PAGE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
 ):  # fmt: skip
     sample = tl.program_id(0).to(tl.int64)
@@ -120,14 +142,15 @@ def _write(
             position = tl.where(tl.load(valid + sample * tokens + token), length, -1)
         length += (position >= 0).to(tl.int64)
         tl.store(positions + sample * tokens + token, position)
-        if (position >= 0) & (position // PAGE % ranks == rank) & (position < pages * ranks * PAGE):
+        if (position >= 0) & (position // PAGE % ranks == rank) & (position < rounds * ranks * PAGE):
+            slot = _slots_before(position, rank, ranks, PAGE)
             for first in range(0, heads, 8):
                 head = first + tl.arange(0, 8).to(tl.int64)[:, None]
-                row = _row(_slots_before(position, rank, ranks, PAGE), sample, head, batch, heads, PAGE)
-                at, inside = key + sample * k_sb + head * k_sh + d * k_sd, (head < heads) & (d < D)
-                tl.store(keys + row * D + d, tl.load(at, inside), inside)
-                v_at, v_inside = value + sample * v_sb + head * v_sh + dv * v_sd, (head < heads) & (dv < DV)
-                tl.store(values + row * DV + dv, tl.load(v_at, v_inside), v_inside)
+                row = _row(table + sample * rounds, slot, slot >= 0, head, held_rows, PAGE)
+                at = key + sample * k_sb + head * k_sh + d * k_sd
+                _put(keys, key_scales, row, d, at, head < heads, D)
+                v_at = value + sample * v_sb + head * v_sh + dv * v_sd
+                _put(values, value_scales, row, dv, v_at, head < heads, DV)
         key += k_st
         value += v_st
     tl.debug_barrier()  # Every thread must have read the old length.
@@ -137,8 +160,9 @@ def _write(
 @Launcher
 @triton.jit(do_not_specialize=[*_COUNTS, "group", "splits", "limit", "left"])
 def _attend(
-    query, keys, values, positions, parts, q_sb, q_sh, q_st, q_sd, group, splits, limit, left, scale, softcap,
-    rank, ranks, pages, batch, heads, tokens,
+    keys, values, table, key_scales, value_scales,
+    query, positions, parts, q_sb, q_sh, q_st, q_sd, group, splits, limit, left, scale, softcap,
+    rank, ranks, rounds, held_rows, batch, heads, tokens,
     PAGE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
     CAPPED: tl.constexpr,
 ):  # fmt: skip
@@ -155,7 +179,7 @@ def _attend(
     first = tl.where(left < 0, 0, tl.maximum(last - left, 0))
 
     # The splits share only the slots that these rows see, however large the cache is.
-    stop = tl.minimum(_slots_before(tl.max(last) + 1, rank, ranks, PAGE), pages * PAGE)
+    stop = tl.minimum(_slots_before(tl.max(last) + 1, rank, ranks, PAGE), rounds * PAGE)
     start = _slots_before(tl.min(tl.where(last < 0, limit, first)), rank, ranks, PAGE)
     share = tl.cdiv(tl.cdiv(tl.maximum(stop - start, 0), splits), BLOCK_N) * BLOCK_N
     start += split * share
@@ -165,8 +189,12 @@ def _attend(
     total = tl.zeros([16, WV], tl.float32)
     for slot in range(start, stop, BLOCK_N):
         slots = slot + tl.arange(0, BLOCK_N)
-        at, held = _row(slots, sample, key_head, batch, heads, PAGE)[:, None], (slots < stop)[:, None]
-        score = tl.dot(q_tile, tl.trans(tl.load(keys + at * D + d, held & (d < D), other=0.0))) * scale
+        own = _row(table + sample * rounds, slots, slots < stop, key_head, held_rows, PAGE)
+        at, held = own[:, None], (slots < stop)[:, None]
+        k_tile = tl.load(keys + at * D + d, held & (d < D), other=0.0).to(q_tile.dtype)
+        score = tl.dot(q_tile, tl.trans(k_tile)) * scale
+        if key_scales is not None:
+            score *= tl.load(key_scales + own, slots < stop, other=0.0)[None, :]
         if CAPPED:
             score = softcap * tanh(score / softcap, False)
         position = ((slots // PAGE * ranks + rank) * PAGE + slots % PAGE)[None, :]
@@ -176,7 +204,9 @@ def _attend(
         shift = tl.where(new_max == -INF, 0.0, new_max)
         p, decay = tl.exp2(score - shift[:, None]), tl.exp2(row_max - shift)
         v_tile = tl.load(values + at * DV + dv, held & (dv < DV), other=0.0)
-        total = tl.dot(p.to(v_tile.dtype), v_tile, total * decay[:, None])
+        if value_scales is not None:
+            v_tile = v_tile.to(tl.float32) * tl.load(value_scales + own, slots < stop, other=0.0)[:, None]
+        total = tl.dot(p.to(q_tile.dtype), v_tile.to(q_tile.dtype), total * decay[:, None])
         row_sum, row_max = row_sum * decay + tl.sum(p, 1), new_max
     total *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
     lse = tl.where(last < limit, (row_max + tl.log2(row_sum)) / LOG2E, float("nan"))  # The cache was full.

@@ -26,7 +26,7 @@ from tests.cases import (
 )
 
 
-def conversation(mesh, random, dtype=torch.float64):
+def conversation(mesh, random, dtype=torch.float64, cache_dtype=None):
     """Turns of any kind and length in any order, held to the reference on each sample's valid tokens."""
     batch, key_heads, turns = random.randint(1, 3), random.randint(1, 2), []
     for _ in range(random.randint(1, 5)):
@@ -45,6 +45,12 @@ def conversation(mesh, random, dtype=torch.float64):
         for t in random_qkv(valid.shape[1], batch=batch, heads=heads, dtype=dtype)
     )
     v = v[..., : random.choice([8, 5])]
+    if cache_dtype:  # Numbers that eight bits hold exactly, at a scale that differs between tokens.
+        scales = (torch.arange(k.shape[2], device=DEVICE) % 3 - 8.0).exp2()[:, None].to(dtype)
+        k, v = (
+            (x * 50).to(cache_dtype).to(dtype).index_fill(3, torch.tensor(0, device=DEVICE), 448) * scales / 2
+            for x in (k, v)
+        )
     choices = {"scale": 0.2, "window_size": (random.randint(0, 9), 0), "softcap": 1.5}
     choices["sinks"] = torch.linspace(-1, 2, heads[0], device=DEVICE)
     options = {name: value for name, value in choices.items() if random.random() < 0.4}
@@ -56,7 +62,7 @@ def conversation(mesh, random, dtype=torch.float64):
                 0
             ]
     max_length = random.choice([max(int(valid.sum(1).max()), 1), None])
-    cache = KVCache(mesh, max_length, page_size=random.choice([1, 2, 5, 256]))
+    cache = KVCache(mesh, max_length, page_size=random.choice([1, 2, 5, 256]), dtype=cache_dtype)
     parts = zip(*(t.split([own.shape[1] for _, own in turns], 2) for t in (q, k, v, truth)), strict=True)
     for (is_sharded, own), tensors in zip(turns, parts, strict=True):
         if is_sharded:
@@ -85,6 +91,17 @@ def test_conversations_in_the_fused_step(mesh):
         conversation(mesh, Random(seed), torch.bfloat16)
 
 
+@on_ranks(2)
+def test_conversations_in_eight_bits(mesh):
+    for seed in range(6):
+        conversation(mesh, Random(seed), torch.bfloat16 if ON_GPU else torch.float32, torch.float8_e4m3fn)
+    caches = [KVCache(mesh, dtype=dtype) for dtype in (torch.float8_e4m3fn, None)]
+    rounded, exact = (
+        step(cache, *random_qkv(50, size=128, dtype=torch.bfloat16)).float() for cache in caches
+    )
+    assert (rounded - exact).norm() < 0.05 * exact.norm() and caches[0].nbytes < 0.55 * caches[1].nbytes
+
+
 def test_conversations_on_one_device():
     for seed in range(10):
         conversation(None, Random(seed))
@@ -105,14 +122,14 @@ def step(cache, q, k, v):
 @on_ranks(3)
 def test_a_step_plans_nothing_moves_no_page_and_sends_only_outputs_and_lses(mesh):
     cache, whole = filled(mesh, 190, 250)
-    keys = cache._pages.keys
+    keys = cache._store.pages.stored[0].numbers
     assert keys.untyped_storage().nbytes() <= whole[1].nbytes * (1 / 3 + 16 / 250)
     step(cache, *(tensor[:, :, 190:191] for tensor in whole))
     with patch.object(planning, "Call", side_effect=AssertionError), recorded_traffic() as sent:
         outs = [step(cache, *(tensor[:, :, i : i + 1] for tensor in whole)) for i in range(191, 250)]
     assert_equal(torch.cat(outs, 2), reference(*whole, is_causal=True)[:, :, 191:])
     assert sent == [2 * (2 * 4) * (8 + 1) * 8] * 59  # Peers, samples and heads, output and LSE, bytes.
-    assert cache._pages.keys.data_ptr() == keys.data_ptr()
+    assert cache._store.pages.stored[0].numbers.data_ptr() == keys.data_ptr()
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
