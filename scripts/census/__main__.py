@@ -29,9 +29,9 @@ _INTRODUCTION = """\
 # Which transformers models work
 
 `python -m scripts.census` writes this page. It builds a tiny random model of every type in transformers
-{version}, with settings such as sliding windows, shared keys and routers' losses switched on. It then
-compares the loss and every gradient on two ranks with one process's, in float32, for a plain, a padded and
-a packed batch, and for the last two also with all of [`Memory`](memory.md) switched on, and as two ranks'
+{version}, with settings such as sliding windows, indexers, shared keys and routers' losses switched on. It
+then compares the loss and every gradient on two ranks with one process's, in float32, for a plain, a padded
+and a packed batch, and for the last two also with all of [`Memory`](memory.md) switched on, and as two ranks'
 [own batches](own-batches.md). This page's results are from the {device}.
 
 *Exact* is within 1e-4. *Untried* means that `parallelize` was not seen to refuse the model, but the script
@@ -73,13 +73,16 @@ def _table(results: list[Result]) -> str:
             layers.setdefault(result.model_type, set()).update(result.layers)
     recurrent = {name: functions for result in results for name, functions in result.recurrent}
 
+    roles = {name: role for result in results for name, role in result.roles}
+
     def lines(entries: dict) -> str:
         return ",\n".join(
-            f"{json.dumps(name)}: {json.dumps(sorted(entries[name]))}" for name in sorted(entries)
+            f"{json.dumps(name)}: {json.dumps(entries[name], default=sorted)}" for name in sorted(entries)
         )
 
     sections = {"transformers": json.dumps([transformers.__version__])}
-    sections |= {"recurrent": f"{{\n{lines(recurrent)}\n}}", "layers": f"{{\n{lines(layers)}\n}}"}
+    for name, entries in (("roles", roles), ("recurrent", recurrent), ("layers", layers)):
+        sections[name] = f"{{\n{lines(entries)}\n}}"
     return "{" + ",\n".join(f'"{name}": {text}' for name, text in sections.items()) + "}\n"
 
 

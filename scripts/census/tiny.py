@@ -19,6 +19,13 @@ _MAX_PARAMETERS = 30_000_000
 # For each setting whose default is a number. The first pattern that matches its name gives its size.
 _SIZES = {
     r"(unpadded_|decoder_)?vocab_size(_per_layer_input)?": VOCAB,
+    # With few heads many scores are exactly zero, and one process breaks those ties as it likes.
+    r"index(er)?_(n|num)_heads|index(er)?_head_dim": 24,
+    r"indexer_kv_heads": 1,
+    r"index_topk|indexer_budget": 6,
+    r"index_kpool|indexer_compress_ratio|index_block_size": 3,
+    r"index_topk_blocks|o_groups|heads_per_ngram": 2,
+    r"ple_embed_dim|hc_lowrank|ngram_vocab_size_base": 16,
     r"hidden_size_per_layer_input|.*(lora_rank|dt_rank|adapter_rank)|rotary_dim|qk_(rope|nope)_head_dim": 8,
     r"(mamba_d_|ssm_)?state(_size)?|(mamba_)?chunk_size|linear_(key_|value_)?head_dim": 8,
     r"(.*_)?head_dim|kv_channels|mamba_d_head|query_pre_attn_scalar": 16,
@@ -62,6 +69,13 @@ _GEMMA4 = {
 _ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2}
 _MOE = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
 _ROPE = {"rope_type": "default", "rope_theta": 100.0}
+_QWEN4_INDEXER = {"indexer_n_heads": 24, "indexer_head_dim": 24, "indexer_kv_heads": 1}
+_QWEN4_INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 4}
+# Only in the first layer: the gate's square root magnifies earlier layers' rounding to 1e-4 in one process.
+_NGRAMS = {"ple_layer_ids": [1], "eos_token_id": 40}
+_SWA = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 8, "kv_lora_rank": 12}
+_SWA |= {"head_dim": 24, "qk_nope_head_dim": 16, "v_head_dim": 16}
+_SHARED_INDICES = {"indexer_types": ["full", "shared"] * 2}
 _DEEPSTACK = {"deepstack_visual_indexes": [0, 2]}
 
 # By model type: more of the same, and what the patterns get wrong.
@@ -70,7 +84,23 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}},
     "deepseek_v2": _MOE,
+    "deepseek_v4": {
+        "layer_types": [
+            "sliding_attention",
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+            "compressed_sparse_attention",
+        ],
+        "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 7},
+        "index_topk": 2,
+        "num_key_value_heads": 1,
+    },
     "dots1": _MOE,
+    "dots3_note_audio_encoder": {"adapter_input_size": WIDTH, "adapter_out_dim": WIDTH},
+    "dots3_note_vision_encoder": {"adapter_in_dim": WIDTH, "adapter_out_dim": WIDTH},
+    "dots3_note_text": {f"swa_{name}": size for name, size in _SWA.items()} | {"sliding_window": 5},
+    "glm_moe_dsa": _SHARED_INDICES,
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2, "index_n_heads": 2},
     "gemma3n_text": {"layer_types": _GEMMA4["layer_types"], "num_kv_shared_layers": 2},
     "gemma3": {"mm_tokens_per_image": 16},  # More than the window.
     "gemma4": {"vision_config": "gemma4_vision"},
@@ -83,6 +113,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "hunyuan_vl_text": {"head_dim": 16},
+    "hy_v4_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}},
     "internvl_vision": {"image_size": 16, "patch_size": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
@@ -97,8 +128,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "qwen2_5_vl_vision": {"fullatt_block_indexes": [1, 3], "window_size": 8},
     "qwen3_vl_moe_vision": _DEEPSTACK,
     "qwen3_vl_vision": _DEEPSTACK,
-    "qwen4_exp_text": {f"indexer_{size}": 16 for size in ("head_dim", "budget")}
-    | {f"indexer_{size}": 1 for size in ("n_heads", "kv_heads", "compress_ratio")},
+    "qwen4_exp_text": _QWEN4_INDEXER | _NGRAMS,
+    "qwen4_moe_text": _NGRAMS,
     "step3p5": {"sliding_window": 5},
     "vipllava": {"vision_feature_layers": [-2, 1]},
     "xmod": {"default_language": "en_XX"},
@@ -149,7 +180,7 @@ def tiny_config(kind: type[PreTrainedConfig], **changes: Any) -> PreTrainedConfi
             settings[name] = size
         elif name.endswith("layer_types") and value:  # One of each kind, even if it is rare.
             settings[name] = list(islice(cycle(dict.fromkeys(value)), LAYERS))
-    if getattr(default, "kv_lora_rank", None) and "num_key_value_heads" in settings:
+    if vars(default).get("kv_lora_rank") and "num_key_value_heads" in settings:
         settings["num_key_value_heads"] = settings["num_attention_heads"]  # MLA has no GQA.
     settings |= copy.deepcopy(_SETTINGS.get(kind.model_type, {})) | changes
     if isinstance(settings.get("vision_config"), str):  # The type of a tower that is off by default.
@@ -165,6 +196,11 @@ def _fit_rope(config: PreTrainedConfig) -> None:
         rope["original_max_position_embeddings"] = 8
     modeling = sys.modules.get(type(config).__module__.replace("configuration_", "modeling_"))
     is_text = "rope_theta" in rope and "vision" not in config.model_type
-    if is_text and modeling and "mrope_section" in inspect.getsource(modeling):
+    if (
+        is_text
+        and config.model_type != "hy_v4_vl_text"
+        and modeling
+        and "mrope_section" in inspect.getsource(modeling)
+    ):
         pairs = int(8 * rope.get("partial_rotary_factor", 1))  # A head's frequencies, for three axes.
         rope["mrope_section"] = [(pairs + axis) // 3 for axis in (2, 1, 0)]

@@ -21,7 +21,7 @@ from scripts.census.compare import (
     step,
     worst_error,
 )
-from scripts.census.recurrent import recurrent_classes
+from scripts.census.roles import recurrent_classes, roles
 from scripts.census.tiny import tiny_model
 
 EXACT, REFUSED, UNTRIED, WRONG = "Exact", "Refused", "Untried", "Accepted and wrong"
@@ -35,6 +35,7 @@ class Result(NamedTuple):
     model_type: str = ""  # This and the rest are for the table of known models.
     layers: tuple[str, ...] = ()
     recurrent: tuple[tuple[str, list[str]], ...] = ()
+    roles: tuple[tuple[str, str], ...] = ()
 
 
 def trial(mesh: Any, class_name: str, with_images: bool) -> Result:
@@ -70,13 +71,16 @@ def _trial(mesh: Any, class_name: str, with_images: bool) -> Result:
         return Result(UNTRIED, detail=repr(error))
     recurrent = recurrent_classes(reference)
     # With no layer known, every model also passes or fails its trial run here.
-    with mock.patch.dict(TABLE, layers={}, recurrent=recurrent):
+    with mock.patch.dict(TABLE, layers={}, recurrent=recurrent, roles=roles(reference)):
         result = _compare(mesh, reference, with_images)
     if result.verdict != EXACT:
         return result
     layers = tuple(sorted({layer_name(module) for module in reference.modules()}))
     return result._replace(
-        model_type=reference.config.model_type, layers=layers, recurrent=tuple(recurrent.items())
+        model_type=reference.config.model_type,
+        layers=layers,
+        recurrent=tuple(recurrent.items()),
+        roles=tuple(roles(reference).items()),
     )
 
 
@@ -126,5 +130,5 @@ def _parallelize_without_weights(class_name: str) -> None:
             model = kind(kind.config_class())
     except Exception:
         return
-    with mock.patch.dict(TABLE, recurrent=recurrent_classes(model)):
+    with mock.patch.dict(TABLE, recurrent=recurrent_classes(model), roles=roles(model)):
         ringattn.parallelize(model, None)

@@ -1,11 +1,13 @@
 """The parts of a transformers model: its head, its backbone, its language model and its recurrent layers."""
 
+import inspect
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
+from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.transformers.known_models import mixing_functions
 from ringattn.memory.layers import layers_of
 
@@ -100,6 +102,16 @@ def router_setting(model: Any, name: str) -> Any:
     return (
         getattr(model, name) if hasattr(model, name) else getattr(model.config.get_text_config(), name, None)
     )
+
+
+def named_arguments(module: nn.Module) -> list[str]:
+    _, *parameters = inspect.signature(type(module).forward).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+@uncompiled
+def by_name(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(named_arguments(module), args, strict=False)) | kwargs
 
 
 def name_of(layer: nn.Module) -> str:

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ringattn.comm import Group
 from ringattn.masks.reading import pattern_of
 from ringattn.sharders import Sharder, plan_of
+from ringattn.sharders.sharder import multiple_in
 
 IGNORE = -100
 KEY = "ringattn_shard"
@@ -101,7 +102,7 @@ class WholeBatch:
             return self.documents
         return [[*edges, length] for edges in self.documents or [[0, self.seq_len]] * self.shape[0]]
 
-    def sharder(self, build: Callable[..., Sharder], least: int) -> Sharder:
+    def sharder(self, build: Callable[..., Sharder], least: int, is_prompt: bool) -> Sharder:
         """Models cannot reshape an empty shard, so append filler tokens until every rank has `least`."""
         enough = least * Group.of(self.mesh).size
         for length in (max(self.seq_len, enough), self.seq_len + 2 * enough):
@@ -112,8 +113,20 @@ class WholeBatch:
             if not isinstance(sharder, Sharder) or sum(plan_of(sharder).counts) != length:
                 raise TypeError(f"sharder must build a Sharder that holds each of {length} tokens once.")
             if min(plan_of(sharder).counts) >= least:
-                return sharder
+                return sharder if multiple_in(sharder) == 1 else self._filled_up(sharder, is_prompt)
         raise ValueError(f"{sharder} leaves a rank without tokens enough: this model needs {least} on each.")
+
+    def _filled_up(self, sharder: Sharder, is_prompt: bool) -> Sharder:
+        """With the filler of `multiple_of` as tokens of the batch. Generation has none."""
+        plan, length, placement = plan_of(sharder), sharder.seq_len, []
+        for ranges, count in zip(plan.placement, plan.counts, strict=True):
+            filler = 0 if is_prompt else -count % multiple_in(sharder)
+            placement.append([*ranges, (length, length + filler)] if filler else ranges)
+            length += filler
+        if self.block_mask is not None and length > self.seq_len:
+            raise ValueError("With a block_mask, the shards must be multiples of multiple_of by themselves.")
+        options: Any = {"link_speed": plan.link_speed, "check_every_call": plan.check_every_call}
+        return Sharder.from_ranges(self.mesh, placement, cu_seqlens=self.boundaries(length), **options)
 
     def kv_sharder(self, sharder: Sharder) -> Sharder | None:
         """A mask hides keys only: a padded query still attends, and may have a label."""
@@ -290,4 +303,6 @@ def default_positions(model: nn.Module, inputs: Tensor, mask: Tensor | None) -> 
         return valid.cumsum(1) * valid + embeddings.padding_idx
     if mask is not None and base.config.model_type == "opt":
         return mask.long().cumsum(1) * mask.long() - 1  # OPT skips padding.
+    if mask is not None and any(getattr(layer, "compressor", None) for layer in base.modules()):
+        return (mask.long().cumsum(1) - 1).clamp(min=0)  # So does DeepSeek-V4, if it pools keys.
     return positions

@@ -1,6 +1,6 @@
 """What a running forward works on, and how its layers find that.
 
-It is a `Shard`, or the `Cache` of a step of decoding, or `TokensAlone` in a trial run.
+It is a `Shard`, or a `Step` of generation whose tokens every rank has, or `TokensAlone` in a trial run.
 """
 
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,21 +25,31 @@ from ringattn.sharders import Sharder
 
 NAME = "ringattn"  # In transformers' registries. A config names it while context parallelism is on.
 RUNNING = "ringattn_running"  # The keyword that carries the context, once the model's hook has taken `KEY`.
+ATTEND = "ringattn_attend"  # The keyword through which a layer's hook replaces its attention.
 
 
-class Cache(Protocol):
-    """The sharded keys and values of one call of `generate`."""
+class Step(Protocol):
+    """One forward within `generate`. See `generation/step.py`."""
 
-    length: int
-    last_position: None  # Every rank decodes the same tokens, so each sees the last position itself.
+    theirs: Any
+    valid: np.ndarray
+    tokens: int
+    own: np.ndarray
+    last_position: Tensor | None
 
-    def forward(self, module: nn.Module, forward: Any, batch: dict[str, Any]) -> Any: ...
+    @property
+    def seen(self) -> np.ndarray: ...
 
-    def store(self, key: Tensor, value: Tensor, shard: "Shard") -> None: ...
+    @property
+    def counts(self) -> Tensor: ...
 
-    def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
-    ) -> Tensor: ...
+    def whole(self, tensor: Tensor) -> Tensor: ...
+
+    def window(self, left: int) -> Tensor: ...
+
+    def recent(self, layer: int, tensor: Tensor, count: int) -> Tensor: ...
+
+    def attend(self, module: nn.Module, *inputs: Any, **options: Any) -> Tensor: ...
 
 
 class TokensAlone:
@@ -61,12 +72,13 @@ class TokensAlone:
 class Shard:
     """One batch's state. It is a plain class, because DDP and FSDP2 take tuples among the keywords apart."""
 
+    made_for = 0  # The id of the model. Others may take the shard too, as a pipeline's stages do.
     draws_per_token = False  # Whether the forward draws dropout masks.
     is_gathered = False  # Whether the model was given the whole batch, and will return whole outputs.
     is_pooled = False  # Whether it was given this rank's own batch, of which the shard is no part.
     implementation = "eager"  # The model's own attention, whose result a shard must give.
     checked: tuple[Any, ...] | bool = False  # The kind of call that is known to be exact, or True for all.
-    cache: Cache | None = None  # What the prefill of `generate` fills.
+    step: Step | None = None  # Within `generate`.
     num_items: Tensor | None = None  # What this rank divides its summed token losses by.
     memory: Memory | str | None = None  # What was asked for.
     wants_logits = False  # Even beside labels, with `memory`.
@@ -122,7 +134,7 @@ class Shard:
         return [(start, stop) for start, stop in pairwise(edges) if start < stop]
 
 
-Context = Shard | TokensAlone | Cache
+Context = Shard | TokensAlone | Step
 
 # For models that do not pass their keywords on. It reaches recomputation, but not compiled code.
 _running: Scope[Context] = Scope()
@@ -145,6 +157,12 @@ def _running_context() -> Context | None:
 
 def find_shard(keywords: Mapping[str, Any]) -> Shard | None:
     return context if isinstance(context := find_context(keywords), Shard) else None
+
+
+def step_of(context: Context) -> Step | None:
+    if isinstance(context, Shard):
+        return context.step
+    return None if isinstance(context, TokensAlone) else context
 
 
 def require_context(layer: nn.Module, keywords: Mapping[str, Any]) -> Context:

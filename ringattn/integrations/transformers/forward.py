@@ -1,12 +1,14 @@
 """Where a call of the model or its backbone goes: to a shard, a whole or own batch, or generation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from ringattn._torch.compiler import uncompiled
 from ringattn.integrations.replicas import replicas_of
+from ringattn.integrations.transformers.anatomy import by_name
 from ringattn.integrations.transformers.batch import KEY
 from ringattn.integrations.transformers.context import RUNNING, Shard, TokensAlone, find_context, running
 from ringattn.integrations.transformers.own_batches import run_own_batch
@@ -21,7 +23,7 @@ from ringattn.integrations.transformers.parallelism import (
 from ringattn.integrations.transformers.refusals import refusal
 from ringattn.integrations.transformers.shards import head_in, run_shard
 from ringattn.integrations.transformers.trial import objection_to, switches_of
-from ringattn.integrations.transformers.whole_batches import by_name, run_whole_batch
+from ringattn.integrations.transformers.whole_batches import run_whole_batch
 
 Forward = Callable[..., Any]
 
@@ -60,9 +62,8 @@ def _enter(model: Any, module: Any, forward: Forward, args: tuple, kwargs: dict[
     parallelism = parallelism_of(model)
     if parallelism and parallelism.generation:
         batch = by_name(module, args, kwargs)
-        if not parallelism.generation.length:
-            _require_exact(model, module, forward, batch)
-        return parallelism.generation.forward(module, forward, batch)
+        check = partial(_require_exact, model, module, forward, batch)
+        return parallelism.generation(module, forward, batch, check)
     if batches_of(model) != "shards":
         if parallelism is None:
             raise ValueError("This model was pickled, and has lost its mesh. Call parallelize on it again.")
@@ -85,7 +86,7 @@ def _enter(model: Any, module: Any, forward: Forward, args: tuple, kwargs: dict[
 def _check_shard(model: Any, module: Any, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> None:
     if is_on(model):
         _require_exact(model, module, forward, by_name(module, args, kwargs))
-    if is_copy(model):  # Another model's `shard_batch` has made the shard.
+    if kwargs[KEY].made_for != id(model):
         replicas_of(model, *kwargs[KEY].groups).before_batch(with_dp_ranks=True)
 
 

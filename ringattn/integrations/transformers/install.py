@@ -27,14 +27,13 @@ from ringattn.integrations.transformers.anatomy import (
     head_of,
     language_model_of,
     multimodal_parts,
-    recurrent_layers,
 )
 from ringattn.integrations.transformers.context import NAME
 from ringattn.integrations.transformers.forward import backbone_forward, model_forward
 from ringattn.integrations.transformers.generation import generate
+from ringattn.integrations.transformers.layer_hooks import LAYER_HOOKS, hooked_methods
 from ringattn.integrations.transformers.multimodal import document_positions, language_model_forward
 from ringattn.integrations.transformers.parallelism import PARALLELISM, SETTINGS, Batches, Settings, switch
-from ringattn.integrations.transformers.recurrent import recurrent_forward
 from ringattn.integrations.transformers.rotary import (
     length_dependent_children,
     parent_forward,
@@ -63,10 +62,10 @@ def install(model: Any, batches: Batches, implementation: str | None = None) -> 
         for rotary in length_dependent_children(parent):
             _add(parent, "forward", "rotary parent")
             _add(rotary, "forward", "rotary")
-    for layer in recurrent_layers(language_model):
-        for name in CALL_METHODS:
+    for layer, method, kind in hooked_methods(language_model):
+        for name in CALL_METHODS if kind == "recurrent" else ():
             _add(layer, name, "recurrent call", (layer, language_model.config))
-        _add(layer, "forward", "recurrent", (layer, language_model.config))
+        _add(layer, method, kind, (layer, language_model.config))
     if multimodal := multimodal_parts(model):
         _add(language_model, "forward", "language model")
         _add(multimodal.owner, "get_rope_index", "positions")
@@ -169,7 +168,7 @@ _HOOKS: dict[str, Callable[..., Any]] = {
     "language model": language_model_forward,
     "positions": document_positions,
     "encoder": shared_encoding,
-    "recurrent": recurrent_forward,
+    **LAYER_HOOKS,
     "recurrent call": _recurrent_call,
     "rotary parent": parent_forward,
     "rotary": rotary_forward,

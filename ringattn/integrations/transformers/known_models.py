@@ -5,7 +5,7 @@
 
 import inspect
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from importlib.resources import files
 from types import FunctionType
@@ -21,6 +21,7 @@ class Table(TypedDict):
     transformers: list[str]  # The releases that `layers` holds for.
     layers: dict[str, list[str]]  # By model type, the classes whose `forward` ran.
     recurrent: dict[str, list[str]]  # By class of recurrent layer, the functions that mix its tokens.
+    roles: dict[str, str]  # By class, the hook in `layer_hooks.py` that another kind of layer needs.
 
 
 TABLE: Table = json.loads(files(__package__).joinpath("known_models.json").read_text("utf-8"))
@@ -67,10 +68,22 @@ def layer_name(module: nn.Module) -> str:
 
 def mixing_functions(module: nn.Module) -> tuple[list[str], dict[str, Any]] | None:
     """For a recurrent layer: the functions that mix its tokens, and the globals in which it finds them."""
-    for kind in type(module).__mro__:
-        if kind.__name__ in TABLE["recurrent"] and _is_stock_code(kind):
-            return TABLE["recurrent"][kind.__name__], vars(inspect.getmodule(kind))
-    return None
+    kind = _listed_class(module, TABLE["recurrent"])
+    return kind and (TABLE["recurrent"][kind.__name__], vars(inspect.getmodule(kind)))
+
+
+def role_of(module: nn.Module) -> str | None:
+    kind = _listed_class(module, TABLE["roles"])
+    return kind and TABLE["roles"][kind.__name__]
+
+
+def namespace_of(module: nn.Module) -> dict[str, Any]:
+    """The globals of the modeling file that a layer with a role comes from."""
+    return vars(inspect.getmodule(_listed_class(module, TABLE["roles"])))
+
+
+def _listed_class(module: nn.Module, names: Container[str]) -> Any:
+    return next((k for k in type(module).__mro__ if k.__name__ in names and _is_stock_code(k)), None)
 
 
 def fingerprint(model: Any) -> tuple[Any, ...]:

@@ -23,6 +23,11 @@ class LayerMask:
     def __init__(self, length: int, is_causal: bool, window_size: tuple[int, int] | None = None) -> None:
         self.is_causal, self.window_size, self.shape = is_causal, window_size, (1, 1, length, length)
 
+    @property
+    def reach(self) -> int:
+        """How many earlier tokens a later query can see, or -1 for all."""
+        return -1 if self.window_size is None else self.window_size[0]
+
     def __getitem__(self, index: tuple[slice, ...]) -> "LayerMask | None":
         """Gemma 4 takes a slice of every query for the layers that share keys."""
         return self if all(part in (slice(None), slice(0, None)) for part in index) else None
@@ -104,6 +109,10 @@ class ImagesMask(_SparseMask):
         super().__init__(length, True)
         self.ids, self.window, self.beyond_window = ids.tolist(), window, beyond_window
         self._left = UNBOUNDED if window is None else window - 1
+
+    @property
+    def reach(self) -> int:
+        return -1 if self.window is None else self._left
 
     def _blocks(self, shard: Shard, sample: int) -> Iterator[Block | None]:
         if not shard.is_multimodal or self.shape[-1] != shard.seq_len:

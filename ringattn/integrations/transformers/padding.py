@@ -13,6 +13,7 @@ import torch
 
 from ringattn.integrations.transformers.anatomy import language_model_of, recurrent_layers
 from ringattn.integrations.transformers.batch import IGNORE, WholeBatch
+from ringattn.integrations.transformers.known_models import role_of
 from ringattn.plan.ranges import expand
 
 _WORTH_DROPPING = 1 / 8  # Of a whole batch. It then runs as a pack, on kernels that are a little slower.
@@ -55,8 +56,8 @@ def without_padding(batch: WholeBatch, model: Any) -> WholeBatch:
 
 
 def _reads_leading_padding(model: Any) -> bool:
-    """A scan's state may gather biases there, and Llama 4 counts it."""
+    """A scan's state may gather biases there. Llama 4 counts it, and so do MiniMax's blocks."""
     inner = language_model_of(model)
     return bool(recurrent_layers(inner)) or any(
-        getattr(m, "attn_temperature_tuning", 0) for m in inner.modules()
+        getattr(m, "attn_temperature_tuning", 0) or role_of(m) == "block indexer" for m in inner.modules()
     )

@@ -25,7 +25,7 @@ from ringattn.integrations.transformers.anatomy import (
     recurrent_layers,
 )
 from ringattn.integrations.transformers.batch import IGNORE, KEY, WholeBatch, filler_of
-from ringattn.integrations.transformers.context import NAME, Cache, Shard
+from ringattn.integrations.transformers.context import NAME, Shard
 from ringattn.integrations.transformers.padding import without_padding
 from ringattn.integrations.transformers.refusals import check_adapters
 from ringattn.masks.reading import pattern_of
@@ -64,7 +64,7 @@ class Parallelism:
     wants_logits: bool = False  # Even beside labels.
     in_lockstep: bool = False  # Whether all data-parallel ranks make the same calls.
     generates: bool = False
-    generation: Cache | None = None
+    generation: Callable[..., Any] | None = None  # Within `generate`, what runs each forward.
     # Newest first. A new batch is planned for the calls of the last one that has run.
     recent_plans: list[BatchPlan] = field(default_factory=list)
 
@@ -128,7 +128,7 @@ class Parallelism:
 
         shard = Shard(whole, sharder, kv_sharder, self.options, (self.group, dp_group), device)
         shard.draws_per_token, shard.implementation = has_dropout, settings_of(model)["implementation"]
-        shard.memory, shard.wants_logits = self.memory, self.wants_logits
+        shard.memory, shard.wants_logits, shard.made_for = self.memory, self.wants_logits, id(model)
         tokens = {
             name: tensor
             if whole.is_multimodal and name not in shard.local_keys
@@ -164,7 +164,7 @@ class Parallelism:
         if self.link_speed is not None:
             build = partial(build, link_speed=self.link_speed)
         # transformers takes a single token for a step of decoding, and a recurrent layer then masks nothing.
-        return batch.sharder(build, least=2 if recurrent else 1)
+        return batch.sharder(build, least=2 if recurrent else 1, is_prompt=self.generation is not None)
 
 
 def settings_of(model: Any) -> Settings:

@@ -18,13 +18,20 @@ from ringattn._torch.compiler import uncompiled
 from ringattn._torch.private import unseen_by_modes
 from ringattn._torch.trees import flatten
 from ringattn.integrations.transformers.anatomy import name_of
-from ringattn.integrations.transformers.context import NAME, RUNNING, Shard, TokensAlone, require_context
+from ringattn.integrations.transformers.context import (
+    NAME,
+    RUNNING,
+    Shard,
+    TokensAlone,
+    require_context,
+    step_of,
+)
 from ringattn.integrations.transformers.fused_mamba import mamba1_layer, mamba2_layer
 from ringattn.integrations.transformers.known_models import mixing_functions
 from ringattn.layers.mamba import selective_scan
-from ringattn.layers.scan import final_states
+from ringattn.layers.scan import continuing
 from ringattn.memory.tiles import Tokens
-from ringattn.sharders import Sharder
+from ringattn.sharders import Sharder, plan_of
 
 Function = Callable[..., Any]
 
@@ -42,10 +49,17 @@ def _convolution(
     def conv(x: Tensor, **arguments: Any) -> Tensor:
         return local(x.mT, **arguments).mT
 
-    x = hidden_states.mT
-    return layers.causal_conv1d(
-        x, weight, sharder, bias=bias, activation=activation, dilation=dilation, conv=conv
-    )[0].mT
+    # In a conversation, the model has put the last tokens of its cache before the shard's.
+    x, cached = hidden_states.mT, hidden_states.shape[2] - sharder.local_len
+    options: dict[str, Any] = {"bias": bias, "activation": activation}
+    out = layers.causal_conv1d(x[:, cached:], weight, sharder, **options, dilation=dilation, conv=conv)[0]
+    if not cached:
+        return out.mT
+    out = torch.cat([x[:, :cached], out], dim=1)
+    if plan_of(sharder).indices[0] == 0:
+        options |= {"dilation": dilation} if dilation > 1 else {}
+        out[:, : 2 * cached] = conv(x[:, : 2 * cached], weight=weight, **options)
+    return out.mT
 
 
 def _delta_rule(
@@ -113,7 +127,8 @@ _WHOLE_LAYERS: dict[str, Function] = {
 _FINAL_STATE = ("output_final_state", "return_final_states", "return_last_state")  # Keywords that ask for it.
 _OPERANDS = {"hidden_states", "weight", "bias", "query", "key", "value", "g", "beta"}
 _OPERANDS |= {"D", "z", "dt_bias", "delta_bias"}
-_STATES = ("initial_state", "initial_states", "cu_seqlens", "seq_idx")  # Keywords that a shard cannot take.
+_INITIAL_STATE = ("initial_state", "initial_states")
+_BOUNDARIES = ("cu_seqlens", "seq_idx")
 
 
 class _Run(NamedTuple):
@@ -137,7 +152,10 @@ class _Hooked:
             return self.__wrapped__(*args, **kwargs)
         if self._name in _WHOLE_LAYERS:
             return None if isinstance(run.context, TokensAlone) else self._whole_layer(run, args, kwargs)
-        if any(kwargs.get(name) is not None for name in _STATES):
+        initial = next((kwargs[name] for name in _INITIAL_STATE if kwargs.get(name) is not None), None)
+        if any(kwargs.get(name) is not None for name in _BOUNDARIES) or (
+            initial is not None and not step_of(run.context)
+        ):
             raise ValueError(f"{self._name} got a cache or document boundaries, which do not fit a shard.")
         run.reached.add(self._name)
         mixing = MIXING[self._name]
@@ -145,7 +163,7 @@ class _Hooked:
             return _each_token_alone(mixing, args, kwargs)
         sharded = partial(_run_sharded, mixing, self.__wrapped__, run.context.sharder)
         if any(map(kwargs.get, _FINAL_STATE)):
-            with final_states() as states:
+            with continuing(initial) as states:
                 return sharded(*args, **kwargs), states[0]
         # A layer also passes on the model's own keywords, whose tensors are none of the function's.
         used = {name: value for name, value in kwargs.items() if name in _OPERANDS or not flatten(value)[0]}

@@ -7,19 +7,18 @@ import transformers
 from torch import nn
 
 from ringattn.integrations.transformers.anatomy import attention_layers, language_model_of, recurrent_layers
-from ringattn.integrations.transformers.known_models import users_hooks
+from ringattn.integrations.transformers.known_models import role_of, users_hooks
 
 # Earlier releases lack the functions that are hooked, or have them with other meanings.
-_IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 17)
+_VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
+_IS_RECENT = _VERSION >= (5, 17)
+HAS_TESTED_CACHES = _VERSION >= (5, 27)  # For indexers, and for recurrent layers that take a turn in chunks.
 
 # The kinds in a config's `layer_types`.
 _PLAIN_KINDS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
 _RECURRENT_KINDS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
-_REFUSED_KINDS = {
-    "indexed_attention": "its sparse indexer chooses keys from the whole sequence",
-    "compressed_sparse_attention": "it pools neighbouring keys, and its sparse indexer chooses among them",
-    "heavily_compressed_attention": "it pools neighbouring keys",
-}
+_INDEXED_KINDS = {"indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention"}
+_INDEXER_ROLES = {"indexer", "block indexer", "compressed attention"}
 
 # Settings that make a layer inexact. The census leaves them off, so its table says nothing about them.
 _REFUSED_SETTINGS = {
@@ -107,8 +106,12 @@ def _objection_to_settings(model: Any, language_model: Any) -> str | None:
 
 def _objection_to_layer_types(model: Any) -> str | None:
     for index, kind in enumerate(getattr(model.config.get_text_config(), "layer_types", None) or ()):
-        if kind not in _PLAIN_KINDS | _RECURRENT_KINDS:
-            return f"layer {index} is of type {kind}: {_REFUSED_KINDS.get(kind, 'ringattn does not know it')}"
+        if kind not in _PLAIN_KINDS | _RECURRENT_KINDS | _INDEXED_KINDS:
+            return f"layer {index} is of type {kind}: ringattn does not know it"
+        if kind in _INDEXED_KINDS and not HAS_TESTED_CACHES:
+            return f"layer {index} is of type {kind}, which needs transformers 5.27"
+        if kind in _INDEXED_KINDS and not _INDEXER_ROLES.intersection(map(role_of, model.modules())):
+            return f"layer {index} is of type {kind}, by an indexer that ringattn does not know"
         if kind in _RECURRENT_KINDS and not recurrent_layers(model):
             return f"layer {index} is of type {kind}, by a recurrence that ringattn does not know"
     taken = (inspect.signature(each.forward).parameters for each in (model, model.base_model))

@@ -44,7 +44,7 @@ def run_shard(model: Any, module: Any, forward: Callable[..., Any], /, *args: An
     # Causal heads divide their sum by num_items_in_batch. The others take a mean, which is weighted below.
     items = kwargs.pop("num_items_in_batch", None) if head == "token" else None
     tiles_head = False
-    if shard.memory is not None and not shard.cache:
+    if shard.memory is not None and not shard.step:
         tiles_head = head == "causal" and not shard.wants_logits and can_tile_head(module, forward, kwargs)
     if balances_experts:
         kwargs = as_if_unpadded(shard, kwargs)
@@ -87,7 +87,7 @@ def call_on_shard(
     **kwargs: Any,
 ) -> Any:
     """The forward itself, in the shard's context. With `tiles_head`, it builds only the `kept` logits."""
-    if shard.memory is not None and not shard.cache:
+    if shard.memory is not None and not shard.step:
         forward = partial(forward_in_little_memory, module, forward, shard, tiles_head, kept)
     elif tiles_head:
         forward = partial(forward_without_logits, module, forward, forward, kept)
@@ -125,7 +125,7 @@ def _check_call(module: Any, shard: Shard, kwargs: dict[str, Any]) -> None:
             "The batch is sharded, but context parallelism is off: this call is inside cp.disabled(), or the "
             "attention implementation was changed after parallelize."
         )
-    for name in () if shard.cache else ("past_key_values", "cache", "use_cache"):
+    for name in () if shard.step else ("past_key_values", "cache", "use_cache"):
         if (value := kwargs.get(name)) is not None and (not isinstance(value, int) or value):
             raise ValueError(f"{name} does not work on a sharded sequence. Drop it, or use cp.generate.")
     if not isinstance(mask := kwargs.get("attention_mask"), Tensor) or mask.dim() != 2:

@@ -1,10 +1,9 @@
 """Call a context-parallel model as on one device: shard the batch, run the shard, and gather the outputs."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ringattn._torch.compiler import uncompiled
 from ringattn.comm import Group
@@ -18,12 +17,6 @@ from ringattn.integrations.transformers.parallelism import Parallelism
 from ringattn.integrations.transformers.refusals import has_adapters_by_sample
 from ringattn.integrations.transformers.shards import head_in, run_shard
 from ringattn.integrations.transformers.trial import needs_trial
-
-
-@uncompiled
-def by_name(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = list(inspect.signature(type(module).forward).parameters)[1:]
-    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def run_whole_batch(

@@ -1,13 +1,11 @@
 """`cp.generate` gives one process's tokens, from a sharded prefill and a sharded cache."""
 
 import copy
-from unittest.mock import patch
 
 import pytest
 import torch
 
 import ringattn
-from ringattn.layers import KVCache
 from scripts.census.batches import make_batches, make_images
 from scripts.census.tiny import tiny_model
 from tests.cases import ON_GPU, grid, on_ranks, summed
@@ -39,6 +37,20 @@ def prompts(mesh, tokens=41):
     mask = torch.ones_like(ids)
     mask[0, : tokens // 3] = 0
     return {"input_ids": ids.to(mesh.device_type), "attention_mask": mask.to(mesh.device_type)}
+
+
+def computed_shapes(model):
+    shapes = []
+    model.model.layers[0].register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape[:2])))
+    return shapes
+
+
+def cache_of(output):
+    return next(output[name] for name in ("cache", "past_key_values", "cache_params") if name in output)
+
+
+def stores(output):
+    return cache_of(output).ringattn_conversation._layers.stores
 
 
 def assert_same(reference, cp, inputs):
@@ -79,18 +91,11 @@ def test_smollm2(mesh):
 
 @on_ranks(3)
 def test_the_prompt_and_the_cache_are_sharded(mesh):
-    (_, model, cp), tokens, held = pair(mesh, "llama"), [], []
-    model.model.layers[0].register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
-
-    def attend(cache, *args, attend=KVCache.attend, **kwargs):
-        pages, _, _, page_size, _ = cache._pages.keys.shape
-        held.append((pages - 1) * page_size)
-        return attend(cache, *args, **kwargs)
-
-    with patch.object(KVCache, "attend", attend):
-        cp.generate(**prompts(mesh, 60), **LENGTH)
-    assert tokens == [20, 1, 1, 1, 1, 1]
-    assert max(held) <= 66 / 3
+    _, model, cp = pair(mesh, "llama")
+    shapes = computed_shapes(model)
+    output = cp.generate(**prompts(mesh, 600), **WITH_LOGITS)
+    assert shapes == [(2, 200), *[(2, 1)] * 5]
+    assert stores(output)[0].pages.stored[0].numbers.shape[1] <= (400 + 600) / 3 + 4 * 16
 
 
 @on_ranks(2)

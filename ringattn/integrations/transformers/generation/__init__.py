@@ -1,38 +1,24 @@
 """transformers' `generate`, with a sharded prefill and a sharded KV cache.
 
-transformers runs its own loop on every rank. The first forward is sharded, and each attention layer puts
-its keys and values in a `KVCache`. Later forwards take their one token whole, and attend to those caches.
-transformers' own cache is left with the small states of recurrent and convolutional layers.
+transformers runs its own loop on every rank. Each forward goes to the `Conversation`, which runs it as one
+or more `Step`s. A long step is sharded, and a short one is whole on every rank.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import StoppingCriteriaList
 
+from ringattn.api.arguments import eight_bit
 from ringattn.comm import Group, agreement
-from ringattn.integrations.transformers.anatomy import language_model_of, name_of, recurrent_layers
-from ringattn.integrations.transformers.batch import KEY
-from ringattn.integrations.transformers.context import RUNNING, Shard, running
-from ringattn.integrations.transformers.masks import LayerMask
-from ringattn.integrations.transformers.parallelism import (
-    Parallelism,
-    batches_of,
-    is_on,
-    parallelism_of,
-    switched_off,
-)
-from ringattn.integrations.transformers.shards import run_shard
-from ringattn.integrations.transformers.whole_batches import gathered, shard_in_group
-from ringattn.layers import KVCache
-from ringattn.sharders import plan_of
+from ringattn.integrations.transformers.generation.conversation import CACHE_KEYS, Conversation
+from ringattn.integrations.transformers.parallelism import batches_of, is_on, parallelism_of, switched_off
 from ringattn.tensors import default_generator
 
-_CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # Its name differs between releases.
 # Settings that generation from a sharded cache cannot honour, and their values that change nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
     "num_beams": (1,),
@@ -42,8 +28,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         ["assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"], (False,)
     ),
-    **dict.fromkeys(["dola_layers", "custom_generate", "prefill_chunk_size", "output_attentions"], (False,)),
-    **dict.fromkeys(["token_healing", *_CACHE_KEYS], (False,)),
+    **dict.fromkeys(["dola_layers", "custom_generate", "output_attentions", "token_healing"], (False,)),
 }
 
 
@@ -73,14 +58,27 @@ def generate(model: Any, ordinary: Callable[..., Any], /, *args: Any, **options:
     fields["synced_gpus"] = str(options.get("synced_gpus"))
     with agreement(group, device, fields=fields):
         _check_settings(model, setting)
+        is_eight_bit = eight_bit(options.pop("cache_dtype", None), "cache_dtype")
+        given = next((options[name] for name in CACHE_KEYS if options.get(name) is not None), None)
+        conversation = Conversation.of(given, model, group, is_eight_bit)
+        prompts = (*args, *(options.get(name) for name in ("inputs", "input_ids")))
+        conversation.check_prompt(next((ids for ids in prompts if ids is not None), None), options)
+        fields["the cache"] = str(conversation)
     if setting("do_sample"):
         generator = default_generator(device)
         generator.set_state(group.broadcast(generator.get_state().to(group.control_device(device))).cpu())
-    with parallelism.asking(generation=Generation(parallelism, model)), _ending_steps_together(model, group):
-        output = ordinary(*args, **options)
-    if isinstance(output, Tensor):
-        return output
-    return type(output)(**{name: value for name, value in output.items() if name not in _CACHE_KEYS})
+    # transformers would compile a recurrent model's steps on a GPU, and then stop a step late.
+    if (config := options.get("generation_config")) is None:
+        options["disable_compile"] = True
+    else:
+        options["generation_config"] = config = copy.copy(config)
+        config.disable_compile = True
+    with (
+        parallelism.asking(generation=conversation.forward),
+        conversation.turn(setting("num_return_sequences") or 1),
+        _ending_steps_together(model, group, conversation.end_step),
+    ):
+        return ordinary(*args, **options)
 
 
 def _check_settings(model: Any, setting: Callable[[str], Any]) -> None:
@@ -94,10 +92,10 @@ def _check_settings(model: Any, setting: Callable[[str], Any]) -> None:
 
 
 @contextmanager
-def _ending_steps_together(model: Any, group: Group) -> Iterator[None]:
+def _ending_steps_together(model: Any, group: Group, end_step: Callable[[Tensor], None]) -> Iterator[None]:
     """This method of transformers builds the final stopping criteria, which are called after each step."""
     build, replaced = model._get_stopping_criteria, vars(model).get("_get_stopping_criteria")
-    model._get_stopping_criteria = lambda *args, **kwargs: _GroupCriteria(build(*args, **kwargs), group)
+    model._get_stopping_criteria = lambda *a, **k: _GroupCriteria(build(*a, **k), group, end_step)
     try:
         yield
     finally:
@@ -109,9 +107,11 @@ def _ending_steps_together(model: Any, group: Group) -> Iterator[None]:
 class _GroupCriteria(StoppingCriteriaList):
     """Whatever the callbacks do, the ranks leave a step with the same tokens and the same samples stopped."""
 
-    def __init__(self, criteria: StoppingCriteriaList, group: Group) -> None:
+    def __init__(
+        self, criteria: StoppingCriteriaList, group: Group, end_step: Callable[[Tensor], None]
+    ) -> None:
         super().__init__(criteria)
-        self._group = group
+        self._group, self._end_step = group, end_step
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         own = torch.stack([input_ids[:, -1], super().__call__(input_ids, scores, **kwargs)])
@@ -123,122 +123,5 @@ class _GroupCriteria(StoppingCriteriaList):
                 "Pass the same prefix_allowed_tokens_fn and logits processors on every rank, and let no "
                 "callback draw random numbers on some ranks only."
             )
+        self._end_step(input_ids)
         return is_done.any(0).to(own.device)
-
-
-class Generation:
-    """The state of one call of `generate`."""
-
-    last_position = None
-
-    def __init__(self, parallelism: Parallelism, model: Any) -> None:
-        self._parallelism, self._model, self._group = parallelism, model, parallelism.group
-        self.length = self._page_size = 0
-        self._caches: list[KVCache] = []  # In the order of the calls, since some models repeat a layer.
-        self._layer = 0
-        self._padding_mask: Tensor | None = None
-
-    def forward(self, module: nn.Module, forward: Callable[..., Any], batch: dict[str, Any]) -> Any:
-        def run_whole(**inputs: Any) -> Any:
-            with running(self):
-                return forward(**inputs, **{RUNNING: self})
-
-        run_sharded = partial(run_shard, self._model, module, forward)
-        tokens = batch["input_ids"] if batch.get("inputs_embeds") is None else batch["inputs_embeds"]
-        cache = {name: batch.pop(name) for name in _CACHE_KEYS if batch.get(name) is not None}
-        if not cache and batch.get("use_cache"):
-            raise ValueError(
-                "The model has dropped its cache, as Phi-3 does where LongRoPE changes its frequencies, and "
-                "a sharded one cannot be filled again. Pass use_cache=False, or use cp.disabled()."
-            )
-        self._layer = 0
-        if not cache:  # With use_cache=False, every step is a prefill.
-            inputs = shard_in_group(self._parallelism, self._model, batch)
-            output = gathered(run_sharded(**inputs), inputs)
-        elif self.length:
-            self._padding_mask = None
-            output = run_whole(**batch, **cache)
-        else:
-            output = self._prefill(run_sharded, run_whole, batch, cache)
-        self.length += tokens.shape[1]
-        # The ranks' kernels may round differently, and the ranks must choose the same token.
-        output.logits = self._group.broadcast(output.logits)
-        return output
-
-    def _prefill(
-        self,
-        run_sharded: Callable[..., Any],
-        run_whole: Callable[..., Any],
-        batch: dict[str, Any],
-        cache: dict[str, Any],
-    ) -> Any:
-        (theirs,) = cache.values()
-        theirs.update = lambda key, value, *_, **__: (key, value)
-        theirs.get_seq_length = lambda *_, **__: self.length
-        inputs = shard_in_group(self._parallelism, self._model, batch | {"use_cache": False})
-        shard: Shard = inputs[KEY]
-        valid = shard.whole_mask[:, : shard.seq_len]
-        if shard.documents or (valid[:, :-1] > valid[:, 1:]).any():  # A window would count other tokens.
-            raise ValueError(
-                "With context parallelism, a prompt is one document, padded on the left only. Set the "
-                "tokenizer's padding_side='left', and pass no position_ids that jump."
-            )
-        ranks = self._group.size
-        self._page_size = _page_size(shard.seq_len, ranks)
-        (last_rank, tail), recurrent = _tail(shard), recurrent_layers(language_model_of(self._model))
-        # A prompt runs whole if it is too short to shard, or if no scan's state has to cross ranks.
-        if tail < _convolution_width(recurrent) or (recurrent and ranks == 1):
-            self._padding_mask = torch.from_numpy(valid)
-            return run_whole(**batch, **cache)
-        shard.cache = self
-        output = gathered(run_sharded(**inputs | cache | {"use_cache": True}), inputs)
-        for state in _states(theirs):  # They are right on the rank that holds the prompt's end.
-            state.copy_(self._group.broadcast(state, last_rank))
-        return output
-
-    def store(self, key: Tensor, value: Tensor, shard: Shard) -> None:
-        self._next_cache().append(key, value, shard.kv_sharder or shard.sharder)
-
-    def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: LayerMask, **options: Any
-    ) -> Tensor:
-        if type(mask) is not LayerMask or not mask.is_causal:
-            raise ValueError(
-                f"{name_of(module)} cannot decode from a sharded KV cache, which is causal only."
-            )
-        cache = self._next_cache()
-        cache.append(key, value, padding_mask=self._padding_mask)
-        return cache.attend(query, window_size=mask.window_size, **options)
-
-    def _next_cache(self) -> KVCache:
-        if not self.length:
-            self._caches.append(KVCache(self._parallelism.mesh, page_size=self._page_size))
-        self._layer += 1
-        return self._caches[self._layer - 1]
-
-
-def _page_size(prompt_length: int, ranks: int) -> int:
-    """A short prompt gets small pages, so that it too is spread over the ranks."""
-    return next((size for size in (256, 64) if 4 * size * ranks <= prompt_length), 16)
-
-
-def _tail(shard: Shard) -> tuple[int, int]:
-    """The rank whose shard ends with the prompt's last token, and how many of the last it has in a row."""
-    for rank, ranges in enumerate(plan_of(shard.sharder).placement):
-        if ranges and ranges[-1][1] == shard.seq_len == shard.sharder.seq_len:
-            return rank, shard.seq_len - ranges[-1][0]
-    return 0, 0
-
-
-def _convolution_width(recurrent: list[nn.Module]) -> int:
-    layers = [layer for each in recurrent for layer in each.modules() if isinstance(layer, nn.Conv1d)]
-    return max((layer.kernel_size[0] * layer.dilation[0] for layer in layers), default=1)
-
-
-def _states(cache: Any) -> Iterator[Tensor]:
-    for layer in cache.layers:
-        for name in ("conv_states", "recurrent_states"):
-            states = getattr(layer, name, None)
-            yield from (
-                s for s in (states.values() if isinstance(states, dict) else [states]) if s is not None
-            )

@@ -21,15 +21,14 @@ from ringattn.comm import Group
 from ringattn.integrations.transformers.anatomy import (
     decoder_of,
     language_model_of,
-    recurrent_layers,
     router_setting,
 )
 from ringattn.integrations.transformers.attention import Attention
 from ringattn.integrations.transformers.batch import WholeBatch
 from ringattn.integrations.transformers.context import NAME, RUNNING, Shard, running
 from ringattn.integrations.transformers.fused_head import FUSED
+from ringattn.integrations.transformers.layer_hooks import LAYER_HOOKS, hooked_methods
 from ringattn.integrations.transformers.memory.layers import can_tile
-from ringattn.integrations.transformers.recurrent import recurrent_forward
 from ringattn.integrations.transformers.refusals import check_model
 from ringattn.integrations.transformers.rotary import frequencies_kept, length_dependent_rotaries
 from ringattn.integrations.transformers.short_batch import short_batch
@@ -75,8 +74,8 @@ def measure_config(name: str) -> tuple[Model, int]:
     check_model(model)
     model.train().config._attn_implementation = NAME
     with ExitStack() as stack:
-        for layer in recurrent_layers(model):
-            stack.enter_context(around(layer, partial(recurrent_forward, (layer, model.config))))
+        for layer, method, kind in hooked_methods(model):
+            stack.enter_context(around(layer, partial(LAYER_HOOKS[kind], (layer, model.config)), method))
         measured, weights = measure(model, model.forward, {}, {}), sum(p.numel() for p in model.parameters())
     if has_head:
         return measured, weights
@@ -113,15 +112,19 @@ class _Record:
         if not isinstance(operation, Attention):
             self.mixing += *tensors, *outputs, *self.saved[first:]
             return outputs
-        (q, k, v), (out,) = tensors[:3], outputs
+        given, (out,) = dict(zip(operation.names, tensors, strict=True)), outputs
+        q, k = given["query"], given["key"]
         lse = 4 * q.shape[:3].numel()
-        self.mixing += q, k, v, out
+        self.mixing += *tensors, out
         self.bytes["queries"] += q.nbytes
         self.bytes["kept"] += out.nbytes + lse
         self.facts["key_heads"] = k.shape[2]
-        self.facts["flops_per_pair"] += 7.0 * q.shape[2] * (q.shape[3] + v.shape[3])
+        self.facts["flops_per_pair"] += 7.0 * q.shape[2] * (q.shape[3] + out.shape[3])
         if window := operation.options.get("window_size"):
             self.facts["window"] = sum(window) + 1
+        if "indices" in given:
+            self.facts["window"] = given["indices"].shape[-1]
+            self.bytes["kept"] += given["indices"].nbytes
         return outputs
 
     def finish(self) -> None:

@@ -23,9 +23,11 @@ def cost_of(model: Any) -> Cost:
 
 
 def _kind(layer: Any, config: Any) -> AttentionLayer:
-    heads = config.num_attention_heads
+    heads = getattr(layer, "num_heads", None) or config.num_attention_heads
     size = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", config.hidden_size // heads)
     # Where the layers differ, each knows its own window.
     window = getattr(layer if getattr(config, "layer_types", None) else config, "sliding_window", None)
+    if getattr(layer, "indexer", None) or getattr(layer, "compressor", None):
+        return AttentionLayer(-(-heads // 8), 1, size, None, True)  # Only the scoring meets every pair.
     key_heads = heads // getattr(layer, "num_key_value_groups", 1)
     return AttentionLayer(heads, key_heads, size, window, bool(layer.is_causal))

@@ -11,7 +11,7 @@ from torch import Tensor
 from ringattn._torch.compiler import outside_graph, uncompiled
 from ringattn._torch.modules import CALL_METHODS
 from ringattn.comm import agreement
-from ringattn.integrations.transformers.anatomy import decoder_of
+from ringattn.integrations.transformers.anatomy import by_name, decoder_of
 from ringattn.integrations.transformers.batch import IGNORE
 from ringattn.integrations.transformers.context import find_shard
 from ringattn.integrations.transformers.experts import balancing_loss, weight_of_balancing_loss
@@ -23,7 +23,6 @@ from ringattn.integrations.transformers.parallelism import settings_of
 from ringattn.integrations.transformers.refusals import refusal
 from ringattn.integrations.transformers.shards import as_if_unpadded, call_on_shard
 from ringattn.integrations.transformers.trial import needs_trial, objection_to
-from ringattn.integrations.transformers.whole_batches import by_name
 from ringattn.memory.layers import around
 
 Forward = Callable[..., Any]

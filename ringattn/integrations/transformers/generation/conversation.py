@@ -1,0 +1,188 @@
+"""What `generate` keeps between forwards, and between calls.
+
+The user holds transformers' own cache, which is left with the small states of recurrent layers and indexers.
+Its methods for keys and values are replaced by those of its `Conversation`.
+
+Samples that have had the same tokens so far are one *row* here. They are computed once, and when they
+part they still share their full pages.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from ringattn.comm import Group
+from ringattn.integrations.same_inputs import same_inputs
+from ringattn.integrations.transformers.generation.prompts import Prompt, distinct_samples, joined
+from ringattn.integrations.transformers.generation.step import Layers, run_in_steps
+from ringattn.integrations.transformers.parallelism import parallelism_of
+from ringattn.integrations.transformers.shards import run_shard
+from ringattn.integrations.transformers.whole_batches import gathered, shard_in_group
+
+CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # Its name differs between releases.
+_CONVERSATION = "ringattn_conversation"  # The attribute of transformers' cache.
+
+
+class Conversation:
+    def __init__(self, model: Any, group: Group, is_eight_bit: bool) -> None:
+        self._model, self._layers = weakref.ref(model), Layers(group, is_eight_bit)
+        self._rows = np.zeros(0, dtype=np.int64)  # Each sample's.
+        self._ids: Tensor | None = None  # Each sample's tokens, and the newest, which is not cached yet.
+        self._samples_a_prompt: int | None = None  # Only during a call of `generate`.
+        self._is_first_forward = self._is_in_step = False
+
+    @staticmethod
+    def of(cache: Any, model: Any, group: Group, is_eight_bit: bool) -> "Conversation":
+        """The one that a cache belongs to, or a new one."""
+        if (own := getattr(cache, _CONVERSATION, None)) is None:
+            if cache is not None and (type(cache) is not DynamicCache or cache.offloading or _is_used(cache)):
+                raise ValueError("The cache must be an empty DynamicCache, or one that cp.generate returned.")
+            return Conversation(model, group, is_eight_bit)
+        if own._model() is not model:
+            raise ValueError("The cache is from another model. Leave it out.")
+        if not own._layers.group.same_ranks(group):
+            raise ValueError("The cache is from another mesh. Leave it out.")
+        if own._is_in_step:
+            raise ValueError(
+                "The cache is from a call that failed, or that synced_gpus kept going. Leave it out."
+            )
+        if is_eight_bit and not own._layers.is_eight_bit:
+            raise ValueError("cache_dtype differs from that of the cache. Leave one of them out.")
+        return own
+
+    def check_prompt(self, ids: Any, options: dict[str, Any]) -> None:
+        """transformers would skip the cache's number of tokens, whatever they were."""
+        mask, length = options.get("attention_mask"), self._layers.length
+        if self._ids is None or ids is None or (mask is not None and mask.shape != ids.shape):
+            return
+        fits = len(ids) == len(self._ids) and ids.shape[1] > length
+        if fits and self._ids.shape[1] > length:
+            differs = ids[:, :length].to(self._ids.device) != self._ids[:, :length]
+            fits = not (differs if mask is None else differs & mask[:, :length].to(differs)).any()
+        if not fits:
+            raise ValueError(
+                f"The prompt must begin with the cache's {len(self._ids)} x {length} tokens, and go on. "
+                "Append the new turn to the sequences that generate returned."
+            )
+
+    @contextmanager
+    def turn(self, samples_a_prompt: int) -> Iterator[None]:
+        self._samples_a_prompt, self._is_first_forward = samples_a_prompt, True
+        try:
+            yield
+        finally:
+            self._samples_a_prompt = None
+
+    def end_step(self, ids: Tensor) -> None:
+        self._ids, self._is_in_step = ids, False
+
+    def forward(self, module: nn.Module, forward: Any, batch: dict[str, Any], require_exact: Callable) -> Any:
+        model = self._model()
+        parallelism = parallelism_of(model)
+        assert parallelism is not None
+        cache = {name: batch.pop(name) for name in CACHE_KEYS if batch.get(name) is not None}
+        if not cache and batch.get("use_cache"):
+            raise ValueError(
+                "The model has dropped its cache, as Phi-3 does where LongRoPE changes its frequencies, and "
+                "a sharded one cannot be filled again. Pass use_cache=False, or use cp.disabled()."
+            )
+        is_first, self._is_first_forward = self._is_first_forward, False
+        if is_first:
+            require_exact()
+        if not cache:  # With use_cache=False, every forward is a prefill.
+            inputs = shard_in_group(parallelism, model, batch)
+            output = gathered(run_shard(model, module, forward, **inputs), inputs)
+        else:
+            prompt = Prompt(batch, self._layers.length)
+            if is_first or prompt.tokens > 1:
+                with same_inputs(parallelism.group, batch, parallelism.device(model)):
+                    prompt.read_mask()
+                    self._check(prompt, is_first)
+            self._is_in_step = True
+            prompt = self._to_rows(prompt, *cache.values())
+            outputs = run_in_steps(parallelism, model, module, forward, prompt, cache, self._layers)
+            output = joined(outputs, self._rows)
+        # The ranks' kernels may round differently, and the ranks must choose the same token.
+        output.logits = parallelism.group.broadcast(output.logits)
+        return output
+
+    @property
+    def nbytes(self) -> int:
+        return sum(store.pages.nbytes for store in self._layers.stores)
+
+    def __str__(self) -> str:
+        return f"{len(self._rows)} x {self._layers.length} tokens" + " in float8" * self._layers.is_eight_bit
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A sharded cache belongs to its ranks, and cannot be pickled.")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Conversation":
+        twin = object.__new__(Conversation)
+        memo[id(self._layers.group)] = self._layers.group
+        vars(twin).update(vars(self), _layers=copy.deepcopy(self._layers, memo))
+        return twin
+
+    def _check(self, prompt: Prompt, is_first: bool) -> None:
+        layers, rows = self._layers, self._rows
+        if is_first and layers.length:
+            rows = rows.repeat(self._samples_a_prompt or 1)
+        if layers.length and len(rows) != prompt.samples:
+            raise ValueError(f"The cache has {len(self._rows)} samples, and the prompt {prompt.samples}.")
+        prompt.check(self._model(), layers.valid[rows] if layers.length else None)
+
+    def _to_rows(self, prompt: Prompt, theirs: Any) -> Prompt:
+        """The prompt with one sample of each kind, and the cache with a row for each of those."""
+        layers = self._layers
+        if not layers.length:
+            self._adopt(theirs)
+            self._rows = np.zeros(prompt.samples, dtype=np.int64)
+        elif prompt.valid is None and np.array_equal(self._rows, np.arange(len(layers.valid))):
+            return prompt
+        before = self._rows.repeat(prompt.samples // len(self._rows))
+        firsts, self._rows = distinct_samples(prompt, before)
+        prompt, sources = prompt.of_samples(firsts), before[firsts]
+        if layers.length:
+            if not np.array_equal(sources, np.arange(len(layers.valid))):
+                type(theirs).reorder_cache(theirs, torch.from_numpy(sources))
+            layers.select(sources, None if prompt.valid is None else prompt.valid[:, : layers.length])
+        return prompt
+
+    def _adopt(self, theirs: Any) -> None:
+        vars(theirs).update({_CONVERSATION: self, "update": self._update, "get_seq_length": self._length})
+        vars(theirs).update(reorder_cache=self._select, batch_select_indices=self._select)
+        vars(theirs).update(batch_repeat_interleave=self._repeat, crop=self._refuse, reset=self._refuse)
+
+    def _update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if self._samples_a_prompt is None:
+            self._refuse()
+        return key, value
+
+    def _length(self, *_: Any, **__: Any) -> int:
+        return self._layers.length_for_the_model
+
+    def _select(self, samples: Any) -> None:
+        samples = torch.as_tensor(samples).cpu()
+        self._rows = self._rows[samples.numpy()]
+        self._ids = None if self._ids is None else self._ids[samples]
+
+    def _repeat(self, repeats: int) -> None:
+        self._select(torch.arange(len(self._rows)).repeat_interleave(repeats))
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            "A sharded cache serves only its model's cp.generate, and cannot be cropped or reset."
+        )
+
+
+def _is_used(cache: Any) -> bool:
+    states = (getattr(layer, "has_previous_state", None) or {} for layer in cache.layers)
+    return any(getattr(layer, "keys", None) is not None for layer in cache.layers) or any(
+        any(own.values()) if isinstance(own, dict) else own for own in states
+    )

@@ -1,0 +1,73 @@
+"""DeepSeek-V4's attention: to a window of tokens, and to pooled keys of its whole document.
+
+A rank fetches its windows and gathers the pooled keys, which are few. It then attends to both by indices.
+The layer's own masks and pooled keys are left empty, so that it builds nothing for each pair.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringattn.api.attention import attention
+from ringattn.integrations.transformers.context import ATTEND, Context, Shard, TokensAlone, step_of
+from ringattn.integrations.transformers.indexed.functions import CALL, Call, hook_functions
+from ringattn.integrations.transformers.indexed.keys import KeysAlone, keys_in
+from ringattn.integrations.transformers.known_models import namespace_of
+from ringattn.layers.neighbours import Window
+from ringattn.sharders import plan_of
+
+
+def compressed_attention_forward(layer: Any, context: Context, forward: Any, given: dict[str, Any]) -> Any:
+    if layer.compressor is None:
+        return forward(**given)
+    hook_functions(namespace_of(layer))
+    hidden, call = given["hidden_states"], _AttentionCall(layer, context)
+    masks = {
+        "sliding_attention": hidden.new_empty(len(hidden), 1, hidden.shape[1], 0),
+        "compression": hidden.new_zeros(len(hidden), hidden.shape[1] + 1, dtype=torch.int64),
+    }
+    return forward(**given | {"attention_mask": masks, "cache": call, CALL: call, ATTEND: call.attend})
+
+
+class _AttentionCall(Call):
+    chosen: Tensor | None = None  # Of the pooled keys, if the layer has an indexer.
+
+    def __init__(self, layer: Any, context: Context) -> None:
+        super().__init__(keys_in(context))
+        self._layer, self._context = layer, context
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self._nothing = key[:, 0, :0]
+        return key, value
+
+    def update_compressed_states(self, pooled: Tensor, layer: int, *_: Any, **options: Any) -> Tensor:
+        self._pooled = pooled.to(self._nothing.dtype)
+        if not isinstance(self.keys, KeysAlone):
+            self._pooled, self._candidates = self.keys.gather(self._pooled, layer, **options)
+        return self._nothing
+
+    def attend(self, query: Tensor, key: Tensor, **options: Any) -> Tensor:
+        """From `[batch, heads, tokens, size]` to `[batch, tokens, heads, size]`. The keys are the values."""
+        if isinstance(self._context, TokensAlone):
+            return TokensAlone.combine(query.transpose(1, 2), [key[:, 0], self._pooled], dim=1)
+        near, rows = self._window(key[:, 0])
+        chosen = self._candidates.all() if self.chosen is None else self.chosen
+        indices = torch.cat([rows, (chosen + len(near)).masked_fill_(chosen < 0, -1)], dim=1)
+        keys, queries = torch.cat([near, self._pooled])[:, None], query.transpose(1, 2).flatten(0, 1)
+        out = attention(queries, keys, keys.shape[2], indices=indices[None], layout="thd", **options)
+        return out.unflatten(0, (len(query), -1))
+
+    def _window(self, key: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys in this rank's windows, and each query's rows of them."""
+        width = self._layer.sliding_window
+        if step := step_of(self._context):
+            recent = step.recent(self._layer.layer_idx, key, width - 1)
+            tokens = step.window(width - 1).long()
+            firsts = torch.arange(len(key), device=key.device)[:, None, None] * recent.shape[1]
+            rows = torch.where(tokens < 0, -1, firsts + tokens - (step.valid.shape[1] - recent.shape[1]))
+            return recent.flatten(0, 1), rows.flatten(0, 1).int()
+        shard = self._context
+        assert isinstance(shard, Shard)
+        window = plan_of(shard.kv_sharder or shard.sharder).derive(Window, len(key), width, key.device)
+        return window.fetch(key), window.rows()

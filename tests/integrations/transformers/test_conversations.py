@@ -1,0 +1,199 @@
+"""`cp.generate` returns its cache and takes it again, as transformers' own does."""
+
+import copy
+import pickle
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import ringattn
+from ringattn.integrations.transformers.generation import prompts as cutting
+from ringattn.integrations.transformers.parallelism import parallelism_of
+from scripts.census.batches import make_batches, make_images
+from tests.cases import grid, on_ranks
+from tests.integrations import zoo
+from tests.integrations.transformers.test_generation import (
+    WITH_LOGITS,
+    assert_same,
+    cache_of,
+    computed_shapes,
+    pair,
+    prompts,
+    stores,
+)
+from tests.project.test_examples import PRETRAINED
+
+CACHE = (
+    "cache" if "cache" in zoo.transformers.modeling_outputs.CausalLMOutputWithPast.__annotations__ else None
+)
+CACHE = CACHE or "past_key_values"
+SHORT = WITH_LOGITS | {"min_new_tokens": 3, "max_new_tokens": 3}
+
+
+def small_steps():
+    return patch.multiple(cutting, CHUNK_TOKENS=40, SHARDED_FROM=25)
+
+
+def next_turn(inputs, output, tokens, hidden=0):
+    """The first sample's turn is shorter, and the last `hidden` tokens of its answer become padding too."""
+    ids, mask = output.sequences, inputs["attention_mask"]
+    new = torch.randint(32, 40, (len(ids), tokens), generator=torch.Generator().manual_seed(tokens))
+    ids = torch.cat([ids, new.to(ids.device)], dim=1)
+    mask = torch.nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
+    mask[0, -tokens - hidden : -tokens + tokens // 4 or None] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def converse(reference, cp, inputs, turns=(5, 70, 130), hidden=0, tolerance=1e-4):
+    caches = [{}, {}]
+    for tokens in (*turns, 0):
+        actual, expected = (
+            each.generate(**inputs, **own, **SHORT) for each, own in zip((cp, reference), caches, strict=True)
+        )
+        assert torch.equal(actual.sequences, expected.sequences), type(reference)
+        torch.testing.assert_close(actual.logits, expected.logits, rtol=tolerance, atol=tolerance)
+        caches = [{CACHE: cache_of(output)} for output in (actual, expected)]
+        inputs = next_turn(inputs, actual, tokens, hidden)
+    return actual
+
+
+@on_ranks(2, 3, 4)
+def test_turns_give_one_processs_tokens(mesh):
+    """The turns are a step, a long whole one, and sharded chunks. Padding lies between them."""
+    for name in ("gpt-oss", "deepseek-v3", "Qwen3NextForCausalLM"):
+        reference, _, cp = pair(mesh, name)
+        with small_steps():
+            converse(reference, cp, prompts(mesh, 101), hidden=2 * (name == "gpt-oss"))
+    reference, _, cp = pair(mesh, "Qwen2_5_VLForConditionalGeneration")
+    batch, _ = make_batches(reference, "plain", make_images(reference))
+    with small_steps():
+        converse(reference, cp, {name: batch[name] for name in batch.keys() - {"labels"}}, (5, 130))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-dynamic-rope",
+        "BambaForCausalLM",
+        "GlmMoeDsaForCausalLM",
+        "DeepseekV4ForCausalLM",
+        "Qwen4MoeForCausalLM",
+        "MiniMaxM3VLForCausalLM",
+    ],
+)
+def test_turns_of_more_families(mesh, name):
+    reference, _, cp = pair(mesh, name)
+    with small_steps():
+        converse(reference, cp, prompts(mesh, 101), (5, 60))
+
+
+@on_ranks(2, 3, 4)
+def test_smollm2(mesh):
+    reference = zoo.transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
+    tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    texts = ["The capital of Italy is Rome. The capital of France is", "Count: one, two,"]
+    inputs = tokenizer(texts, return_tensors="pt", padding=True, padding_side="left").to(mesh.device_type)
+    cp = ringattn.parallelize(copy.deepcopy(reference.to(mesh.device_type)), mesh)
+    converse(reference, cp, dict(inputs), (4, 8), tolerance=1e-3)
+
+
+@on_ranks(2)
+def test_a_later_turn_computes_only_its_own_tokens_and_a_long_one_in_chunks(mesh):
+    reference, model, cp = pair(mesh, "llama")
+    shapes = computed_shapes(model)
+    with small_steps():
+        converse(reference, cp, prompts(mesh, 80), (7, 81))
+    steps = [(2, 1)] * 2
+    assert shapes == [(2, 20), (2, 20), *steps, (2, 8), *steps, (2, 2), (2, 20), (2, 20), *steps]
+
+
+@on_ranks(2)
+def test_a_history_with_padding_between_its_turns_needs_no_cache(mesh):
+    for name in ("mistral", "Qwen3NextForCausalLM"):
+        (reference, _, cp), inputs = pair(mesh, name), prompts(mesh, 130)
+        inputs["attention_mask"][1, 60:63] = inputs["attention_mask"][0, 126:128] = 0
+        with small_steps():
+            assert_same(reference, cp, inputs)
+
+
+@on_ranks(2)
+def test_samples_of_one_prompt_share_its_prefill_and_its_pages(mesh):
+    for name in ("llama", "Qwen3NextForCausalLM"):
+        reference, model, cp = pair(mesh, name)
+        inputs, shapes = {name: t[1:] for name, t in prompts(mesh, 2040).items()}, computed_shapes(model)
+        outputs = []
+        for each, samples in ((reference, 8), (cp, 8), (cp, 1)):
+            torch.manual_seed(0)
+            outputs.append(
+                each.generate(**inputs, **SHORT | {"do_sample": True}, num_return_sequences=samples)
+            )
+        assert torch.equal(outputs[0].sequences, outputs[1].sequences)
+        assert len(outputs[1].sequences.unique(dim=0)) > 4 and shapes[0] == (1, 1020)
+        eight, one = (stores(output)[0].pages.stored[0].numbers.shape[1] for output in outputs[1:])
+        assert eight <= one + 7 * 2 * 64  # Each sample has its last two pages to itself.
+
+
+@on_ranks(2)
+def test_a_cache_can_be_copied_and_its_samples_chosen(mesh):
+    (reference, _, cp), inputs = pair(mesh, "Qwen3NextForCausalLM"), prompts(mesh)
+    output = cp.generate(**inputs, **SHORT)
+    inputs = next_turn(inputs, output, 3)
+    for samples in ([0, 1], [1], [1, 1, 0]):
+        cache, own = copy.deepcopy(cache_of(output)), {name: t[samples] for name, t in inputs.items()}
+        cache.batch_select_indices(torch.tensor(samples))
+        own["input_ids"][-1, -1] += 1
+        actual, expected = cp.generate(**own, **SHORT, **{CACHE: cache}), reference.generate(**own, **SHORT)
+        torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+def test_what_each_kind_of_layer_keeps(mesh):
+    def numbers(name, **options):
+        output = pair(mesh, name)[2].generate(**prompts(mesh, 500), **SHORT, **options)
+        return output, [[rows.numbers for rows in store.pages.stored] for store in stores(output)]
+
+    output, ((windowed, _), (full, _)) = numbers("gemma2")
+    assert windowed.shape[1] <= 2 * 2 * 16 + 1 and full.shape[1] > 400
+    rounded, ((_, _), (codes, _)) = numbers("gemma2", cache_dtype=torch.float8_e4m3fn)
+    assert codes.element_size() == 1
+    assert 0 < (rounded.logits[1] - output.logits[1]).norm() < 0.1 * output.logits[1].norm()
+    config = pair(mesh, "deepseek-v3")[1].config
+    ((latent,), *_) = numbers("deepseek-v3")[1]
+    assert (len(latent), latent.shape[2]) == (1, config.kv_lora_rank + config.qk_rope_head_dim)
+
+
+@on_ranks(4)
+def test_a_wrong_cache_raises_on_every_rank_and_changes_nothing(mesh):
+    (reference, model, cp), first = pair(mesh, "llama"), prompts(mesh)
+    output = cp.generate(**first, **SHORT)
+    inputs, cache = next_turn(first, output, 4), cache_of(output)
+    changed, holed = inputs["input_ids"].clone(), inputs["attention_mask"].clone()
+    changed[1, 20] += 1
+    holed[1, 20] = 0
+    for changes, message in [
+        ({"input_ids": changed}, "must begin with the cache's 2 x 43 tokens"),
+        (first, "must begin with"),
+        ({"attention_mask": holed}, "must leave the others"),
+        ({CACHE: cache if mesh.get_rank() else None}, "disagree on the cache"),
+        ({CACHE: cache_of(reference.generate(**first, **SHORT))}, "empty DynamicCache"),
+        ({CACHE: cache_of(pair(mesh, "llama")[2].generate(**first, **SHORT))}, "from another model"),
+        ({"cache_dtype": torch.float8_e4m3fn}, "cache_dtype differs"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            cp.generate(**inputs | SHORT | {CACHE: cache} | changes)
+    with pytest.raises(ValueError, match="serves only its model's"):
+        reference.generate(**inputs, **SHORT, **{CACHE: cache})
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(cache)
+    kept = copy.deepcopy(cache)
+    assert torch.equal(
+        cp.generate(**inputs, **SHORT, **{CACHE: cache}).sequences,
+        reference.generate(**inputs, **SHORT).sequences,
+    )
+    parallelism_of(model).cp = None  # So that it can be parallelized again.
+    with pytest.raises(ValueError, match="from another mesh"):
+        ringattn.parallelize(model, grid(mesh.device_type, names=("dp", "cp"))["cp"]).generate(
+            **inputs, **{CACHE: kept}
+        )

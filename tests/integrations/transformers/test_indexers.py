@@ -1,0 +1,103 @@
+"""Models with a sparse indexer. The census runs every type; these are the paths that it does not take."""
+
+import copy
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import ringattn
+from ringattn.integrations.transformers import attention
+from ringattn.integrations.transformers.refusals import HAS_TESTED_CACHES
+from ringattn.layers import scoring
+from scripts.census.batches import make_batches
+from scripts.census.compare import (
+    EVERYTHING,
+    TOLERANCE,
+    eager_splits,
+    mean_over_ranks,
+    small_pieces,
+    step,
+    worst_error,
+)
+from scripts.census.tiny import tiny_model
+from tests.cases import DEVICE, ON_GPU, grid, on_ranks
+
+pytestmark = pytest.mark.skipif(not HAS_TESTED_CACHES, reason="needs the package transformers 5.27")
+FAMILIES = ["GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM", "Qwen4MoeForCausalLM", "MiniMaxM3VLForCausalLM"]
+
+
+def assert_exact(reference, model, cp, kind):
+    batch, alone = make_batches(reference, kind, None, 41)
+    error, name = worst_error(mean_over_ranks(step(model, cp.shard_batch(batch))), step(reference, alone))
+    assert error < TOLERANCE, (name, error)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_on_a_2d_mesh_in_tiles_and_with_own_batches(mesh, name):
+    reference = tiny_model(name, DEVICE)
+    model, pooled = copy.deepcopy(reference), copy.deepcopy(reference)
+    cp = ringattn.parallelize(model, grid(mesh.device_type), memory=EVERYTHING)
+    with small_pieces(), patch.object(scoring, "SCORES_AT_ONCE", 300):
+        assert_exact(reference, model, cp, "packed")
+    ringattn.parallelize(pooled, mesh, own_batches=True, memory="auto")
+    batch, alone = make_batches(reference, "padded", None, 12 if mesh.get_rank() else 50)
+    with eager_splits():
+        error, name = worst_error(
+            mean_over_ranks(step(pooled, batch)), mean_over_ranks(step(reference, alone))
+        )
+    assert error < TOLERANCE, (name, error)
+
+
+@on_ranks(2)
+def test_the_latent_travels_unless_its_expansion_is_not_linear(mesh):
+    peft, seen = pytest.importorskip("peft"), []
+
+    def record(query, key, value, **options):
+        seen.append((key.shape[2], type(value)))
+        return ringattn.attention(query, key, value, **options)
+
+    config = peft.LoraConfig(target_modules=["kv_b_proj", "wq_b"], init_lora_weights=False)
+    reference = peft.get_peft_model(tiny_model(FAMILIES[0], DEVICE), config).base_model.model
+    cp = ringattn.parallelize(model := copy.deepcopy(reference), mesh)
+    with patch.object(attention, "attention", record):
+        assert_exact(reference, model, cp, "padded")
+        assert set(seen) == {(1, int)}
+        for each in (reference, model):
+            each.model.layers[3].self_attn.kv_b_proj.register_forward_hook(lambda _, __, out: out.tanh())
+        assert_exact(reference, model, cp, "padded")
+    assert seen[-1] == (4, torch.Tensor)
+    assert all(p.grad is None for name, p in model.named_parameters() if "indexer" in name)
+
+
+@on_ranks(2)
+def test_shards_that_are_multiples(mesh):
+    reference = tiny_model(FAMILIES[2], DEVICE)
+    model, sharder = copy.deepcopy(reference), partial(ringattn.ZigzagSharder, multiple_of=16)
+    cp = ringattn.parallelize(model, mesh, sharder=sharder)
+    assert cp.shard_batch(make_batches(model, "plain", None, 41)[0])["input_ids"].shape[1] == 32
+    assert_exact(reference, model, cp, "padded")
+
+
+def test_another_score_is_refused():
+    model = tiny_model(FAMILIES[1], DEVICE)
+    scorer = model.model.layers[1].self_attn.compressor.indexer.scorer
+    scorer.forward = lambda q, keys, _: torch.matmul(q, keys).sum(2)
+    with pytest.raises(ValueError, match="not a weighted sum of ReLUs"):
+        cp = ringattn.parallelize(model, None)
+        model(**cp.shard_batch(make_batches(model, "plain", None)[0]))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@on_ranks(2)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_in_bfloat16(mesh, name):
+    """Against float32, the gradients' error is within twice that of one process, whose choices differ too."""
+    reference = tiny_model(name, DEVICE).bfloat16()
+    exact, model = copy.deepcopy(reference).float(), copy.deepcopy(reference)
+    cp, (batch, alone) = ringattn.parallelize(model, mesh), make_batches(reference, "packed", None, 200)
+    results = step(exact, alone), step(reference, alone), mean_over_ranks(step(model, cp.shard_batch(batch)))
+    truth, theirs, ours = (torch.cat([t.float().flatten() for t in own.values()]) for own in results)
+    assert (ours - truth).norm() < 2 * (theirs - truth).norm()
