@@ -9,6 +9,7 @@ from ringattn.integrations.module import ContextParallelAttention
 from ringattn.integrations.parallel_model import ContextParallelModel
 from ringattn.integrations.parallelize import parallelize
 from ringattn.integrations.sampler import TokenBudgetSampler
+from ringattn.integrations.torch.pipelining import microbatches
 from ringattn.integrations.torch.sdpa import context_parallel
 from ringattn.kernels.contract import Kernel, Support
 from ringattn.kernels.registry import register_kernel, use_kernel
@@ -33,6 +34,7 @@ __all__ = [
     "explain",
     "init_mesh",
     "list_kernels",
+    "microbatches",
     "parallelize",
     "plan_ahead",
     "register_kernel",

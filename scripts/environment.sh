@@ -2,11 +2,12 @@
 #
 # .venv sees the packages of $PYTHON (python3 by default), so an installed torch is used as it is,
 # and nothing is downloaded if nothing is missing. $TORCH names the torch to install if there is none.
+# $VENV names another folder for it.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 prepare() {
-    local base=${PYTHON:-python3} venv=$root/.venv listed
+    local base=${PYTHON:-python3} venv=$root/${VENV:-.venv} listed
     if [ ! -x "$venv/bin/python" ]; then
         "$base" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
             { echo "ringattn needs Python 3.11 or later. Name one in PYTHON." >&2; exit 1; }

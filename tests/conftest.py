@@ -20,7 +20,7 @@ def quick_ranks(request):
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages: page faults are slow in a virtual machine.
     # On a GPU these imports may start CUDA, which does not survive a fork.
     if not ON_GPU and any(
-        {"integrations", "project"} & set(item.path.parts[-3:]) for item in request.session.items
+        {"integrations", "project", "hosts"} & set(item.path.parts[-3:]) for item in request.session.items
     ):
         forkserver.set_forkserver_preload(["tests.preload"])
         forkserver.ensure_running()

@@ -16,6 +16,8 @@ MODULES = (
     "peft",
     "trl.trainer.grpo_trainer",
     "trl.trainer.sft_trainer",
+    "megatron.core.models.gpt",
+    "torchtitan.models.common.attention",
 )
 
 for name in MODULES:

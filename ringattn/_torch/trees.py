@@ -4,7 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import register_pytree_node, tree_flatten, tree_unflatten
+
+
+def register_container(kind: type, take_apart: Callable[..., Any], put_together: Callable[..., Any]) -> None:
+    """torch then looks inside it, wherever it looks inside a list."""
+    register_pytree_node(kind, take_apart, put_together)
 
 
 def flatten(tree: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:

@@ -15,10 +15,11 @@ class Sharder(Protocol):
     seq_len: int
     local_len: int
     _plan: BatchPlan
+    _multiple_of: int
     _group_names: tuple[str, ...]
     _members: tuple[int, ...]
 
-    def shard(self, tensor: Tensor, dim: int) -> Tensor: ...
+    def shard(self, tensor: Tensor, dim: int, *, fill: float = 0) -> Tensor: ...
 
     def unshard(self, tensor: Tensor, dim: int, *, sum_grad: bool = False) -> Tensor: ...
 
@@ -37,6 +38,10 @@ def context_dims(tensor: Any, sharder: Sharder | None) -> list[int]:
     dims = [names.index(name) for name in sharder._group_names if name in names]
     if dims and (len(dims) != len(sharder._group_names) or dims != sorted(dims)):
         raise ValueError("A DTensor's mesh must hold both dimensions of the sharder's, in order, or neither.")
+    if dims and sharder._multiple_of > 1:
+        raise ValueError(
+            "With multiple_of, a DTensor cannot span the sharder's mesh. Pass tensor.to_local()."
+        )
     for dim in range(mesh.ndim):
         ranks = dist.get_process_group_ranks(mesh.get_group(dim))
         if dim not in dims and len([rank for rank in ranks if rank in sharder._members]) > 1:
@@ -47,7 +52,7 @@ def context_dims(tensor: Any, sharder: Sharder | None) -> list[int]:
     return dims
 
 
-def shard(sharder: Sharder, tensor: Any, dim: int) -> Tensor:
+def shard(sharder: Sharder, tensor: Any, dim: int, fill: float) -> Tensor:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     dims = _checked_dims(sharder, tensor, dim, Replicate())
@@ -57,7 +62,9 @@ def shard(sharder: Sharder, tensor: Any, dim: int) -> Tensor:
             f"of {sharder.seq_len} tokens. Choose a length that divides, or pass tensor.to_local()."
         )
     local = tensor.to_local(grad_placements=_replaced(tensor, dims, Partial()))
-    return _wrap(DTensor, sharder.shard(local, dim), tensor, dims, Shard(dim), dim, sharder.local_len)
+    return _wrap(
+        DTensor, sharder.shard(local, dim, fill=fill), tensor, dims, Shard(dim), dim, sharder.local_len
+    )
 
 
 def unshard(sharder: Sharder, tensor: Any, dim: int, sum_grad: bool, dims: list[int]) -> Tensor:

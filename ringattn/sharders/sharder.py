@@ -33,6 +33,7 @@ class SharderOptions(TypedDict, total=False):
     replicated: tuple[int, int]
     link_speed: float | tuple[float, ...] | None
     check_every_call: bool
+    multiple_of: int
 
 
 class Handles:
@@ -69,11 +70,13 @@ class Sharder:
             NVLink, 25 over PCIe, and 40 between machines.
         check_every_call: Compare the ranks before and after every forward and backward, which waits for
             the GPU. It is for debugging: without it, ranks that part ways on a GPU get NaN, and raise later.
+        multiple_of: Make `local_len` a multiple of it on each rank, for sequence parallelism or FP8 layers.
+            A shard then ends with filler, which attention and the layers do not see, and `unshard` drops.
 
     Attributes:
         seq_len, local_len: The number of tokens in the whole sequence, and on this rank.
-        indices: `[local_len]`: each local token's index in the whole sequence.
-        position_ids: `[1 or batch, local_len]`: as `indices`, but restarting at each document.
+        indices: `[local_len]`: each local token's index in the whole sequence, or -1 for filler.
+        position_ids: `[1 or batch, local_len]`: as `indices`, but restarting at each document; 0 for filler.
 
     Raises:
         TypeError: `Sharder` itself is called, or an argument is unknown or has the wrong type.
@@ -93,6 +96,8 @@ class Sharder:
     """`[1 or batch, local_len]`: as `indices`, but restarting at each document."""
 
     _plan: BatchPlan
+    _multiple_of: int
+    _tokens: int  # On this rank, without the filler.
     _handles: Handles
     _index: Tensor
     _host_index: Tensor
@@ -131,12 +136,13 @@ class Sharder:
         sharder._build(group, end + suffix, lambda _: placement, **options)
         return sharder
 
-    def shard(self, tensor: Tensor, dim: int) -> Tensor:
+    def shard(self, tensor: Tensor, dim: int, *, fill: float = 0) -> Tensor:
         """Take this rank's tokens from a whole tensor. It is differentiable and does not communicate.
 
         Args:
             tensor: A tensor of any dtype, the same on every rank.
             dim: Its sequence dimension.
+            fill: The value of the filler that `multiple_of` adds. For labels, pass -100.
 
         Returns:
             A copy with `local_len` tokens along `dim`, in the order of `indices`.
@@ -156,7 +162,7 @@ class Sharder:
                 f"expected seq_len={self.seq_len}. Pass the whole tensor, and the dimension of its tokens."
             )
         if dtensor.is_dtensor(tensor):
-            return dtensor.shard(self, tensor, dim)
+            return dtensor.shard(self, tensor, dim, fill)
         is_eager = not torch.compiler.is_compiling()
         if is_eager and is_fake(tensor):  # It cannot be mixed with a real index.
             index = _fake_table(self._plan.indices, tensor.device)
@@ -165,8 +171,10 @@ class Sharder:
             if is_eager:
                 protect_tables(index.device)
         if tensor.dtype in _SIGNED:  # torch cannot index these.
-            return tensor.view(_SIGNED[tensor.dtype]).index_select(dim, index).view(tensor.dtype)
-        return tensor.index_select(dim, index)
+            shard = tensor.view(_SIGNED[tensor.dtype]).index_select(dim, index).view(tensor.dtype)
+        else:
+            shard = tensor.index_select(dim, index)
+        return with_filler(self, shard, dim, fill)
 
     def unshard(self, tensor: Tensor, dim: int, *, sum_grad: bool = False) -> Tensor:
         """Gather the ranks' shards. Every rank of the mesh must call it.
@@ -195,7 +203,9 @@ class Sharder:
             dim, sum_grad = _checked_dim(tensor, dim), flag(sum_grad, "sum_grad")
             if dtensor.is_dtensor(tensor):
                 dims = dtensor.sharded_dims(self, tensor, dim)
-            elif not torch.compiler.is_compiling() and (tensor.is_meta or is_fake(tensor)):
+            else:
+                tensor = without_filler(self, tensor, dim)
+            if dims is None and not torch.compiler.is_compiling() and (tensor.is_meta or is_fake(tensor)):
                 unshard.check_tokens(self._plan, tensor, dim)  # It never reaches the operator's check.
                 handle = handles.fake(handle)
         except Exception as error:  # Of any kind: the other ranks may be waiting to hear.
@@ -249,6 +259,7 @@ class Sharder:
         replicated: tuple[int, int] = (0, 0),
         link_speed: float | tuple[float, ...] | None = None,
         check_every_call: bool = False,
+        multiple_of: int = 1,
         **unknown: object,
     ) -> None:
         if unknown:
@@ -257,6 +268,8 @@ class Sharder:
                 f"expected some of {', '.join(SharderOptions.__annotations__)}."
             )
         check_ranks(group.size)
+        if (multiple_of := integer(multiple_of, "multiple_of")) < 1:
+            raise ValueError(f"multiple_of is {multiple_of}; expected at least 1.")
         description = describe(seq_len, cu_seqlens, padding_mask, replicated)
         placement = place(description.sequence)
         speeds = _link_speeds(link_speed, len(group.shape))
@@ -271,11 +284,14 @@ class Sharder:
         # Tensors are made now: made on first use, they would upset selective checkpointing's replay.
         with torch.inference_mode(False):
             table = _fake_table if is_faking() else upload
+            filler = -plan.local_len % multiple_of
             vars(self).update(
                 seq_len=plan.sequence.length,
-                local_len=plan.local_len,
-                indices=table(plan.indices.copy(), group.device_type),
-                position_ids=table(plan.positions, group.device_type),
+                local_len=plan.local_len + filler,
+                indices=table(np.concatenate([plan.indices, np.full(filler, -1)]), group.device_type),
+                position_ids=table(np.pad(plan.positions, ((0, 0), (0, filler))), group.device_type),
+                _multiple_of=multiple_of,
+                _tokens=plan.local_len,
                 _plan=plan,
                 _handles=Handles(plan),
                 _index=table(plan.indices, group.device_type),
@@ -387,6 +403,26 @@ class BalancedSharder(Sharder):
 
 def plan_of(sharder: Sharder) -> BatchPlan:
     return sharder._plan
+
+
+def multiple_in(sharder: Sharder) -> int:
+    return sharder._multiple_of
+
+
+def without_filler(sharder: object, shard: Any, dim: int) -> Any:
+    """A plan knows no filler, so it is cut off before a call. Bad arguments are left to its checks."""
+    if not (isinstance(sharder, Sharder) and sharder._multiple_of > 1 and isinstance(shard, Tensor)):
+        return shard
+    has_filler = -shard.dim() <= dim < shard.dim() and shard.shape[dim] == sharder.local_len
+    return shard.narrow(dim, 0, sharder._tokens) if has_filler else shard
+
+
+def with_filler(sharder: Sharder | None, shard: Tensor, dim: int, value: float = 0) -> Tensor:
+    if sharder is None or sharder._multiple_of == 1 or shard.shape[dim] == sharder.local_len:
+        return shard
+    sizes = list(shard.shape)
+    sizes[dim] = sharder.local_len - sizes[dim]
+    return torch.cat([shard, shard.new_full(sizes, value)], dim)
 
 
 def handles_of(sharder: object) -> Handles:

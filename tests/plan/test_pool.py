@@ -46,9 +46,12 @@ def test_public_distributions_are_even_and_little_is_split(name):
 
 
 def test_a_long_document_takes_few_ranks_and_few_tokens_of_each():
-    pieces, subgroups, _ = pool.place(np.array([120_000, 50_000, 45_000, *[1000] * 800]), NODES, LLAMA_LAYER)
+    lengths = np.array([120_000, 50_000, 45_000, *[1000] * 800])
+    pieces, subgroups, times = pool.place(lengths, NODES, LLAMA_LAYER)
     longest, *others = (np.unique(pieces.ranks[pieces.documents == i]) for i in range(3))
-    assert len(longest) < 24 and len(set(NODES[longest])) == 3
+    room = times.mean() - LLAMA_LAYER.of_splitting(120_000, leaves_node=True)
+    assert len(longest) <= 1.04 * LLAMA_LAYER.whole(lengths)[0] / room + 1
+    assert len(set(NODES[longest])) == -(-len(longest) // 8)
     assert all(len(set(NODES[ranks])) == 1 for ranks in others)
     assert len({subgroups[ranks[0]] for ranks in (longest, *others)}) == 3
     tokens = tokens_by_rank(pieces, 64)

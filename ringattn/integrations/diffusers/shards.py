@@ -12,10 +12,17 @@ from torch import Tensor, nn
 from ringattn.comm import Group, Mesh
 from ringattn.integrations.diffusers.plans import ModelPlan, Rule, Split
 from ringattn.sharders import Sharder, plan_of
+from ringattn.sharders.sharder import multiple_in
 
 # From the lengths of the sequence's parts, and the numbers of whole tokens before and after them.
 Sharders = Callable[[tuple[int, ...], tuple[int, int]], Sharder]
 NO_TEXT = (0, 0)
+
+
+def _without_filler(sharder: Sharder) -> Sharder:
+    if multiple_in(sharder) > 1:
+        raise ValueError("multiple_of does not work with a diffusers model. Leave it out.")
+    return sharder
 
 
 def sharders(mesh: Mesh, build: Callable[..., Sharder]) -> Sharders:
@@ -26,7 +33,7 @@ def sharders(mesh: Mesh, build: Callable[..., Sharder]) -> Sharders:
         if not parts:
             return Sharder.from_ranges(mesh, [[] for _ in range(Group.of(mesh).size)], replicated=text)
         if len(parts) == 1:
-            return build(mesh, parts[0] + sum(text), replicated=text)
+            return _without_filler(build(mesh, parts[0] + sum(text), replicated=text))
         plans = [plan_of(sharder((part,), NO_TEXT)) for part in parts]
         offsets = list(accumulate(parts[:-1], initial=text[0]))
         ranges = [
