@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import spmd_types
+import torchtitan.config  # noqa: F401  (Its context_parallel module cannot be imported first.)
 from torch import Tensor
 from torchtitan.distributed.context_parallel import get_token_fragments
 from torchtitan.distributed.spmd_types import spmd_mesh_group

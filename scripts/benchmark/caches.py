@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,8 +29,8 @@ def _prefill(cell: Cell, mesh: DeviceMesh) -> Attention:
     return Attention(attend, "bhsd", len(sharder.indices))
 
 
-def _decoding(cell: Cell, mesh: DeviceMesh) -> Attention:
-    cache = KVCache(mesh, cell.seq_len + NEW_TOKENS)
+def _decoding(cell: Cell, mesh: DeviceMesh, dtype: torch.dtype | None = None) -> Attention:
+    cache = KVCache(mesh, cell.seq_len + NEW_TOKENS, dtype=dtype)
     cache.append(*_keys_and_values(cell, cell.seq_len))
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -75,4 +76,5 @@ def _keys_and_values(cell: Cell, tokens: int) -> list[Tensor]:
 
 PREFILL = Contender(f"{OURS}: KVCache", _prefill)
 DECODING = Contender(f"{OURS}: KVCache", _decoding)
+EIGHT_BIT_DECODING = Contender(f"{OURS}: KVCache, float8", partial(_decoding, dtype=torch.float8_e4m3fn))
 HAND_WRITTEN = Contender("hand-written", _hand_written)

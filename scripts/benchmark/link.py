@@ -153,6 +153,15 @@ class EmulatedGroup(dist.ProcessGroup):
             route = self._routes[key] = self._all_to_all_route(received, sent)
         return self._collective(output, input, route, opts)
 
+    def alltoall(  # type: ignore[override]
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> dist.Work:
+        """Of equal parts. The outputs become views of one buffer, so that no copy is charged."""
+        buffer = inputs[0].new_empty(self._size, *inputs[0].shape)
+        for peer, output in enumerate(outputs):
+            output.set_(inputs[peer] if peer == self._rank else buffer[peer])  # type: ignore[call-overload]
+        return self.alltoall_base(buffer, buffer, [], [], opts)
+
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         size = input.nbytes
         if output.nbytes != size * self._size:
@@ -168,6 +177,17 @@ class EmulatedGroup(dist.ProcessGroup):
         (output,), (input,) = outputs, inputs
         return self._allgather_base(output, input, opts)
 
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        """It moves what an all-gather of its output would. The sums are free."""
+        route = self._all_gather_route(output.nbytes)
+        return self._collective(output, input, route._replace(own_source=route.own_start, own_start=0), opts)
+
+    def reduce_scatter_tensor_coalesced(  # type: ignore[override]
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> dist.Work:
+        (output,), (input,) = outputs, inputs
+        return self._reduce_scatter_base(output, input, opts)
+
     def allreduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Any:  # type: ignore[override]
         """Only the maximum of a few integers, which an echo leaves as they are. It takes one latency."""
         (tensor,) = tensors
@@ -182,6 +202,8 @@ class EmulatedGroup(dist.ProcessGroup):
     # Their names from torch 2.13 on.
     all_to_all_single = alltoall_base  # type: ignore[assignment]
     all_gather_single = _allgather_base
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced  # type: ignore[assignment]
     all_gather_single_coalesced = allgather_into_tensor_coalesced  # type: ignore[assignment]
 
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Any:
@@ -338,7 +360,8 @@ def _fill(tensor: Tensor) -> None:
 
 
 def _echo(received: Tensor, sent: Tensor) -> None:
-    received.view(-1, sent.numel()).copy_(sent.view(1, -1))
+    size = min(received.numel(), sent.numel())  # The source of a broadcast receives one of its copies.
+    received.view(-1, size).copy_(sent.view(1, -1)[:, :size])
 
 
 def _matching_send(received: Tensor, messages: Sequence[_Message]) -> Tensor:

@@ -12,10 +12,12 @@ import pytest
 import torch
 
 from tests.kernels.triton_targets import (
+    INDEXED_PROGRAMS,
     PROGRAMS,
     TARGETS,
     Configuration,
     attention_needs,
+    indexed_needs,
     merge_and_copy_needs,
 )
 
@@ -46,7 +48,8 @@ def compile_for(gpu):
 def compiles():
     """In other processes, so that this one's Triton never sees a GPU that is not there."""
     with ProcessPoolExecutor(2, get_context("spawn")) as processes:
-        yield {gpu: processes.submit(compile_for, gpu) for gpu in TARGETS}
+        latent = processes.submit(indexed_needs, "H100", torch.bfloat16, 64, 576, 512)
+        yield {gpu: processes.submit(compile_for, gpu) for gpu in TARGETS} | {"latent": latent}
 
 
 @pytest.mark.parametrize("gpu", TARGETS)
@@ -54,6 +57,13 @@ def test_every_program_compiles_and_fits(compiles, gpu):
     needs = compiles[gpu].result()
     assert set(needs) == {"_merge", "_copy", *PROGRAMS}
     assert {program: own for program, own in needs.items() if not own.fit(gpu)} == {}
+
+
+def test_the_kernel_for_indices_fits_at_its_widest(compiles):
+    needs = compiles["latent"].result()
+    assert {program: own.fit("H100") for program, own in needs.items()} == dict.fromkeys(
+        INDEXED_PROGRAMS, True
+    )
 
 
 def test_an_a100s_tiles_would_not_fit_a_consumer_card(compiles):

@@ -9,6 +9,7 @@ compiles. This prints every configuration's needs on the GPUs named, or on all, 
 import itertools
 import sys
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
@@ -26,6 +27,7 @@ from tests.kernels.gpus import GPUS, pretend
 
 TARGETS = ("A100", "RTX 3090", "H100", "B200", "RTX 5090", "MI300X")
 PROGRAMS = ("forward", "dq", "dkv")
+INDEXED_PROGRAMS = ("select", "forward", "dq", "add")
 TENSOR_MEMORY_COLUMNS = 512  # Of a B200. Other GPUs have none, and need none.
 
 
@@ -95,10 +97,26 @@ def merge_and_copy_needs(gpu):
     return needs
 
 
+def indexed_needs(gpu, dtype, heads, size, latent_size=None):
+    """Of the kernel for `indices`, with one key head."""
+    q, k = (torch.zeros(1, count, 32, size, dtype=dtype) for count in (heads, 1))
+    k, v = (k, k) if latent_size is None else (k[..., latent_size:], k[..., :latent_size])
+    indices = torch.zeros(1, 1, 32, 2048, dtype=torch.int32)
+    modifiers = Modifiers(0.1, indices=indices, is_latent=bool(latent_size))
+    tokens = np.outer([0, 1, 1, 1], np.arange(32)).astype(np.int32)
+    with _compiling_for(gpu, INDEXED_PROGRAMS) as needs:
+        kernel = configure("indexed")
+        kernel.load()
+        [launch] = launches(kernel, [tight(0, 32, 0, 32, high=0)], lambda: (tokens, tokens))
+        out, lse = launch.forward(q, k, v, modifiers)
+        launch.backward(out, None, q, k, v, out, lse, modifiers)
+    return needs
+
+
 @contextmanager
 def _compiling_for(name, programs):
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
+    from triton.runtime import JITFunction, driver
 
     gpu, needs = GPUS[name], {}
     major, minor = gpu.capability
@@ -113,9 +131,9 @@ def _compiling_for(name, programs):
         get_current_stream=lambda device: 0,
     )
 
-    def compile_only(launcher, grid, pointers, numbers, **options):
-        if (program := launcher.kernel.__name__) in programs:
-            compiled = launcher.kernel.warmup(*pointers, *numbers, grid=(grid,), **options)
+    def compile_only(kernel, *arguments, **options):
+        if (program := kernel.__name__) in programs:
+            compiled = kernel.warmup(*arguments, grid=(1,), **options)
             assert compiled.asm["hsaco" if gpu.rocm_target else "cubin"]
             columns = getattr(compiled.metadata, "tmem_size", None) or 0
             needs[program] = Needs(compiled.metadata.shared / 1024, columns)
@@ -123,7 +141,8 @@ def _compiling_for(name, programs):
     with (
         pretend(name),
         patch.object(driver, "_active", fake),
-        patch.object(Launcher, "__call__", compile_only),
+        patch.object(Launcher, "__call__", lambda own, _, a, b, **k: compile_only(own.kernel, *a, *b, **k)),
+        patch.object(JITFunction, "__getitem__", lambda kernel, _: partial(compile_only, kernel)),
     ):
         yield needs
 

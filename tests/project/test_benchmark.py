@@ -376,10 +376,11 @@ def test_speed_is_over_the_fastest_variant_and_the_mean_of_packs():
 
 
 QUICK = "--shrink 128 --head-dim 8 --repeats 1 --burst 0 --ranks 1 --links 40 --packs 1 --steps 1 --draws 3"
+HOSTS = "megatron", "torchtitan"  # tests/hosts runs their suites.
 SMALLER = {"million": "--lengths 32K", "memory": "--worlds 4", "lengths": "--worlds 2 --lengths 8K"}
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", [name for name in SUITES if name not in HOSTS])
 def test_suite_runs(suite, tmp_path, capsys):
     path = tmp_path / "results.json"
     flags = f"{QUICK} --lengths 32K {SMALLER.get(suite, '')}".split()

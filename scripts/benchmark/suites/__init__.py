@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from scripts.benchmark.measure import Row
 
-from . import dense, inference, masks, models, recurrent, transfers
+from . import dense, hosts, indexers, inference, masks, models, recurrent, transfers
 from .options import Options
 
 __all__ = ["SUITES", "Options"]
@@ -17,6 +17,7 @@ SUITES: dict[str, Callable[[Options], Iterator[Row]]] = {
         *(dense.memory, dense.million, dense.lengths, dense.overhead, dense.step),
         *(masks.packs, masks.window, masks.sparse),
         *(models.shapes, models.sweep, models.kernels, recurrent.delta),
+        *(indexers.indexed, indexers.indexer, hosts.megatron, hosts.torchtitan),
         *(inference.decode, inference.prefill, inference.float8),
     )
 }

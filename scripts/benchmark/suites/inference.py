@@ -25,9 +25,10 @@ from .options import SPEEDS, K, Options
 def decode(options: Options) -> Iterator[Row]:
     """One layer's step for one new token, eager and from a CUDA graph (on the CPU, both eager)."""
     effort, step = options.effort(forward=False, ideal=False), without_backward(one_call)
+    contenders = [caches.DECODING, caches.EIGHT_BIT_DECODING, caches.HAND_WRITTEN]
     for name, workload, unseen in (("eager", step, ()), ("graph", in_a_graph(step), UNSEEN_IN_A_GRAPH)):
         for cell in options.cells(128 * K, workload=name):
-            for row in measure(cell, [caches.DECODING, caches.HAND_WRITTEN], effort, workload):
+            for row in measure(cell, contenders, effort, workload):
                 yield without(row, "forward_flops", *unseen)
 
 
