@@ -153,13 +153,15 @@ class ContextParallelModel(ABC):
 
         Args:
             input_ids: The whole prompt, the same on every rank, padded on the left.
-            options: The keywords of `generate`. To sample, every rank takes the first rank's generator state.
+            options: The keywords of `generate`, with any cache that an earlier call returned; and
+                `cache_dtype`, as `KVCache`'s `dtype`. Sampling takes the first rank's generator state.
 
         Returns:
-            What `generate` returns, without a cache, and the same on every rank.
+            What `generate` returns, the same on every rank but for the cache, which is sharded.
 
         Raises:
-            ValueError: An option such as `num_beams` does not work with a sharded cache, or the ranks differ.
+            ValueError: An option such as `num_beams` does not work with a sharded cache, the cache is
+                another model's or mesh's, or the ranks differ.
             TypeError: The model cannot generate.
 
         Example:

@@ -34,7 +34,7 @@ _uploader = ThreadPoolExecutor(1, "ringattn-tables")
 
 
 def upload(array: np.ndarray, device: torch.device | str) -> Tensor:
-    """Copy a table to the device, without waiting for the current stream. Keep it, not just a view."""
+    """Copy a table to the device, without waiting for the current stream."""
     array, device = np.ascontiguousarray(array), torch.device(device)
     if device.type != "cuda":
         with torch.inference_mode(False):  # Tables are cached, and may later be saved for backward.
@@ -45,7 +45,9 @@ def upload(array: np.ndarray, device: torch.device | str) -> Tensor:
             "forward and backward once, before the capture."
         )
     index = torch.cuda.current_device() if device.index is None else device.index
-    return _uploader.submit(_copy, array, index).result() if compiled.get() else _copy(array, index)
+    table = _uploader.submit(_copy, array, index).result() if compiled.get() else _copy(array, index)
+    protect_tables(table.device)  # The caller may drop it while work on its own stream is yet to read it.
+    return table
 
 
 def upload_soon(array: np.ndarray, device: torch.device) -> Tensor:
@@ -85,7 +87,7 @@ def _fill(waiting: list[tuple[np.ndarray, Tensor]]) -> None:
 
 
 def protect_tables(device: torch.device) -> None:
-    """Keep every table intact for the work that is queued on the current stream. Call it after using any."""
+    """Keep every table intact for the work on the current stream. Call it after using any that was cached."""
     if device.type != "cuda":
         return
     stream = torch.accelerator.current_stream(device.index)

@@ -3,12 +3,14 @@
 from functools import cache as cache_result
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
 import ringattn
 from ringattn.api.call import Call
 from ringattn.sharders.batch_plan import forget_recent_batches
+from ringattn.tensors import upload
 from ringattn.testing import reference
 from scripts import pinned
 from tests.cases import ON_GPU, every_strategy, leaves, mesh_for, on_ranks, random_qkv, tuned, with_gradients
@@ -213,3 +215,10 @@ def test_one_rank_may_replay_what_another_runs(mesh):
         results = graph.replay() or results if mesh.get_rank() else step()
         assert_close(results, truth_of(whole, scale=0.07), sharder)
         attend(whole, ringattn.ZigzagSharder(mesh, 1024))
+
+
+def test_a_table_that_is_dropped_at_once_is_not_overwritten_by_the_next():
+    lag()
+    late = upload(np.arange(6), "cuda") + 1
+    upload(np.full(6, -7), "cuda")
+    assert late.tolist() == [1, 2, 3, 4, 5, 6]

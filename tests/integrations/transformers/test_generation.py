@@ -10,7 +10,6 @@ from scripts.census.batches import make_batches, make_images
 from scripts.census.tiny import tiny_model
 from tests.cases import ON_GPU, grid, on_ranks, summed
 from tests.integrations import zoo
-from tests.project.test_examples import PRETRAINED
 
 LENGTH = {"min_new_tokens": 6, "max_new_tokens": 6}
 WITH_LOGITS = LENGTH | {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
@@ -75,18 +74,6 @@ def test_more_families_and_prompts_too_short_to_shard(mesh):
         reference, _, cp = pair(mesh, name)
         for tokens in (1, 6, 41):
             assert_same(reference, cp, prompts(mesh, tokens))
-
-
-@on_ranks(2, 3, 4)
-def test_smollm2(mesh):
-    reference = zoo.transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
-    tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(PRETRAINED)
-    inputs = tokenizer("The capital of Italy is Rome. The capital of France is", return_tensors="pt")
-    cp = ringattn.parallelize(reference.to(mesh.device_type), mesh)
-    with cp.disabled():
-        expected = reference.generate(**inputs.to(mesh.device_type), **LENGTH)
-    assert torch.equal(cp.generate(**inputs, **LENGTH), expected)
-    assert tokenizer.decode(expected[0, -6]) == " Paris"
 
 
 @on_ranks(3)

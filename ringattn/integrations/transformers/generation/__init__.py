@@ -24,6 +24,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "num_beams": (1,),
     "guidance_scale": (1,),
     "penalty_alpha": (0,),
+    "prefill_chunk_size": (),  # A long prompt is cut into chunks anyway.
     "cache_implementation": ("dynamic", "hybrid"),
     **dict.fromkeys(
         ["assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"], (False,)
