@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from ringattn.kernels import registry
+from ringattn.kernels.adapters.indexed import Indexed
 from ringattn.kernels.contract import Problem, usable_device
 from ringattn.kernels.vetting import conformance
 
@@ -40,13 +41,21 @@ def check_kernel(
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     problem = Problem(device=device, dtype=dtype, head_size=head_size, value_size=head_size, backward=False)
     requested = registry.requested(kernel)
+    needs_indices = isinstance(requested, Indexed)
+    problem = replace(problem, options=("indices",) if needs_indices else ())
     if not registry.is_function(requested):
         requested = registry.choose(requested, problem)
     supports = registry.judge(requested, problem).kernel.supports
-    problem = replace(
-        problem, backward=supports.backward, options=supports.options, keywords=("is_causal", "scale")
-    )
-    name, loaded, reason = registry.judge(requested, problem)
+    problem = replace(problem, backward=supports.backward, keywords=("is_causal", "scale"))
+    # Indices change every trial, so all are run without them, with them, and with a latent too.
+    plain = tuple(option for option in supports.options if option not in ("indices", "latent"))
+    runs = [plain, (*plain, "indices"), supports.options] if "indices" in supports.options else [plain]
+    for options in runs[needs_indices:]:
+        _check(requested, replace(problem, options=options))
+
+
+def _check(kernel: registry.KernelLike, problem: Problem) -> None:
+    name, loaded, reason = registry.judge(kernel, problem)
     if not (reason or loaded.supports.lse or loaded.no_lse_reason == type(loaded).no_lse_reason):
         reason = loaded.no_lse_reason  # The function returns an LSE, but the probe found it unusable.
     if reason := reason or conformance.first_fault(loaded, problem):

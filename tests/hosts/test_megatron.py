@@ -24,6 +24,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.utils import get_batch_on_this_cp_rank
 
 from ringattn.integrations.megatron import CoreAttention
+from scripts.benchmark.__main__ import main as benchmark
 from tests.cases import DEVICE, ON_GPU, on_ranks
 
 # Without TransformerEngine it is None, on which Megatron's MLA layer fails whatever its core attention.
@@ -248,3 +249,11 @@ def test_the_example(mesh):
         main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "megatron_gpt.py"))["main"]
         losses = main(["--tp", "2", "--steps", "8"])
     assert losses[-1] < 0.9 * losses[0]
+
+
+def test_the_benchmark_runs():
+    quick = (
+        "--shrink 32 --head-dim 8 --repeats 1 --burst 0 --ranks 1 --links 40 --packs 1 --only ringattn|direct"
+    )
+    with torch.compiler.set_stance("force_eager"):
+        assert benchmark(["megatron", *quick.split()]) == 0

@@ -27,6 +27,7 @@ from torchtitan.models.common.attention import attention as plain
 
 from ringattn.integrations import torchtitan as ours
 from ringattn.testing import reference
+from scripts.benchmark.__main__ import main as benchmark
 from tests.cases import DEVICE, assert_equal, on_ranks, random_qkv
 
 LENGTH, BLOCK = 64, 8
@@ -197,3 +198,11 @@ def test_the_example(mesh):
     with on_this_device():
         losses = main(["--tokens", "36", "--steps", "4"])
     assert losses[-1] < 0.9 * losses[0]
+
+
+def test_the_benchmark_runs():
+    quick = (
+        "--shrink 32 --head-dim 8 --repeats 1 --burst 0 --ranks 1 --links 40 --packs 1 --only ringattn|direct"
+    )
+    with torch.compiler.set_stance("force_eager"):
+        assert benchmark(["torchtitan", *quick.split()]) == 0

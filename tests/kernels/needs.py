@@ -15,6 +15,7 @@ PACKAGES = {
     "xformers": "xformers.ops.fmha",
     "sage": "sageattention",
     "triton": "triton",
+    "indexed": "triton",
     "flex": "triton",
 }
 

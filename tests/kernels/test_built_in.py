@@ -25,6 +25,8 @@ def natural_log_case(mesh, kernel, strategy, with_lse=True):
     sharder = ringattn.EquipartitionSharder(mesh, 4)
     shards = [sharder.shard(tensor, 2) for tensor in (q, k, v)]
     options = {"scale": math.log(3), "kernel": kernel, "strategy": strategy}
+    if kernel == "indexed":
+        options["indices"] = torch.arange(4, device=q.device).expand(1, 2, 4)
     if not with_lse:
         out = ringattn.attention(*shards, sharder, **options)
     else:

@@ -251,9 +251,10 @@ def test_merges_take_triton_where_it_was_run_or_passes(gpu, fault):
 @pytest.mark.parametrize("option", [o for o in OPTIONS if "_mod" not in o])
 def test_the_self_check_notices_an_ignored_modifier(option):
     field = {"alibi_slopes": "alibi", "holes": "valid_keys", "dropout": "dropout_p", "attn_mask": "mask"}
-    field = (field | {"attn_mask gradient": "mask_grad"}).get(option, option)
+    field = (field | {"attn_mask gradient": "mask_grad", "latent": "is_latent"}).get(option, option)
+    options = (option, "indices") if option == "latent" else (option,)
     asked = Problem(
-        device=torch.device(DEVICE), dtype=torch.float32, head_size=8, value_size=8, options=(option,)
+        device=torch.device(DEVICE), dtype=torch.float32, head_size=8, value_size=8, options=options
     )
     kernel, sound = configure("math"), configure("math")
     assert conformance.first_fault(kernel, asked) is None

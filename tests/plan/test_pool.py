@@ -49,8 +49,9 @@ def test_a_long_document_takes_few_ranks_and_few_tokens_of_each():
     lengths = np.array([120_000, 50_000, 45_000, *[1000] * 800])
     pieces, subgroups, times = pool.place(lengths, NODES, LLAMA_LAYER)
     longest, *others = (np.unique(pieces.ranks[pieces.documents == i]) for i in range(3))
-    room = times.mean() - LLAMA_LAYER.of_splitting(120_000, leaves_node=True)
-    assert len(longest) <= 1.04 * LLAMA_LAYER.whole(lengths)[0] / room + 1
+    work = LLAMA_LAYER.whole(lengths)[0] + pool._SPLIT_SLOWDOWN * LLAMA_LAYER.attention(lengths)[0]
+    on_two_fewer = work / (len(longest) - 2) + LLAMA_LAYER.of_splitting(120_000, leaves_node=True)
+    assert on_two_fewer > times.max()
     assert len(set(NODES[longest])) == -(-len(longest) // 8)
     assert all(len(set(NODES[ranks])) == 1 for ranks in others)
     assert len({subgroups[ranks[0]] for ranks in (longest, *others)}) == 3

@@ -392,6 +392,14 @@ def test_suite_runs(suite, tmp_path, capsys):
     assert capsys.readouterr().out == printed
 
 
+def test_a_conversation_is_timed_and_weighed():
+    from scripts import conversation
+
+    results = conversation.main(["--tokens", "2K", "--turn", "80", "--layers", "1", "--shrink", "64"])
+    assert results["the eight-bit cache over the plain one"] < 0.55
+    assert results["eight samples' cache over one's"] < 3
+
+
 @pytest.mark.parametrize(("flag", "priority"), [("", "high"), ("--priority normal", "normal")])
 def test_priority_reaches_the_link_and_the_tables(flag, priority, capsys):
     assert main(f"link {QUICK} {flag}".split()) == 0

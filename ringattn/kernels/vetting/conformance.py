@@ -25,7 +25,8 @@ def first_fault(kernel: Kernel, problem: Problem) -> str | None:
     """How a loaded kernel breaks the contract, if it does. Each trial adds one demand to the earlier ones."""
     for trial in _trials(kernel, problem):
         if failure := run_trial(partial(_run, kernel, trial), problem):
-            return f"{trial.name}: {'it ' if failure.raised else ''}{failure.reason}."
+            name = ", ".join([*(own for own in ("latent", "indices") if own in problem.options), trial.name])
+            return f"{name}: {'it ' if failure.raised else ''}{failure.reason}."
     return None
 
 

@@ -19,7 +19,6 @@ GROUPED = {"num_key_value_heads": 3}
     ("name", "changes", "message"),
     [
         ("MiniMaxForCausalLM", GROUPED, "layer 1 is of type linear_attention, by a recurrence"),
-        ("DeepseekV32ForCausalLM", {"num_key_value_heads": 6}, "its sparse indexer"),
         ("DogeForCausalLM", {}, "dynamic mask attention"),
         ("BambaForCausalLM", GROUPED | {"mamba_n_heads": 4, "z_loss_coefficient": 0.1}, "z-loss"),
         ("FalconForCausalLM", {"alibi": True}, "ALiBi bias"),
@@ -27,7 +26,7 @@ GROUPED = {"num_key_value_heads": 3}
         ("Blip2ForConditionalGeneration", {}, "its language model has a head of its own"),
         ("Kosmos2Model", {}, "outside its language model"),
         ("LlamaForCausalLM", {"layer_types": ["full_attention", "conv"]}, "layer 1 is of type conv, by a"),
-        ("LlamaForCausalLM", {"layer_types": ["heavily_compressed_attention"] * 2}, "it pools neighbouring"),
+        ("LlamaForCausalLM", {"layer_types": ["heavily_compressed_attention"] * 2}, "by an indexer that"),
         ("MobileBertForMaskedLM", {"embedding_size": 16}, "trigram_input"),
         ("GPT2LMHeadModel", {"add_cross_attention": True}, "second sequence"),
         ("BertForSequenceClassification", {}, "its head is not known"),
