@@ -1,12 +1,10 @@
 """Every Python snippet of the manual runs, a page's snippets in order, on two ranks."""
 
-import os
 import re
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-import torch
 
 from ringattn.testing import run_on_ranks
 from tests.cases import torchrun
@@ -21,13 +19,7 @@ def snippets(page):
 
 def run_page(mesh, page):
     namespace = {"__name__": "__main__"}
-    # Lightning wants a GPU for each rank of a machine, so ranks that share one pose as machines.
-    own_machine = {"LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0", "NODE_RANK": str(mesh.get_rank())}
-    own_machine["MASTER_ADDR"] = "127.0.0.1"
-    with (
-        patch("torch.distributed.destroy_process_group"),  # The ranks serve other tests afterwards.
-        patch.dict(os.environ, own_machine if torch.cuda.device_count() == 1 else {}),
-    ):
+    with patch("torch.distributed.destroy_process_group"):  # The ranks serve other tests afterwards.
         for number, snippet in enumerate(snippets(page), 1):
             exec(compile(snippet, f"{page.name}, snippet {number}", "exec"), namespace)
     return number

@@ -75,6 +75,12 @@ def test_fine_tuning_smollm2():
     assert 1 < loss < 6  # A model that had lost its weights or its context would be near ln(49152) = 10.8.
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="Lightning needs a GPU for each rank")
+def test_lightning():
+    losses, same = run_on_ranks(_example, 2, "finetune_lightning")
+    assert losses == same and losses[-1] < losses[0] - 0.5
+
+
 def test_a_hybrid_on_packed_text():
     losses = run_on_ranks(_example, 2, "hybrid_packed", ["--seq-len", "128", "--steps", "6"])[0]
     assert losses[-1] < losses[0] - 0.5
