@@ -74,6 +74,11 @@ def top_keys(
         groups, rows = plan_of(sharder).derive(Groups, len(key), group_size, 0, key.device), autocast(query)
         members = groups.members(key)
         keys = groups.gather((members.mean(1) if pool is None else pool(members)).to(rows.dtype))
+        if keys.shape[1:] != query.shape[3:]:  # The fused scorer would read them as if they fitted.
+            raise ValueError(
+                f"pool gave each group a key of shape {list(keys.shape[1:])}; expected [{query.shape[3]}], "
+                "as the queries have."
+            )
         best = groups.candidates.best(rows.flatten(0, 1), keys, weights.flatten(0, 1), count)
         return groups.indices(groups.candidates.places(best, True)).unflatten(0, query.shape[:2])
 

@@ -104,6 +104,9 @@ def test_bad_arguments_raise_on_every_rank(mesh):
     x = x.transpose(1, 2)
     with pytest.raises(ValueError, match="disagree on count"):
         top_keys(x, x[:, :, 0], x[..., 0], ringattn.ZigzagSharder(mesh, 10), 2 + rank)
+    with pytest.raises(ValueError, match=r"pool gave each group a key of shape \[16\]"):
+        sharder, joined = ringattn.ZigzagSharder(mesh, 10), torch.nn.Flatten()
+        top_keys(x, x[:, :, 0], x[..., 0], sharder, 2, group_size=2, pool=joined)
 
 
 def test_a_huge_index_does_not_wrap_round():

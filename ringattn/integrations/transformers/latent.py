@@ -51,10 +51,20 @@ def keep_latent(place: tuple[Any, Any], expand_kv: Any, /, *args: Any, **kwargs:
 def _is_linear(layer: Any) -> bool:
     """With a bias, dropout, a hook or unknown code, the latent is expanded as on one device."""
     parts = list(layer.kv_b_proj.modules())
+    # A fixed scale for eight-bit activations was not chosen for unit vectors, and would distort them.
+    spoilers = ("bias", "activation_scale")
     return (
         is_stock(layer)
-        and all(is_stock(m) or type(m).__module__.startswith("peft.tuners.lora.") for m in parts)
-        and not any(isinstance(m, nn.Dropout) and m.training and m.p for m in parts)
-        and not any(name.endswith("bias") for name, _ in layer.kv_b_proj.named_parameters())
+        and all(map(_is_linear_part, parts))
+        and not any(name.endswith(spoilers) for name, _ in layer.kv_b_proj.named_parameters())
         and not users_hooks(parts)
     )
+
+
+def _is_linear_part(module: nn.Module) -> bool:
+    """Torch also has activations, and peft a LoRA that routes each token, so the linear ones are listed."""
+    if isinstance(module, nn.Dropout):
+        return not (module.training and module.p)
+    if isinstance(module, nn.Linear | nn.Identity | nn.Sequential | nn.ModuleDict | nn.ParameterDict):
+        return is_stock(module)
+    return type(module).__module__ in ("peft.tuners.lora.layer", "peft.tuners.lora.dora")

@@ -72,6 +72,28 @@ def test_the_latent_travels_unless_its_expansion_is_not_linear(mesh):
     assert all(p.grad is None for name, p in model.named_parameters() if "indexer" in name)
 
 
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+@pytest.mark.parametrize("kind", ["activation", "fixed scale", "routed LoRA"])
+def test_stock_code_that_is_not_linear_is_not_folded(kind):
+    reference = tiny_model(FAMILIES[0], DEVICE)
+    layer = reference.model.layers[0].self_attn
+    if kind == "activation":
+        layer.kv_b_proj = torch.nn.Sequential(layer.kv_b_proj, torch.nn.Tanh())
+    elif kind == "fixed scale":
+        layer.kv_b_proj.activation_scale = torch.nn.Parameter(torch.ones((), device=DEVICE))
+    else:
+        peft = pytest.importorskip("peft")
+        (routing := peft.ArrowConfig(top_k=1)).task_adapter_names = ["task_0"]
+        for name, options in (("task_0", {}), ("arrow_router", {"arrow_config": routing})):
+            peft.inject_adapter_in_model(
+                peft.LoraConfig(target_modules=["kv_b_proj"], **options), layer, name
+            )
+    cp, (batch, _) = ringattn.parallelize(reference, None), make_batches(reference, "plain", None)
+    with patch.object(attention, "attention", side_effect=ringattn.attention) as calls:
+        reference(**cp.shard_batch(batch))
+    assert [type(call.kwargs["value"]) for call in calls.call_args_list] == [torch.Tensor, int, int, int]
+
+
 @on_ranks(2)
 def test_shards_that_are_multiples(mesh):
     reference = tiny_model(FAMILIES[2], DEVICE)
