@@ -74,10 +74,12 @@ class Store:
         self._firsts = np.zeros(len(key), dtype=np.int64)  # Each sample's earliest position that is kept.
         self._lay_out(np.zeros_like(self._firsts), 0)
 
-    def append_whole(self, key: Tensor, value: Tensor | int, valid: Tensor | None) -> Tensor:
-        """It returns the tokens' positions, or -1 for padding."""
+    def append_whole(
+        self, key: Tensor, value: Tensor | int, valid: Tensor | None, before: np.ndarray | None = None
+    ) -> Tensor:
+        """It returns the tokens' positions, or -1 for padding. `before` spares waiting for the lengths."""
         if key.shape[2] > self._room and self._max_length is None:
-            self._lay_out(self.lengths_on_cpu(), key.shape[2])
+            self._lay_out(self.lengths_on_cpu() if before is None else before, key.shape[2])
         self._room -= key.shape[2]
         return self.pages.write_whole(key, value, valid, self.lengths)
 

@@ -81,6 +81,8 @@ def test_turns_give_one_processs_tokens(mesh):
         "DeepseekV4ForCausalLM",
         "Qwen4MoeForCausalLM",
         "MiniMaxM3VLForCausalLM",
+        "Gemma4ForCausalLM",
+        "Gemma4ForConditionalGeneration",
     ],
 )
 def test_turns_of_more_families(mesh, name):
@@ -146,6 +148,53 @@ def test_a_cache_can_be_copied_and_its_samples_chosen(mesh):
         own["input_ids"][-1, -1] += 1
         actual, expected = cp.generate(**own, **SHORT, **{CACHE: cache}), reference.generate(**own, **SHORT)
         torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+def test_a_vision_language_models_positions_stay_with_their_cache(mesh):
+    reference, model, cp = pair(mesh, "Qwen2_5_VLForConditionalGeneration")
+    batch, _ = make_batches(reference, "plain", make_images(reference))
+    first = {name: batch[name] for name in batch.keys() - {"labels"}}
+    output, expected = (each.generate(**first, **SHORT) for each in (cp, reference))
+    inputs = next_turn(first, output, 70)
+    expected = reference.generate(**inputs, **SHORT, **{CACHE: cache_of(expected)})
+    shapes = []
+    model.model.language_model.layers[0].register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape[1]))
+    with small_steps():
+        cp.generate(**prompts(mesh, 80) | {"input_ids": prompts(mesh, 80)["input_ids"] + 32}, **SHORT)
+        assert shapes[:2] == [20, 20]  # Text alone runs in chunks.
+        cache_of(output).batch_select_indices(torch.tensor([2, 0]))
+        inputs = {name: tensor[[2, 0]] for name, tensor in inputs.items()}
+        actual = cp.generate(**inputs, **SHORT, **{CACHE: cache_of(output)})
+    torch.testing.assert_close(actual.logits, [t[[2, 0]] for t in expected.logits], rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+def test_other_calls_cannot_change_a_caches_states(mesh):
+    for name in ("Mamba2ForCausalLM", "Qwen3NextForCausalLM"):
+        (reference, model, cp), first = pair(mesh, name), prompts(mesh)
+        output = cp.generate(**first, **SHORT)
+        inputs = next_turn(first, output, 3)
+        cache = {key: output[key] for key in output if output[key] is cache_of(output)}
+        with cp.disabled(), pytest.raises(ValueError, match="serves only its model's"):
+            model(inputs["input_ids"][:, -1:], **cache)
+        with pytest.raises(ValueError, match="use_cache is False"):
+            cp.generate(**inputs, **SHORT, **cache, use_cache=False)
+        output.sequences[1, 20] += 1
+        with pytest.raises(ValueError, match="must begin with"):
+            cp.generate(**next_turn(first, output, 3), **SHORT, **cache)
+        actual, expected = cp.generate(**inputs, **SHORT, **cache), reference.generate(**inputs, **SHORT)
+        torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+def test_an_output_that_holds_only_the_kept_tokens(mesh):
+    reference, _, cp = pair(mesh, "MoshiForCausalLM")
+    # transformers' cached generation of Moshi differs from its uncached one.
+    expected = reference.generate(**prompts(mesh), **SHORT, use_cache=False)
+    torch.testing.assert_close(
+        cp.generate(**prompts(mesh), **SHORT).logits, expected.logits, rtol=1e-4, atol=1e-4
+    )
 
 
 @on_ranks(2)

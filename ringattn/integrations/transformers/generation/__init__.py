@@ -61,6 +61,8 @@ def generate(model: Any, ordinary: Callable[..., Any], /, *args: Any, **options:
         _check_settings(model, setting)
         is_eight_bit = eight_bit(options.pop("cache_dtype", None), "cache_dtype")
         given = next((options[name] for name in CACHE_KEYS if options.get(name) is not None), None)
+        if given is not None and setting("use_cache") is False:
+            raise ValueError("A cache was given, but use_cache is False. Pass use_cache=True.")
         conversation = Conversation.of(given, model, group, is_eight_bit)
         prompts = (*args, *(options.get(name) for name in ("inputs", "input_ids")))
         conversation.check_prompt(next((ids for ids in prompts if ids is not None), None), options)
@@ -76,7 +78,7 @@ def generate(model: Any, ordinary: Callable[..., Any], /, *args: Any, **options:
         config.disable_compile = True
     with (
         parallelism.asking(generation=conversation.forward),
-        conversation.turn(setting("num_return_sequences") or 1),
+        conversation.turn(given, setting("num_return_sequences") or 1),
         _ending_steps_together(model, group, conversation.end_step),
     ):
         return ordinary(*args, **options)

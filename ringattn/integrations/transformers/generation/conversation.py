@@ -11,7 +11,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -21,13 +21,15 @@ from transformers import DynamicCache
 from ringattn.comm import Group
 from ringattn.integrations.same_inputs import same_inputs
 from ringattn.integrations.transformers.generation.prompts import Prompt, distinct_samples, joined
-from ringattn.integrations.transformers.generation.step import Layers, run_in_steps
+from ringattn.integrations.transformers.generation.step import Layers, run_in_steps, run_sharded
 from ringattn.integrations.transformers.parallelism import parallelism_of
-from ringattn.integrations.transformers.shards import run_shard
-from ringattn.integrations.transformers.whole_batches import gathered, shard_in_group
+from ringattn.integrations.transformers.whole_batches import shard_in_group
 
 CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # Its name differs between releases.
 _CONVERSATION = "ringattn_conversation"  # The attribute of transformers' cache.
+# A layer calls one of these before it changes the cache. Between turns they raise.
+_FOR_LAYERS = ["update", "update_compressed_states", "update_conv_state", "update_recurrent_state"]
+_FOR_LAYERS += ["get_conv_state", "get_recurrent_state", "has_previous_state", "increase_count"]
 
 
 class Conversation:
@@ -35,7 +37,9 @@ class Conversation:
         self._model, self._layers = weakref.ref(model), Layers(group, is_eight_bit)
         self._rows = np.zeros(0, dtype=np.int64)  # Each sample's.
         self._ids: Tensor | None = None  # Each sample's tokens, and the newest, which is not cached yet.
-        self._samples_a_prompt: int | None = None  # Only during a call of `generate`.
+        self._rope_deltas: Tensor | None = None  # Each sample's. A model keeps only its last prompt's.
+        self._samples_a_prompt = 1
+        self._theirs: Any = None  # Only during a turn, since a cycle would keep the pages from being freed.
         self._is_first_forward = self._is_in_step = False
 
     @staticmethod
@@ -73,12 +77,25 @@ class Conversation:
             )
 
     @contextmanager
-    def turn(self, samples_a_prompt: int) -> Iterator[None]:
+    def turn(self, cache: Any, samples_a_prompt: int) -> Iterator[None]:
         self._samples_a_prompt, self._is_first_forward = samples_a_prompt, True
+        if self._layers.length:
+            self._adopt(cache)
+        backbone = cast(Any, self._model()).base_model
+        if self._rope_deltas is not None:
+            backbone.rope_deltas = self._rope_deltas
         try:
             yield
+            if (deltas := getattr(backbone, "rope_deltas", None)) is not None and len(self._rows) % len(
+                deltas
+            ) == 0:
+                self._rope_deltas = deltas.repeat_interleave(len(self._rows) // len(deltas), dim=0)
         finally:
-            self._samples_a_prompt = None
+            theirs, self._theirs = self._theirs, None
+            if theirs is not None:
+                vars(theirs).update(dict.fromkeys(_FOR_LAYERS, self._refuse))
+            if self._ids is not None:  # The caller gets the same tensor, and may edit it.
+                self._ids = self._ids.clone()
 
     def end_step(self, ids: Tensor) -> None:
         self._ids, self._is_in_step = ids, False
@@ -97,8 +114,7 @@ class Conversation:
         if is_first:
             require_exact()
         if not cache:  # With use_cache=False, every forward is a prefill.
-            inputs = shard_in_group(parallelism, model, batch)
-            output = gathered(run_shard(model, module, forward, **inputs), inputs)
+            output = run_sharded(model, module, forward, shard_in_group(parallelism, model, batch))
         else:
             prompt = Prompt(batch, self._layers.length)
             if is_first or prompt.tokens > 1:
@@ -132,7 +148,7 @@ class Conversation:
     def _check(self, prompt: Prompt, is_first: bool) -> None:
         layers, rows = self._layers, self._rows
         if is_first and layers.length:
-            rows = rows.repeat(self._samples_a_prompt or 1)
+            rows = rows.repeat(self._samples_a_prompt)
         if layers.length and len(rows) != prompt.samples:
             raise ValueError(f"The cache has {len(self._rows)} samples, and the prompt {prompt.samples}.")
         prompt.check(self._model(), layers.valid[rows] if layers.length else None)
@@ -155,13 +171,14 @@ class Conversation:
         return prompt
 
     def _adopt(self, theirs: Any) -> None:
+        self._theirs = theirs
+        for name in _FOR_LAYERS:
+            vars(theirs).pop(name, None)
         vars(theirs).update({_CONVERSATION: self, "update": self._update, "get_seq_length": self._length})
         vars(theirs).update(reorder_cache=self._select, batch_select_indices=self._select)
         vars(theirs).update(batch_repeat_interleave=self._repeat, crop=self._refuse, reset=self._refuse)
 
     def _update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if self._samples_a_prompt is None:
-            self._refuse()
         return key, value
 
     def _length(self, *_: Any, **__: Any) -> int:
@@ -171,6 +188,7 @@ class Conversation:
         samples = torch.as_tensor(samples).cpu()
         self._rows = self._rows[samples.numpy()]
         self._ids = None if self._ids is None else self._ids[samples]
+        self._rope_deltas = None if self._rope_deltas is None else self._rope_deltas[samples]
 
     def _repeat(self, repeats: int) -> None:
         self._select(torch.arange(len(self._rows)).repeat_interleave(repeats))

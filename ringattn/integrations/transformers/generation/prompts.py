@@ -26,7 +26,10 @@ class Prompt:
         self.samples, self.tokens = self.batch[
             "inputs_embeds" if "inputs_embeds" in self.batch else "input_ids"
         ].shape[:2]
-        self.has_media = any(name.startswith((*MEDIA, "mm_encoder_outputs")) for name in self.batch)
+        encoded = self.batch.get("mm_encoder_outputs", {}).values()  # Empty for text alone.
+        self.has_media = any(name.startswith(MEDIA) for name in self.batch) or any(
+            each is not None for each in encoded
+        )
 
     def read_mask(self) -> None:
         mask, shape = self.batch.get("attention_mask"), (self.samples, self.past + self.tokens)

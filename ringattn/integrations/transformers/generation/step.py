@@ -124,7 +124,7 @@ class Step:
         if self._sharder:
             store.append_shards(key, stored, plan_of(self._sharder), self._before)
         else:
-            self._positions = store.append_whole(key, stored, self._padding_mask)
+            self._positions = store.append_whole(key, stored, self._padding_mask, self._before)
 
         attend = partial(self._attend_to, store, mask.reach, indices, options)
         if on_shard and is_opening:  # The shards suit the kernels better than pages do.
@@ -209,12 +209,14 @@ def run_in_steps(
             context.last_position = prompt.batch["position_ids"].max()
         if inputs:
             context.step, layers.length_for_the_model = step, 0
-            outputs.append(
-                gathered(run_shard(model, module, forward, **inputs | cache | {"use_cache": True}), inputs)
-            )
+            outputs.append(run_sharded(model, module, forward, inputs | cache | {"use_cache": True}))
             for state in _states(theirs):  # They are right on the rank that holds the step's end.
                 state.copy_(group.broadcast(state, _ends(context)[0]))
         else:
+            if step.tokens > 1 and isinstance(keep := batch.get("logits_to_keep"), int) and keep:
+                # Given a count, Gemma 4 drops the other queries in the layers that share keys.
+                last = torch.arange(max(step.tokens - keep, 0), step.tokens, device=step.device)
+                batch = batch | {"logits_to_keep": last}
             with running(step):
                 outputs.append(forward(**batch, **cache, **{RUNNING: step}))
         layers.valid, layers.lengths, layers.length_for_the_model = (
@@ -223,6 +225,25 @@ def run_in_steps(
             step.valid.shape[1],
         )
     return outputs
+
+
+def run_sharded(model: Any, module: nn.Module, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    """The whole output, from this rank's keywords."""
+    if inputs[KEY].is_multimodal and inputs.get("logits_to_keep") is not None:
+        inputs[KEY].local_keys += ("logits_to_keep",)  # Some heads pass it on to their language model.
+        forward = partial(_projecting_only_kept, model.get_output_embeddings(), forward)
+    output = run_shard(model, module, forward, **inputs)
+    # `generate` does not read it, and Moshi's has only the kept tokens.
+    fields = {name: value for name, value in output.items() if name != "last_hidden_state"}
+    return gathered(type(output)(**fields), inputs)
+
+
+def _projecting_only_kept(head: nn.Module | None, forward: Callable[..., Any], /, **inputs: Any) -> Any:
+    """Gemma 4's head takes a shard for the kept tokens, since it is shorter than the prompt."""
+    if head is None or (keep := inputs.get("logits_to_keep")) is None:
+        return forward(**inputs)
+    with head.register_forward_pre_hook(lambda _, x: None if x[0].shape[1] == len(keep) else x[0][:, keep]):
+        return forward(**inputs)
 
 
 def _needs_one_piece(model: Any, prompt: Prompt) -> bool:
@@ -240,6 +261,8 @@ def _sharded(parallelism: Parallelism, model: Any, batch: dict[str, Any], tokens
         return None
     if (mask := batch.get("attention_mask")) is not None:
         batch = batch | {"attention_mask": mask[:, -tokens:]}
+    if (positions := batch.get("position_ids")) is not None and positions.dim() == 3 and len(positions) == 1:
+        batch = batch | {"position_ids": positions[0]}  # In a later turn, M-RoPE's axes come as one.
     inputs = shard_in_group(parallelism, model, batch | {"use_cache": False})
     if inputs[KEY].documents:
         raise ValueError(
