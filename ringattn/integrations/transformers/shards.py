@@ -46,6 +46,8 @@ def run_shard(model: Any, module: Any, forward: Callable[..., Any], /, *args: An
     tiles_head = False
     if shard.memory is not None and not shard.step:
         tiles_head = head == "causal" and not shard.wants_logits and can_tile_head(module, forward, kwargs)
+    if shard.is_multimodal and "logits_to_keep" in kwargs:
+        forward = partial(_projecting_only_kept, module.get_output_embeddings(), forward)
     if balances_experts:
         kwargs = as_if_unpadded(shard, kwargs)
     output = call_on_shard(shard, module, forward, tiles_head, kept and kept.local, *args, **kwargs)
@@ -117,6 +119,14 @@ def check_labels(head: Head, keywords: Mapping[str, Any]) -> None:
             "The model got labels for a shard without the shift_labels and num_items_in_batch that go with "
             "them. Put the labels in the batch that you give shard_batch, and pass on all that it returns."
         )
+
+
+def _projecting_only_kept(
+    head: Any, forward: Callable[..., Any], /, *args: Any, logits_to_keep: Tensor, **kwargs: Any
+) -> Any:
+    """Given the keyword, some models pass it on to their language model, or apply it to the whole batch."""
+    with head.register_forward_pre_hook(lambda _, hidden: hidden[0][:, logits_to_keep]):
+        return forward(*args, **kwargs)
 
 
 def _check_call(module: Any, shard: Shard, kwargs: dict[str, Any]) -> None:

@@ -120,3 +120,16 @@ def _only_the_language_model(mesh):
 
 def test_a_model_around_a_parallelized_language_model_raises():
     run_on_ranks(_only_the_language_model, 2)
+
+
+def _kept_logits(mesh):
+    pair = Pair(mesh, "Gemma4ForConditionalGeneration")
+    ids = make_batches(pair.reference, "plain", None)[0]["input_ids"]
+    expected = pair.reference(ids, use_cache=False).logits
+    for keep in (torch.tensor([7, 2]), torch.arange(ids.shape[1]).flip(0)):
+        shard = pair.cp.shard_batch({"input_ids": ids, "logits_to_keep": keep})
+        torch.testing.assert_close(pair.model(**shard).logits, expected[:, keep], rtol=1e-4, atol=1e-4)
+
+
+def test_logits_to_keep_where_the_model_would_pass_it_on():
+    run_on_ranks(_kept_logits, 2)

@@ -86,9 +86,8 @@ class Conversation:
             backbone.rope_deltas = self._rope_deltas
         try:
             yield
-            if (deltas := getattr(backbone, "rope_deltas", None)) is not None and len(self._rows) % len(
-                deltas
-            ) == 0:
+            deltas = getattr(backbone, "rope_deltas", None)
+            if deltas is not None and len(self._rows) % len(deltas) == 0:
                 self._rope_deltas = deltas.repeat_interleave(len(self._rows) // len(deltas), dim=0)
         finally:
             theirs, self._theirs = self._theirs, None

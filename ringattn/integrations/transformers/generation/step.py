@@ -229,21 +229,10 @@ def run_in_steps(
 
 def run_sharded(model: Any, module: nn.Module, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     """The whole output, from this rank's keywords."""
-    if inputs[KEY].is_multimodal and inputs.get("logits_to_keep") is not None:
-        inputs[KEY].local_keys += ("logits_to_keep",)  # Some heads pass it on to their language model.
-        forward = partial(_projecting_only_kept, model.get_output_embeddings(), forward)
     output = run_shard(model, module, forward, **inputs)
     # `generate` does not read it, and Moshi's has only the kept tokens.
     fields = {name: value for name, value in output.items() if name != "last_hidden_state"}
     return gathered(type(output)(**fields), inputs)
-
-
-def _projecting_only_kept(head: nn.Module | None, forward: Callable[..., Any], /, **inputs: Any) -> Any:
-    """Gemma 4's head takes a shard for the kept tokens, since it is shorter than the prompt."""
-    if head is None or (keep := inputs.get("logits_to_keep")) is None:
-        return forward(**inputs)
-    with head.register_forward_pre_hook(lambda _, x: None if x[0].shape[1] == len(keep) else x[0][:, keep]):
-        return forward(**inputs)
 
 
 def _needs_one_piece(model: Any, prompt: Prompt) -> bool:
