@@ -69,6 +69,7 @@ def test_a_million_tokens_in_small(tiny):
     assert second < first
 
 
+@pytest.mark.slow
 def test_fine_tuning_smollm2():
     options = ["--seq-len", "48", "--steps", "1", "--accumulate", "1"]
     (loss,) = run_on_ranks(_example, 2, "finetune_fsdp", options, timeout=600)[0]

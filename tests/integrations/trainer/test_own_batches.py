@@ -17,6 +17,8 @@ from tests.integrations.trainer import stacks
 from tests.integrations.trainer.test_trainers import TIMES, build_trainer
 from tests.project.test_examples import _as_torchrun
 
+pytestmark = pytest.mark.slow
+
 RESUMED = ("plain", "SFT", "DPO", "GRPO")
 RUNS = (
     *RESUMED,

@@ -1,7 +1,7 @@
 """On every stack, the Trainer sees each sample once, takes one process's steps, and loses no checkpoint."""
 
 import os
-import tarfile
+import shutil
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +20,8 @@ from tests.cases import ON_GPU, grid
 from tests.integrations.trainer import stacks
 
 transformers, ParallelismConfig = stacks.transformers, stacks.accelerate.ParallelismConfig
+
+pytestmark = pytest.mark.slow
 
 STACKS = ["ddp", "fsdp", "fsdp-sharded", "fsdp-meta", "hsdp", "zero2", "zero3", "tp"]
 # The highest loss counts as the best, so that the best checkpoint is not the last.
@@ -209,8 +211,7 @@ def test_a_sampler_that_deals_batches_itself(folder):
 @pytest.mark.parametrize("stack", ["ddp", "fsdp-sharded", "zero2", "zero3"])
 def test_checkpoints_of_version_0_1_resume(stack, tmp_path, one_process):
     stacks.needs(stack)
-    with tarfile.open(Path(__file__).parents[2] / "stored" / "trainer-checkpoints-0.1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(Path(__file__).parents[2] / "stored" / "trainer-checkpoints-0.1.tar.xz", tmp_path)
     checkpoint = str(tmp_path / stack / "checkpoint-1")
     results = run_on_ranks(_losses, 4, stack, 2, str(tmp_path), {}, None, checkpoint)
     assert results == [of_training(one_process["logs"])] * 4

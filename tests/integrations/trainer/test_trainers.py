@@ -19,6 +19,8 @@ from tests.project.test_examples import _as_torchrun
 
 trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
 
+pytestmark = pytest.mark.slow
+
 BATCH = 4  # Of all groups together.
 TIMES = ("runtime", "per_second", "_time", "mfu")
 

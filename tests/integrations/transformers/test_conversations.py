@@ -91,6 +91,7 @@ def test_turns_of_more_families(mesh, name):
         converse(reference, cp, prompts(mesh, 101), (5, 60))
 
 
+@pytest.mark.slow
 @on_ranks(2, 3, 4)
 def test_smollm2(mesh):
     reference = zoo.transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)

@@ -68,6 +68,7 @@ def _pretrained(mesh):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.slow
 def test_pretrained_model(ranks):
     error = max(run_on_ranks(_pretrained, ranks, timeout=600))
     print(f"{PRETRAINED} at CP = {ranks}: {error:.1e}")
