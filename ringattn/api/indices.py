@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ringattn.kernels.modifiers import chosen_keys
+from ringattn.kernels.modifiers import chosen_keys, indices_by_head
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _STAND_IN = 8  # The size of a key that the values leave nothing of. A tensor that travels cannot be empty.
@@ -30,7 +30,7 @@ def as_rows(indices: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, int]:
 
 def into_mask(mask: Tensor, rows: Tensor, index_heads: int, heads: int, keys: int) -> Tensor:
     """`attn_mask`, narrowed to the chosen keys."""
-    chosen = chosen_keys(rows[:, 0].unflatten(2, (index_heads, -1)).transpose(1, 2), keys)
+    chosen = chosen_keys(indices_by_head(rows, index_heads), keys)
     if index_heads > 1:
         chosen = chosen.repeat_interleave(heads // index_heads, dim=1)
     return mask.where(chosen, -torch.inf) if mask.is_floating_point() else mask & chosen

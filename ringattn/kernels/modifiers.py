@@ -48,7 +48,7 @@ class Modifiers(NamedTuple):
     lse_grad: Tensor | None = None  # Only a kernel that takes indices is given it.
 
     def with_indices(self, rows: Tensor, key_heads: Range) -> "Modifiers":
-        by_head = rows[:, 0].unflatten(2, (self.index_heads, -1)).transpose(1, 2)
+        by_head = indices_by_head(rows, self.index_heads)
         return self._replace(indices=by_head[:, slice(*key_heads)] if self.index_heads > 1 else by_head)
 
     def for_heads(self, heads: Range) -> "Modifiers":
@@ -79,12 +79,16 @@ class Modifiers(NamedTuple):
         return _times(factor, pair) >= self.dropout_threshold
 
 
+def indices_by_head(rows: Tensor, heads: int) -> Tensor:
+    """From `[batch, 1, queries, heads * n]`, in which they travel, to `[batch, heads, queries, n]`."""
+    return rows[:, 0].unflatten(2, (heads, -1)).transpose(1, 2)
+
+
 def chosen_keys(indices: Tensor, keys: int) -> Tensor:
     """From `[..., n]` to a boolean `[..., keys]`. An index out of range is none."""
     places = indices.where((indices >= 0) & (indices < keys), keys).long()
-    return places.new_zeros(*places.shape[:-1], keys + 1, dtype=torch.bool).scatter(-1, places, True)[
-        ..., :keys
-    ]
+    none = places.new_zeros(*places.shape[:-1], keys + 1, dtype=torch.bool)
+    return none.scatter(-1, places, True)[..., :keys]
 
 
 def pick(tensor: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:

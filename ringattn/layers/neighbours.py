@@ -13,6 +13,7 @@ from torch import Tensor
 from ringattn._torch.private import unseen_by_modes
 from ringattn.comm import Mesh
 from ringattn.comm.route import Route
+from ringattn.inference.pages import valid_tokens
 from ringattn.layers.scoring import Candidates
 from ringattn.plan.ranges import expand
 from ringattn.sharders import Sharder
@@ -114,7 +115,7 @@ def _documents(plan: BatchPlan, batch: int) -> tuple[np.ndarray, np.ndarray]:
     """Whether each token is valid, and its document's first token."""
     length, edges = plan.sequence.length, plan.boundaries * (batch // len(plan.boundaries))
     starts = np.concatenate([sample * length + np.array(own[:-1]) for sample, own in enumerate(edges)])
-    valid = np.broadcast_to(True if plan.valid is None else plan.valid, (batch, length)).ravel()
+    valid = valid_tokens(plan, batch).ravel()
     return valid, np.repeat(starts, np.diff(starts, append=batch * length))
 
 

@@ -19,7 +19,7 @@ Sharders = Callable[[tuple[int, ...], tuple[int, int]], Sharder]
 NO_TEXT = (0, 0)
 
 
-def _without_filler(sharder: Sharder) -> Sharder:
+def _refusing_filler(sharder: Sharder) -> Sharder:
     if multiple_in(sharder) > 1:
         raise ValueError("multiple_of does not work with a diffusers model. Leave it out.")
     return sharder
@@ -33,7 +33,7 @@ def sharders(mesh: Mesh, build: Callable[..., Sharder]) -> Sharders:
         if not parts:
             return Sharder.from_ranges(mesh, [[] for _ in range(Group.of(mesh).size)], replicated=text)
         if len(parts) == 1:
-            return _without_filler(build(mesh, parts[0] + sum(text), replicated=text))
+            return _refusing_filler(build(mesh, parts[0] + sum(text), replicated=text))
         plans = [plan_of(sharder((part,), NO_TEXT)) for part in parts]
         offsets = list(accumulate(parts[:-1], initial=text[0]))
         ranges = [

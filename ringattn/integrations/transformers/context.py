@@ -31,7 +31,7 @@ ATTEND = "ringattn_attend"  # The keyword through which a layer's hook replaces 
 class Step(Protocol):
     """One forward within `generate`. See `generation/step.py`."""
 
-    theirs: Any
+    hf_cache: Any  # transformers' own, with the states of recurrent layers and indexers.
     valid: np.ndarray
     tokens: int
     own: np.ndarray

@@ -39,7 +39,7 @@ class Conversation:
         self._ids: Tensor | None = None  # Each sample's tokens, and the newest, which is not cached yet.
         self._rope_deltas: Tensor | None = None  # Each sample's. A model keeps only its last prompt's.
         self._samples_a_prompt = 1
-        self._theirs: Any = None  # Only during a turn, since a cycle would keep the pages from being freed.
+        self._hf_cache: Any = None  # Only during a turn, since a cycle would keep the pages from being freed.
         self._is_first_forward = self._is_in_step = False
 
     @staticmethod
@@ -90,9 +90,9 @@ class Conversation:
             if deltas is not None and len(self._rows) % len(deltas) == 0:
                 self._rope_deltas = deltas.repeat_interleave(len(self._rows) // len(deltas), dim=0)
         finally:
-            theirs, self._theirs = self._theirs, None
-            if theirs is not None:
-                vars(theirs).update(dict.fromkeys(_FOR_LAYERS, self._refuse))
+            hf_cache, self._hf_cache = self._hf_cache, None
+            if hf_cache is not None:
+                vars(hf_cache).update(dict.fromkeys(_FOR_LAYERS, self._refuse))
             if self._ids is not None:  # The caller gets the same tensor, and may edit it.
                 self._ids = self._ids.clone()
 
@@ -152,11 +152,11 @@ class Conversation:
             raise ValueError(f"The cache has {len(self._rows)} samples, and the prompt {prompt.samples}.")
         prompt.check(self._model(), layers.valid[rows] if layers.length else None)
 
-    def _to_rows(self, prompt: Prompt, theirs: Any) -> Prompt:
+    def _to_rows(self, prompt: Prompt, hf_cache: Any) -> Prompt:
         """The prompt with one sample of each kind, and the cache with a row for each of those."""
         layers = self._layers
         if not layers.length:
-            self._adopt(theirs)
+            self._adopt(hf_cache)
             self._rows = np.zeros(prompt.samples, dtype=np.int64)
         elif prompt.valid is None and np.array_equal(self._rows, np.arange(len(layers.valid))):
             return prompt
@@ -165,17 +165,17 @@ class Conversation:
         prompt, sources = prompt.of_samples(firsts), before[firsts]
         if layers.length:
             if not np.array_equal(sources, np.arange(len(layers.valid))):
-                type(theirs).reorder_cache(theirs, torch.from_numpy(sources))
+                type(hf_cache).reorder_cache(hf_cache, torch.from_numpy(sources))
             layers.select(sources, None if prompt.valid is None else prompt.valid[:, : layers.length])
         return prompt
 
-    def _adopt(self, theirs: Any) -> None:
-        self._theirs = theirs
+    def _adopt(self, hf_cache: Any) -> None:
+        self._hf_cache = hf_cache
         for name in _FOR_LAYERS:
-            vars(theirs).pop(name, None)
-        vars(theirs).update({_CONVERSATION: self, "update": self._update, "get_seq_length": self._length})
-        vars(theirs).update(reorder_cache=self._select, batch_select_indices=self._select)
-        vars(theirs).update(batch_repeat_interleave=self._repeat, crop=self._refuse, reset=self._refuse)
+            vars(hf_cache).pop(name, None)
+        vars(hf_cache).update({_CONVERSATION: self, "update": self._update, "get_seq_length": self._length})
+        vars(hf_cache).update(reorder_cache=self._select, batch_select_indices=self._select)
+        vars(hf_cache).update(batch_repeat_interleave=self._repeat, crop=self._refuse, reset=self._refuse)
 
     def _update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return key, value

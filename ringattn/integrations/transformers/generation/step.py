@@ -63,9 +63,9 @@ class Step:
     """`valid` covers the cached tokens and the new ones, and `own` are this rank's of the new, among all."""
 
     def __init__(
-        self, parallelism: Parallelism, layers: Layers, theirs: Any, new: np.ndarray, shard: Shard | None
+        self, parallelism: Parallelism, layers: Layers, hf_cache: Any, new: np.ndarray, shard: Shard | None
     ) -> None:
-        self.theirs, self.tokens, self._new, self._layers = theirs, new.shape[1], new, layers
+        self.hf_cache, self.tokens, self._new, self._layers = hf_cache, new.shape[1], new, layers
         self._before = layers.lengths if layers.length else np.zeros(len(new), dtype=np.int64)
         self.lengths, self._link_speed = self._before + new.sum(1), parallelism.link_speed
         self.valid = np.concatenate([layers.valid, new], axis=1) if layers.length else new
@@ -193,7 +193,7 @@ def run_in_steps(
     layers: Layers,
 ) -> list[Any]:
     """Each step's output. `cache` has transformers' own, under its name."""
-    (theirs,), group, outputs = cache.values(), parallelism.group, []
+    (hf_cache,), group, outputs = cache.values(), parallelism.group, []
     layers.page_size = layers.page_size or _page_size(prompt.tokens, group.size)
     valid = (
         np.ones((prompt.samples, 1), dtype=bool) if prompt.valid is None else prompt.valid[:, prompt.past :]
@@ -202,7 +202,7 @@ def run_in_steps(
     for start, stop, is_sharded in cuts:
         batch = prompt.piece(start, stop)
         inputs = _sharded(parallelism, model, batch, stop - start, layers.length) if is_sharded else None
-        step = Step(parallelism, layers, theirs, valid[:, start:stop], inputs and inputs[KEY])
+        step = Step(parallelism, layers, hf_cache, valid[:, start:stop], inputs and inputs[KEY])
         step.device = parallelism.device(model)
         context: Any = inputs[KEY] if inputs else step
         if cuts[1:] and "position_ids" in batch:  # A RoPE that follows the length must follow the prompt's.
@@ -210,7 +210,7 @@ def run_in_steps(
         if inputs:
             context.step, layers.length_for_the_model = step, 0
             outputs.append(run_sharded(model, module, forward, inputs | cache | {"use_cache": True}))
-            for state in _states(theirs):  # They are right on the rank that holds the step's end.
+            for state in _states(hf_cache):  # They are right on the rank that holds the step's end.
                 state.copy_(group.broadcast(state, _ends(context)[0]))
         else:
             if step.tokens > 1 and isinstance(keep := batch.get("logits_to_keep"), int) and keep:

@@ -17,6 +17,7 @@ from torch import Tensor
 from ringattn._torch.trees import flatten
 from ringattn.integrations.transformers.context import Context, Shard, TokensAlone, step_of
 from ringattn.integrations.transformers.indexed.indexer import on_whole_shard
+from ringattn.integrations.transformers.indexed.keys import indexable_shard
 from ringattn.layers import scoring
 from ringattn.sharders import plan_of
 
@@ -69,16 +70,12 @@ def _whole(layer: Any, context: Context, keys: Tensor) -> tuple[Tensor, np.ndarr
     """All keys and which are valid; and this rank's tokens, with their documents' first in each sample."""
     if step := step_of(context):
         every = torch.arange(step.valid.shape[1] + 1, device=keys.device).expand(len(keys), -1)
-        keys = step.theirs.update_compressed_states(step.whole(keys), layer.layer_idx, every, step.tokens)
+        keys = step.hf_cache.update_compressed_states(step.whole(keys), layer.layer_idx, every, step.tokens)
         return keys, step.valid, step.own, np.zeros((len(keys), len(step.own)), dtype=np.int64)
-    assert isinstance(context, Shard)
-    if context.block_mask is not None:
-        raise ValueError(
-            "block_mask does not work with a sparse indexer, which chooses by the tokens' order."
-        )
-    plan = plan_of(context.sharder)
+    shard = indexable_shard(context)
+    plan = plan_of(shard.sharder)
     firsts = np.broadcast_to(plan.indices - plan.positions, keys.shape[:2])
-    return context.sharder.unshard(keys, 1), context.whole_mask, plan.indices, firsts
+    return shard.sharder.unshard(keys, 1), shard.whole_mask, plan.indices, firsts
 
 
 def _chunks(own: np.ndarray, firsts: np.ndarray, heads: int) -> Iterator[tuple[int, slice, int, int]]:

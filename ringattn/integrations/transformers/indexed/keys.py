@@ -60,7 +60,7 @@ class CachedKeys:
     """Every rank pools all of a step's tokens, and keeps the keys in transformers' own cache."""
 
     def __init__(self, step: Step) -> None:
-        self._step, self.tail = step, step.theirs.get_compression_tail
+        self._step, self.tail = step, step.hf_cache.get_compression_tail
 
     def compacted(self, compact: Function, keys: Tensor) -> Tensor:
         return compact(self._step.whole(keys), self._step.counts)
@@ -73,7 +73,7 @@ class CachedKeys:
 
     def gather(self, pooled: Tensor, layer: int, **options: Any) -> tuple[Tensor, Candidates]:
         step = self._step
-        keys = step.theirs.update_compressed_states(pooled, layer, step.counts, step.tokens, **options)
+        keys = step.hf_cache.update_compressed_states(pooled, layer, step.counts, step.tokens, **options)
         first = np.repeat(np.arange(len(keys)) * keys.shape[1], len(step.own))
         return keys.flatten(0, 1), Candidates(
             first, step.seen.ravel(), options.get("group_size", 1), keys.device
@@ -108,9 +108,14 @@ def keys_in(context: Context) -> Keys:
         return KeysAlone()
     if step := step_of(context):
         return CachedKeys(step)
+    return ShardedKeys(indexable_shard(context))
+
+
+def indexable_shard(context: Context) -> Shard:
+    """The context, where it is neither a trial run nor a step of generation."""
     assert isinstance(context, Shard)
     if context.block_mask is not None:
         raise ValueError(
             "block_mask does not work with a sparse indexer, which chooses by the tokens' order."
         )
-    return ShardedKeys(context)
+    return context

@@ -33,9 +33,9 @@ def _earlier(layer: Any, shard: Shard, ids: Tensor) -> Tensor:
     count, end, plan = layer.context_len, layer.eos_token_id, plan_of(shard.sharder)
     whole = F.pad(shard.sharder.unshard(ids, 1), (count, 0), value=end)
     if step := step_of(shard):
-        if (cached := step.theirs.get_conv_state(layer.layer_idx, state_idx=_STATE)) is not None:
+        if (cached := step.hf_cache.get_conv_state(layer.layer_idx, state_idx=_STATE)) is not None:
             whole[:, :count] = cached
-        step.theirs.update_conv_state(whole, layer.layer_idx, state_idx=_STATE, conv_kernel_size=count)
+        step.hf_cache.update_conv_state(whole, layer.layer_idx, state_idx=_STATE, conv_kernel_size=count)
     earlier = shard.sharder.shard(whole.unfold(1, count, 1)[:, :-1], 1)
     if len(max(plan.boundaries, key=len)) == 2:
         return earlier

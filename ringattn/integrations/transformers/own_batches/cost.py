@@ -28,6 +28,7 @@ def _kind(layer: Any, config: Any) -> AttentionLayer:
     # Where the layers differ, each knows its own window.
     window = getattr(layer if getattr(config, "layer_types", None) else config, "sliding_window", None)
     if getattr(layer, "indexer", None) or getattr(layer, "compressor", None):
-        return AttentionLayer(-(-heads // 8), 1, size, None, True)  # Only the scoring meets every pair.
+        # Only the indexer's scoring meets every pair. It is priced as attention with an eighth of the heads.
+        return AttentionLayer(-(-heads // 8), 1, size, None, True)
     key_heads = heads // getattr(layer, "num_key_value_groups", 1)
     return AttentionLayer(heads, key_heads, size, window, bool(layer.is_causal))
