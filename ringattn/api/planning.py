@@ -9,8 +9,10 @@ from torch import Tensor
 from ringattn.api import shapes
 from ringattn.api.arguments import Callbacks, Config, Inputs, check_sharders, token_dim
 from ringattn.api.call import Call
+from ringattn.api.smoothing import SmoothedCall
 from ringattn.comm import Group
 from ringattn.kernels import registry
+from ringattn.kernels.adapters.base import Adapter
 from ringattn.sharders import Sharder, plan_of
 from ringattn.sharders.batch_plan import BatchPlan
 from ringattn.sharders.describe import describe
@@ -127,7 +129,8 @@ def _planned(
     )
     calls = queries.calls
     if (call := calls.get(key)) is None:
-        call = calls[key] = Call(inputs, queries, keys, config, callbacks, saves_received)
+        kind = SmoothedCall if isinstance(kernel, Adapter) and kernel.needs_smooth_keys else Call
+        call = calls[key] = kind(inputs, queries, keys, config, callbacks, saves_received)
         if len(calls) > CALLS_A_BATCH:
             del calls[next(iter(calls))]
     return call

@@ -175,6 +175,9 @@ def _attend(
     d, dv = tl.arange(0, W)[None, :], tl.arange(0, WV)[None, :]
     query += sample.to(tl.int64) * q_sb + head.to(tl.int64) * q_sh + token.to(tl.int64) * q_st
     q_tile = tl.load(query[:, None] + d * q_sd, inside[:, None] & (d < D), other=0.0)
+    if key_scales is not None:  # Float8 widens to float16 in one instruction, and to bfloat16 in several.
+        largest = tl.maximum(tl.max(tl.abs(q_tile.to(tl.float32)), 1, keep_dims=True), 1e-30)
+        q_tile = (q_tile / largest).to(tl.float16)
     last = tl.load(positions + sample * tokens + token, inside, other=-1).to(tl.int32)
     first = tl.where(left < 0, 0, tl.maximum(last - left, 0))
 
@@ -194,7 +197,7 @@ def _attend(
         k_tile = tl.load(keys + at * D + d, held & (d < D), other=0.0).to(q_tile.dtype)
         score = tl.dot(q_tile, tl.trans(k_tile)) * scale
         if key_scales is not None:
-            score *= tl.load(key_scales + own, slots < stop, other=0.0)[None, :]
+            score *= largest * tl.load(key_scales + own, slots < stop, other=0.0)[None, :]
         if CAPPED:
             score = softcap * tanh(score / softcap, False)
         position = ((slots // PAGE * ranks + rank) * PAGE + slots % PAGE)[None, :]
@@ -203,10 +206,13 @@ def _attend(
         new_max = tl.maximum(row_max, tl.max(score, 1))
         shift = tl.where(new_max == -INF, 0.0, new_max)
         p, decay = tl.exp2(score - shift[:, None]), tl.exp2(row_max - shift)
-        v_tile = tl.load(values + at * DV + dv, held & (dv < DV), other=0.0)
-        if value_scales is not None:
-            v_tile = v_tile.to(tl.float32) * tl.load(value_scales + own, slots < stop, other=0.0)[:, None]
-        total = tl.dot(p.to(q_tile.dtype), v_tile.to(q_tile.dtype), total * decay[:, None])
+        v_tile = tl.load(values + at * DV + dv, held & (dv < DV), other=0.0).to(q_tile.dtype)
+        if value_scales is None:
+            total = tl.dot(p.to(q_tile.dtype), v_tile, total * decay[:, None])
+        else:  # The weights take the scales, as far as float16 can hold them.
+            weights = p * tl.load(value_scales + own, slots < stop, other=0.0)[None, :]
+            heaviest = tl.maximum(tl.max(weights, 1, keep_dims=True), 1e-37)
+            total = total * decay[:, None] + heaviest * tl.dot((weights / heaviest).to(tl.float16), v_tile)
         row_sum, row_max = row_sum * decay + tl.sum(p, 1), new_max
     total *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
     lse = tl.where(last < limit, (row_max + tl.log2(row_sum)) / LOG2E, float("nan"))  # The cache was full.

@@ -35,9 +35,11 @@ BUILT_IN = {
     "efficient": "Efficient",
     "flex": "Flex",
     "indexed": "Indexed",
+    "cudnn_sparse": "CudnnSparse",
     "math": "Math",
     "sdpa": "Sdpa",
     "sage": "Sage",
+    "fp8": "Fp8",
 }
 
 _SEVERAL_TIMES = 3
@@ -266,11 +268,8 @@ def _configuration(problem: Problem) -> Problem:
 def _warn_if_slow(chosen: Adapter, problem: Problem) -> None:
     """Once for each configuration, if the kernel is several times slower than usual on this GPU."""
     question, is_plain = ("speed", problem.dtype, problem.sizes, problem.options), chosen.name == "math"
-    if (
-        chosen.name == "indexed"
-        or question in verdicts(chosen)
-        or not (is_plain or problem.flops >= _NOTICEABLE)
-    ):
+    is_noticeable = is_plain or (problem.flops >= _NOTICEABLE and "indices" not in problem.options)
+    if question in verdicts(chosen) or not is_noticeable:
         return
     speed = verdicts(chosen)[question] = chosen.flops_per_second(problem)
     usual = replace(problem, head_size=128, value_size=128, options=(), deterministic=False)

@@ -9,7 +9,13 @@ import torch
 
 # What ringattn's GPU tests have passed on. Add to these only after running them.
 TESTED_GPUS = ("H100", "H200")
-TESTED_RELEASES = {"torch": "2.11.0", "cudnn": "9.19", "triton": "3.6", "flash-attn-4": "4.0.0b43"}
+TESTED_RELEASES = {
+    "torch": "2.11.0",
+    "cudnn": "9.19",
+    "triton": "3.6",
+    "flash-attn-4": "4.0.0b43",
+    "nvidia-cudnn-frontend": "1.35.1",
+}
 
 
 class Gpu(NamedTuple):

@@ -41,8 +41,8 @@ def check_kernel(
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     problem = Problem(device=device, dtype=dtype, head_size=head_size, value_size=head_size, backward=False)
     requested = registry.requested(kernel)
-    needs_indices = isinstance(requested, Indexed)
-    problem = replace(problem, options=("indices",) if needs_indices else ())
+    needs = requested.needs if isinstance(requested, Indexed) else ()
+    problem = replace(problem, options=needs)
     if not registry.is_function(requested):
         requested = registry.choose(requested, problem)
     supports = registry.judge(requested, problem).kernel.supports
@@ -50,7 +50,7 @@ def check_kernel(
     # Indices change every trial, so all are run without them, with them, and with a latent too.
     plain = tuple(option for option in supports.options if option not in ("indices", "latent"))
     runs = [plain, (*plain, "indices"), supports.options] if "indices" in supports.options else [plain]
-    for options in runs[needs_indices:]:
+    for options in runs[len(needs) :]:
         _check(requested, replace(problem, options=options))
 
 

@@ -17,6 +17,8 @@ PACKAGES = {
     "triton": "triton",
     "indexed": "triton",
     "flex": "triton",
+    "cudnn_sparse": "cudnn",
+    "fp8": "cudnn",
 }
 
 

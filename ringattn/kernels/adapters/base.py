@@ -15,6 +15,7 @@ class Adapter(Kernel):
     releases: ClassVar[tuple[str, ...] | None] = ()
     package: ClassVar[str | None] = None  # What to install for it, if that is worth advising.
     rocm_fault: ClassVar[str | None] = None
+    needs_smooth_keys: ClassVar[bool] = False  # Whether the call must take the keys' mean out first.
     # From the benchmark on an H100: its speed by head sizes, in rising order, and the
     # share of its time that each option adds.
     _tflops: ClassVar[dict[tuple[int, int], float]] = {}

@@ -15,7 +15,7 @@ REPEATED = 0.02  # How far two calls of a user's function on the same tokens may
 
 def tolerance(kernel: Kernel, dtype: torch.dtype) -> float:
     """How far a result may be from the true one."""
-    return 0.1 if kernel.supports.approximate else _EXACT[dtype]
+    return kernel._tolerance if kernel.supports.approximate else _EXACT[dtype]
 
 
 def reordered_tolerance(kernel: Kernel, dtype: torch.dtype) -> float:

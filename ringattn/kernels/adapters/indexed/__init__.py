@@ -45,6 +45,7 @@ class Indexed(Adapter):
 
     name = "indexed"
     releases = ("triton",)
+    needs: tuple[str, ...] = ("indices",)  # The options that it cannot do without.
     _any_stream = True
     supports = Support(
         devices=("cuda",),
@@ -70,9 +71,8 @@ class Indexed(Adapter):
         return triton_support.unavailable_reason(problem.device) if problem.device.type == "cuda" else None
 
     def unsupported_reason(self, problem: Problem) -> str | None:
-        return super().unsupported_reason(problem) or (
-            None if "indices" in problem.options else "it needs indices"
-        )
+        missing = [option for option in self.needs if option not in problem.options]
+        return f"it needs {' and '.join(missing)}" if missing else super().unsupported_reason(problem)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, blocks: Blocks, modifiers: Modifiers

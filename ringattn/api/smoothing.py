@@ -1,0 +1,77 @@
+"""Smooth the keys for a kernel that rounds them: take out their mean, which would cost it its precision.
+
+That shifts all of a query's scores alike, so only the LSE changes. All ranks take out the same mean, before
+the keys travel. A mean for each block would have to be put back in backward, where it magnifies dq's error.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringattn.api.arguments import Callbacks, Config, Inputs, from_bhsd, to_bhsd
+from ringattn.api.call import Call
+from ringattn.comm import Group
+from ringattn.sharders.batch_plan import BatchPlan
+
+
+class SmoothedCall(Call):
+    def __init__(
+        self,
+        inputs: Inputs,
+        queries: BatchPlan,
+        keys: BatchPlan,
+        config: Config,
+        callbacks: Callbacks,
+        saves_received: bool,
+    ) -> None:
+        # The LSE's gradient needs the mean again, and so the keys themselves.
+        super().__init__(inputs, queries, keys, config, callbacks, saves_received and not config.return_lse)
+        if inputs.sinks is not None:
+            raise ValueError(
+                f"The kernel {self.kernel.name!r} takes no sinks, since it shifts the scores beside them. "
+                "Use another kernel."
+            )
+        self.sends, self.peers = queries.group.size > 1, None
+        self._scale = self._sign * self._fixed_modifiers.scale
+
+    def forward(
+        self, inputs: Inputs, callbacks: Callbacks, group: Group
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        inputs, slope = self._smoothed(inputs, group)
+        out, lse, received = super().forward(inputs, callbacks, group)
+        return out, lse + self._shift(inputs, slope) if self.config.return_lse else lse, received
+
+    def backward(
+        self,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        saved: Sequence[Any],
+        callbacks: Callbacks,
+        group: Group,
+    ) -> list[Tensor | None]:
+        if not self._saves_shards:  # What it has saved is smooth.
+            return super().backward(grad_out, grad_lse, saved, callbacks, group)
+        (inputs, slope), (out, lse, *received) = self._smoothed(Inputs(*saved[:7]), group), saved[7:]
+        lse = lse - self._shift(inputs, slope) if self.config.return_lse else lse
+        dq, *grads = super().backward(grad_out, grad_lse, [*inputs, out, lse, *received], callbacks, group)
+        if dq is not None and grad_lse is not None and self.config.return_lse:
+            more = grad_lse.masked_fill(lse == -torch.inf, 0)[..., None] * slope
+            dq = (dq + from_bhsd(more, self.config.layout)).to(dq.dtype)
+        return [dq, *grads]
+
+    def _smoothed(self, inputs: Inputs, group: Group) -> tuple[Inputs, Tensor]:
+        """With the slope: what a query's LSE loses for each unit of the query, `[batch, heads, 1, size]`."""
+        layout, padded = self.config.layout, self._padded[1]
+        key = to_bhsd(inputs.key, layout)
+        total = (key if padded is None else key.masked_fill(padded, 0)).sum(2, True, dtype=torch.float32)
+        count = torch.full_like(total, key.shape[2]) - (0 if padded is None else padded.sum(2, True))
+        total, count = group.all_reduce(torch.stack([total, count]))
+        mean = (total / count.clamp(min=1)).to(key.dtype)
+        slope = mean.float().repeat_interleave(self.job.heads.heads // key.shape[1], dim=1) * self._scale
+        return inputs._replace(key=from_bhsd(key - mean, layout)), slope
+
+    def _shift(self, inputs: Inputs, slope: Tensor) -> Tensor:
+        shift, padded = (to_bhsd(inputs.query, self.config.layout) * slope).sum(3), self._padded[0]
+        return shift if padded is None else shift.masked_fill(padded[..., 0], 0)

@@ -1,0 +1,135 @@
+"""`kernel="fp8"`: on a GPU the real one, and elsewhere with cuDNN remade in plain torch."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import ringattn
+from ringattn.kernels.adapters.cudnn import Cudnn
+from ringattn.kernels.adapters.fp8 import Fp8, Rounded
+from ringattn.tensors.eight_bit import FLOAT8, dequantize, quantize
+from ringattn.testing import check_kernel, reference, run_on_ranks
+from tests.cases import ON_GPU
+from tests.kernels import stand_ins
+from tests.kernels.needs import need
+
+
+class InPlainTorch(Fp8):
+    """It rounds where cuDNN does: the probabilities and the output."""
+
+    supports = replace(Fp8.supports, devices=("cpu",))
+
+    def load(self):
+        pass
+
+    def _attend(self, q, k, v, is_causal, scale):
+        queries, keys, values = (each.restored(torch.float64) for each in (q, k, v))
+        scores = stand_ins.scores(queries, keys, scale, high=0 if is_causal else None)
+        p = (scores - scores.amax(3, keepdim=True)).exp() * 448
+        values = values.repeat_interleave(p.shape[1] // values.shape[1], 1)
+        out = p.to(FLOAT8).double() @ values / p.sum(3, keepdim=True)
+        return Rounded((out / v.scale).to(FLOAT8), q.tokens, v.scale), scores.logsumexp(3).float()
+
+    def backward(self, *tensors, is_causal, scale):
+        def in_16_bits(_, *rounded, **__):
+            return stand_ins.differentiate(*rounded, scale, high=0 if is_causal else None)
+
+        with patch.object(Cudnn, "backward", in_16_bits):
+            return super().backward(*tensors, is_causal=is_causal, scale=scale)
+
+
+KERNEL = "fp8" if ON_GPU else InPlainTorch()
+
+
+@pytest.fixture(autouse=True)
+def real_kernel_on_a_gpu():
+    if ON_GPU:
+        need("fp8")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_it_keeps_the_contract(dtype, head_size):
+    check_kernel(KERNEL, dtype=dtype, head_size=head_size)
+
+
+def errors(mesh, strategy, key_offset=0.0, layout=None, **options):
+    """Relative, of the output, the LSE if it is asked for, and dq, dk and dv."""
+    layout, generator = layout or {}, torch.Generator().manual_seed(0)
+    q, k, v, grad = (torch.randn(2, heads, 300, 64, generator=generator) for heads in (4, 2, 2, 4))
+    k += key_offset * torch.randn(2, 2, 1, 64, generator=generator)
+    q, k, v, grad = (x.to(mesh.device_type, torch.bfloat16) for x in (q, k, v, grad))
+    sharder = ringattn.ZigzagSharder(mesh, 300, **layout)
+    wanted = {name: options[name] for name in ("return_lse", "scale") if name in options}
+
+    def results(inputs, grad, attend):
+        outputs = attend(*(x.requires_grad_() for x in inputs))
+        out, *lse = outputs if wanted.get("return_lse") else [outputs]
+        lse = [each.nan_to_num(neginf=0) for each in lse]
+        loss = (out * grad).sum() + sum((each * grad[..., 0]).sum() for each in lse)
+        return [out, *lse, *torch.autograd.grad(loss, inputs)]
+
+    truths = results(
+        [x.double() for x in (q, k, v)], grad, lambda *x: reference(*x, is_causal=True, **layout, **wanted)
+    )
+    if "padding_mask" in layout:
+        q, k = (x.masked_fill(~layout["padding_mask"].to(x.device)[:, None, :, None], torch.nan) for x in (q, k))
+    *shards, grad = (sharder.shard(x, 2) for x in (q, k, v, grad))
+    options |= {"is_causal": True, "strategy": strategy, "kernel": KERNEL}
+    found = results(shards, grad, lambda *x: ringattn.attention(*x, sharder, **options))
+    return [
+        ((sharder.unshard(own.detach(), 2) - truth).norm() / truth.norm()).item()
+        for own, truth in zip(found, truths, strict=True)
+    ]
+
+
+def close_with_offset_keys(mesh, strategy):
+    padded = {"padding_mask": torch.arange(300) < torch.tensor([[300], [211]])}
+    for options in ({}, {"layout": {"cu_seqlens": [0, 7, 120, 300]}}, {"layout": padded, "return_lse": True}):
+        found = errors(mesh, strategy, key_offset=8.0, **options)
+        assert max(found) < 0.07, (options, found)
+    assert max(errors(mesh, strategy, key_offset=8.0, return_lse=True, scale=-0.1)) < 0.07
+
+
+@pytest.mark.parametrize("strategy", ["ring", "allgather", "ulysses"])
+def test_an_offset_that_the_keys_share_costs_no_precision(strategy):
+    run_on_ranks(close_with_offset_keys, 2, strategy)
+
+
+def under_hybrid(mesh):
+    square = torch.distributed.device_mesh.init_device_mesh(mesh.device_type, (2, 2))
+    assert max(errors(square, "hybrid", key_offset=8.0)) < 0.07
+
+
+def test_under_hybrid():
+    run_on_ranks(under_hybrid, 4)
+
+
+def with_and_without_eight_bit_transport(mesh):
+    return [errors(mesh, "ring", 8.0, transport_dtype=dtype)[0] for dtype in (None, FLOAT8)]
+
+
+def test_eight_bit_transport_adds_no_error():
+    plain, travelled = run_on_ranks(with_and_without_eight_bit_transport, 2)[0]
+    assert travelled < 1.02 * plain
+
+
+def test_what_has_travelled_is_not_rounded_again():
+    sizes = torch.tensor([0.25, 1.0, 3.0])[:, None, None]
+    keys = (torch.randn(1, 3, 50, 64).sign() * (torch.rand(1, 3, 50, 64) + 0.1) * sizes).bfloat16()
+    arrived = dequantize(quantize(keys.flatten(), 64), 64, keys.dtype).view_as(keys)
+    assert torch.equal(Rounded.of(arrived).restored(keys.dtype), arrived)
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-12, 1e12])
+def test_any_size_of_input_is_rounded_alike(size):
+    tensor = (torch.randn(1, 2, 50, 64) * size).bfloat16()
+    assert (Rounded.of(tensor).restored(torch.float32) - tensor).norm() <= 0.04 * tensor.float().norm()
+
+
+def test_sinks_are_refused():
+    q = torch.randn(1, 2, 8, 64, device="cuda" if ON_GPU else "cpu", dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="takes no sinks"):
+        ringattn.attention(q, q, q, sinks=q.new_zeros(2), kernel=KERNEL)
