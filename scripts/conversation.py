@@ -3,7 +3,7 @@
     python -m scripts.conversation
     python -m scripts.conversation --perplexity text.txt
 
-The model is some layers of Llama-3-8B with random weights, and the perplexity is SmolLM2-135M's.
+The model is Llama-3-8B with random weights, and the perplexity is SmolLM2-135M's.
 """
 
 import argparse
@@ -82,7 +82,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     add = parser.add_argument
     add("--tokens", type=length, default="128K", help="before the turn")
     add("--turn", type=length, default="1K")
-    add("--layers", type=int, default=8)
+    add("--layers", type=int, default=32)
     add("--shrink", type=int, default=1, help="divide the widths by this, to try things out")
     add("--perplexity", type=Path, metavar="TEXT", help="score 256 of its tokens after its first 1,024")
     given = parser.parse_args(argv)

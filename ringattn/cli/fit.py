@@ -2,6 +2,7 @@
 
 import argparse
 from bisect import bisect_left
+from typing import NamedTuple
 
 from ringattn.cli.common import length, positive, table
 from ringattn.memory.budget import LEAST_SPARE, SPARE
@@ -21,37 +22,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", type=positive, default=256, help="GiB of host memory for each GPU (default: 256)")
 
 
+class Job(NamedTuple):
+    """A model on some ranks, with the GiB that each may use."""
+
+    model: Model
+    weights: int
+    ranks: int = 8
+    gpu: int = 78
+    host: int = 256
+    document: int | None = None
+
+    @property
+    def state(self) -> float:
+        return training_state(self.model, self.weights, self.ranks)
+
+    @property
+    def free(self) -> tuple[float, float]:
+        """Bytes on the device and on the host."""
+        return (self.gpu * _GIB - self.state) * (1 - SPARE) - LEAST_SPARE, self.host * _GIB * (1 - SPARE)
+
+    def batch(self, tokens: int) -> Batch:
+        return Batch(-(-tokens // self.ranks), min(self.document or tokens, tokens) / 2)
+
+    def best(self, tokens: int) -> Prediction | None:
+        (device, host), predictions = self.free, ranked(self.model, self.batch(tokens), RECIPES)
+        return next((p for p in predictions if p.device <= device and p.host <= host), None)
+
+    def longest(self) -> int:
+        lengths = range(self.ranks * _STEP, 1 << 32, self.ranks * _STEP)
+        return bisect_left(lengths, True, key=lambda tokens: self.best(tokens) is None) * self.ranks * _STEP
+
+
 def run(arguments: argparse.Namespace) -> int:
     from ringattn.integrations.transformers.memory.profile import measure_config
 
-    model, weights = measure_config(arguments.model)
-    ranks, state = arguments.ranks, training_state(model, weights, arguments.ranks)
-    device, host = (
-        (arguments.gpu * _GIB - state) * (1 - SPARE) - LEAST_SPARE,
-        arguments.host * _GIB * (1 - SPARE),
+    job = Job(
+        *measure_config(arguments.model), arguments.ranks, arguments.gpu, arguments.host, arguments.document
     )
-
-    def batch(tokens: int) -> Batch:
-        return Batch(-(-tokens // ranks), min(arguments.document or tokens, tokens) / 2)
-
-    def best(tokens: int) -> Prediction | None:
-        fitting = (p for p in ranked(model, batch(tokens), RECIPES) if p.device <= device and p.host <= host)
-        return next(fitting, None)
-
-    lengths = range(ranks * _STEP, 1 << 32, ranks * _STEP)
-    longest = bisect_left(lengths, True, key=lambda tokens: best(tokens) is None) * ranks * _STEP
-    rows = [("weights and optimizer", f"{state / _GIB:.1f} GiB on each GPU, with Adam in float32 under FSDP")]
-    if chosen := best(arguments.tokens):
+    rows = [
+        ("weights and optimizer", f"{job.state / _GIB:.1f} GiB on each GPU, with Adam in float32 under FSDP")
+    ]
+    if chosen := job.best(arguments.tokens):
         rows += [
             ("recipe", str(chosen.recipe)),
-            ("GPU memory", f"{(state + chosen.device) / _GIB:.1f} GiB at the peak"),
+            ("GPU memory", f"{(job.state + chosen.device) / _GIB:.1f} GiB at the peak"),
             ("host memory", f"{chosen.host / _GIB:.1f} GiB for each GPU"),
             ("step", f"{chosen.seconds:.1f} s on H100s, predicted"),
         ]
     else:
-        more = ranks_that_would_fit(model, batch(arguments.tokens), ranks, RECIPES, device, host)
+        more = ranks_that_would_fit(job.model, job.batch(arguments.tokens), job.ranks, RECIPES, *job.free)
         rows.append(("recipe", "none fits" + (f"; {more} ranks would do" if more else "")))
-    print(table([*rows, ("longest sequence", f"{longest:,} tokens")]))
+    print(table([*rows, ("longest sequence", f"{job.longest():,} tokens")]))
     return 0 if chosen else 1
 
 

@@ -160,7 +160,7 @@ class Pages:
 
         `indices` narrow that to some positions. A query at `limit` or past it gets NaN.
         """
-        if indices is None and (decoder := self._decoder(query)):
+        if indices is None and query.shape[2] <= LONGEST_STEP and (decoder := self._decoder(query)):
             return decoder.attend(query, positions, limit, left, sinks=sinks, **options)
         if indices is None:
             indices = self._positions(self.first_round, self.table.shape[1])[None, None]
@@ -190,9 +190,14 @@ class Pages:
 
     def as_shards(self, stop_round: int) -> tuple[Tensor, Tensor | int]:
         """This rank's keys and values from `first_round` on, as `[batch, heads, tokens, size]`."""
-        pages = self.table[:, self.first_round : stop_round, None]
-        rows = (pages * self.size + torch.arange(self.size, device=self.device)).flatten(1)
-        key, *value = (stored.read(rows, self.dtype).transpose(0, 1) for stored in self.stored)
+        rounds = slice(self.first_round, stop_round)
+        pages = self._table[:, rounds]
+        if len(pages) == 1 and (np.diff(pages) == 1).all():  # They need no copy.
+            span = slice(pages[0, 0] * self.size, (pages[0, -1] + 1) * self.size)
+            key, *value = (stored.read(span, self.dtype)[None] for stored in self.stored)
+        else:
+            rows = self.table[:, rounds, None] * self.size + torch.arange(self.size, device=self.device)
+            key, *value = (stored.read(rows.flatten(1), self.dtype).transpose(0, 1) for stored in self.stored)
         return key, self.latent_size or value[0]
 
     def _positions(self, first_round: int, stop_round: int) -> Tensor:
@@ -209,11 +214,7 @@ class Pages:
     def _decoder(self, new: Tensor) -> Any:
         """The fused step for so many new tokens, if there is one. Triton launches on the current device."""
         tokens = new.shape[2]
-        if (
-            not self._is_fused
-            or tokens > LONGEST_STEP
-            or (new.is_cuda and new.get_device() != torch.cuda.current_device())
-        ):
+        if not self._is_fused or (new.is_cuda and new.get_device() != torch.cuda.current_device()):
             return None
         if tokens not in self._decoders:
             from ringattn.inference.pages_triton import Decoder

@@ -3,6 +3,7 @@
 A partial result is a row of float32: one query head's output for one token, and then its LSE.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from ringattn.tensors.triton_launcher import Launcher, Site
 
 _PROGRAMS = 512  # About how many fill a GPU.
 _MOST_SPLITS = 64
+_TOKENS_A_WRITE = 8
+_TILINGS = {2: (64, 4, 3), 1: (64, 4, 3)}  # By the bytes of a number: keys, warps and stages.
 _LARGEST = tl.constexpr(torch.finfo(FLOAT8).max)
 
 
@@ -40,7 +43,8 @@ class Decoder:
     def write(self, key: Tensor, value: Tensor, valid: Tensor | None, lengths: Tensor) -> Tensor:
         """As `Pages.write_whole`."""
         positions = lengths.new_empty(self._batch, self._tokens)
-        tensors = [*self._pages, key, value, lengths, positions]
+        before = lengths if self._tokens <= _TOKENS_A_WRITE else lengths.clone()  # Several programs read it.
+        tensors = [*self._pages, key, value, before, lengths, positions]
         tensors += [] if valid is None else [valid.contiguous()]
         self._write_site.launch(tensors, [], self._describe_write, key, value, valid is not None)
         return positions
@@ -76,8 +80,9 @@ class Decoder:
         return out
 
     def _describe_write(self, key: Tensor, value: Tensor, padded: bool) -> tuple[Any, ...]:
-        numbers = *key.stride(), *value.stride(), *self._layout, *self._sizes
-        return _write, self._batch, (*self._pointers(4 + padded), None)[:10], numbers
+        numbers = *key.stride(), *value.stride(), *self._layout, *self._sizes, _TOKENS_A_WRITE
+        programs = self._batch * -(-self._tokens // _TOKENS_A_WRITE)
+        return _write, programs, (*self._pointers(5 + padded), None)[:11], numbers
 
     def _pointers(self, others: int) -> list[int | None]:
         return [*self._page_places, *range(len(self._pages), len(self._pages) + others)]
@@ -86,11 +91,13 @@ class Decoder:
         self, query: Tensor, programs: int, numbers: tuple[Any, ...], capped: bool
     ) -> tuple[Any, ...]:
         group = query.shape[1] // self._heads
+        keys, warps, stages = _TILINGS[self._pages[0].element_size()]
+        keys //= 1 if sum(self._sizes[2:]) <= 256 else 2
         return (
-            _attend,
+            partial(_attend, num_warps=warps, num_stages=stages),
             programs,
             self._pointers(3),
-            (*query.stride(), group, *numbers, *self._layout, *self._sizes, capped),
+            (*query.stride(), group, *numbers, *self._layout, *self._sizes, capped, keys),
         )
 
     def _describe_merge(self, parts: int, rows: int, heads: int, last: bool, sinks: bool) -> tuple[Any, ...]:
@@ -129,14 +136,23 @@ _COUNTS = ["rank", "ranks", "rounds", "held_rows", "batch", "heads", "tokens"]
 @triton.jit(do_not_specialize=_COUNTS)
 def _write(
     keys, values, table, key_scales, value_scales,
-    key, value, lengths, positions, valid, k_sb, k_sh, k_st, k_sd, v_sb, v_sh, v_st, v_sd,
+    key, value, before, lengths, positions, valid, k_sb, k_sh, k_st, k_sd, v_sb, v_sh, v_st, v_sd,
     rank, ranks, rounds, held_rows, batch, heads, tokens,
     PAGE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
-    sample = tl.program_id(0).to(tl.int64)
-    length = tl.load(lengths + sample)
+    sample, start = (tl.program_id(0) % batch).to(tl.int64), (tl.program_id(0) // batch * BLOCK).to(tl.int64)
+    length = tl.load(before + sample)
+    if valid is None:
+        length += start
+    else:
+        for left in range(0, start, 1024):
+            earlier = left + tl.arange(0, 1024)
+            length += tl.sum(
+                tl.load(valid + sample * tokens + earlier, earlier < start, other=0).to(tl.int64)
+            )
     d, dv = tl.arange(0, W)[None, :], tl.arange(0, WV)[None, :]
-    for token in range(tokens):
+    for token in range(start, tl.minimum(start + BLOCK, tokens)):
         position = length
         if valid is not None:
             position = tl.where(tl.load(valid + sample * tokens + token), length, -1)
@@ -147,14 +163,12 @@ def _write(
             for first in range(0, heads, 8):
                 head = first + tl.arange(0, 8).to(tl.int64)[:, None]
                 row = _row(table + sample * rounds, slot, slot >= 0, head, held_rows, PAGE)
-                at = key + sample * k_sb + head * k_sh + d * k_sd
+                at = key + sample * k_sb + head * k_sh + token * k_st + d * k_sd
                 _put(keys, key_scales, row, d, at, head < heads, D)
-                v_at = value + sample * v_sb + head * v_sh + dv * v_sd
+                v_at = value + sample * v_sb + head * v_sh + token * v_st + dv * v_sd
                 _put(values, value_scales, row, dv, v_at, head < heads, DV)
-        key += k_st
-        value += v_st
     tl.debug_barrier()  # Every thread must have read the old length.
-    tl.store(lengths + sample, length)
+    tl.store(lengths + sample, length, start + BLOCK >= tokens)
 
 
 @Launcher
@@ -164,10 +178,9 @@ def _attend(
     query, positions, parts, q_sb, q_sh, q_st, q_sd, group, splits, limit, left, scale, softcap,
     rank, ranks, rounds, held_rows, batch, heads, tokens,
     PAGE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
-    CAPPED: tl.constexpr,
+    CAPPED: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """The query heads that share a key head are more rows of one tile, so that a key is read once."""
-    BLOCK_N: tl.constexpr = 64 if W + WV <= 256 else 32
     split, program, tiles = tl.program_id(0) % splits, tl.program_id(0) // splits, tl.cdiv(group * tokens, 16)
     sample, key_head = program // tiles // heads, program // tiles % heads
     rows = program % tiles * 16 + tl.arange(0, 16)
@@ -179,20 +192,26 @@ def _attend(
         largest = tl.maximum(tl.max(tl.abs(q_tile.to(tl.float32)), 1, keep_dims=True), 1e-30)
         q_tile = (q_tile / largest).to(tl.float16)
     last = tl.load(positions + sample * tokens + token, inside, other=-1).to(tl.int32)
-    first = tl.where(left < 0, 0, tl.maximum(last - left, 0))
+    first = _slots_before(tl.where(left < 0, 0, tl.maximum(last - left, 0)), rank, ranks, PAGE)
+    end = _slots_before(last + 1, rank, ranks, PAGE)
 
     # The splits share only the slots that these rows see, however large the cache is.
-    stop = tl.minimum(_slots_before(tl.max(last) + 1, rank, ranks, PAGE), rounds * PAGE)
-    start = _slots_before(tl.min(tl.where(last < 0, limit, first)), rank, ranks, PAGE)
+    stop = tl.minimum(tl.max(end), rounds * PAGE)
+    start = tl.min(tl.where(last < 0, stop, first))
+    start -= start % BLOCK_N
     share = tl.cdiv(tl.cdiv(tl.maximum(stop - start, 0), splits), BLOCK_N) * BLOCK_N
     start += split * share
     stop = tl.minimum(stop, start + share)
+    pages = table + sample * rounds
     row_max = tl.full([16], -INF, tl.float32)
     row_sum = tl.zeros([16], tl.float32)
     total = tl.zeros([16, WV], tl.float32)
     for slot in range(start, stop, BLOCK_N):
         slots = slot + tl.arange(0, BLOCK_N)
-        own = _row(table + sample * rounds, slots, slots < stop, key_head, held_rows, PAGE)
+        if PAGE % BLOCK_N == 0:  # The tile lies in one page, which spares a lookup for each key.
+            own = _row(pages, slot, slot < stop, key_head, held_rows, PAGE) + tl.arange(0, BLOCK_N)
+        else:
+            own = _row(pages, slots, slots < stop, key_head, held_rows, PAGE)
         at, held = own[:, None], (slots < stop)[:, None]
         k_tile = tl.load(keys + at * D + d, held & (d < D), other=0.0).to(q_tile.dtype)
         score = tl.dot(q_tile, tl.trans(k_tile)) * scale
@@ -200,8 +219,7 @@ def _attend(
             score *= largest * tl.load(key_scales + own, slots < stop, other=0.0)[None, :]
         if CAPPED:
             score = softcap * tanh(score / softcap, False)
-        position = ((slots // PAGE * ranks + rank) * PAGE + slots % PAGE)[None, :]
-        visible = (slots < stop)[None, :] & (first[:, None] <= position) & (position <= last[:, None])
+        visible = (first[:, None] <= slots[None, :]) & (slots[None, :] < tl.minimum(end, stop)[:, None])
         score = tl.where(visible, score * LOG2E, -INF)
         new_max = tl.maximum(row_max, tl.max(score, 1))
         shift = tl.where(new_max == -INF, 0.0, new_max)

@@ -149,19 +149,27 @@ def unpack(op: Unpack, device: torch.device) -> Action:
 
 
 def all_reduce(op: AllReduce) -> Action:
-    def action(state: State) -> None:
-        group = Group(state.group.axes[: op.axes])
-        tensor, tokens = state.buffers[op.buffer.name], op.tokens.on(state.device)
-        local = tensor.index_select(2, tokens)
-        # Nothing is changed in place: these may be the caller's tensors, or views of them.
-        if op.lse is None:
-            total = group.all_reduce(local)
+    tokens = op.tokens
+
+    def put(state: State, name: str, total: Tensor) -> None:
+        """Nothing is changed in place: these may be the caller's tensors, or views of them."""
+        tensor = state.buffers[name]
+        if tokens.covers(op.buffer.tokens):
+            state.buffers[name] = torch.empty_like(tensor).copy_(total)
         else:
-            lse = state.buffers[op.lse.name]
-            parts = group.all_gather(torch.cat([local.to(lse.dtype), lse[:, :, tokens, None]], dim=3))
-            total, total_lse = merge_stacked(parts[..., :-1], parts[..., -1])
-            state.buffers[op.lse.name] = lse.index_copy(2, tokens, total_lse)
-        state.buffers[op.buffer.name] = tensor.index_copy(2, tokens, total.to(tensor.dtype))
+            state.buffers[name] = tensor.index_copy(2, tokens.on(state.device), total.to(tensor.dtype))
+
+    def action(state: State) -> None:
+        group, local = Group(state.group.axes[: op.axes]), tokens.select(state.buffers[op.buffer.name], 2)
+        if op.lse is None:
+            put(state, op.buffer.name, group.all_reduce(local))
+            return
+        lse = tokens.select(state.buffers[op.lse.name], 2)
+        parts = group.all_gather(torch.cat([local, lse[..., None]], dim=3))
+        for buffer, total in zip(
+            (op.buffer, op.lse), merge_stacked(parts[..., :-1], parts[..., -1]), strict=True
+        ):
+            put(state, buffer.name, total)
 
     return action
 

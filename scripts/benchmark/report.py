@@ -38,6 +38,7 @@ COLUMNS: list[tuple[str, tuple[str, ...], Callable[..., str]]] = [
     ("tokens/s", ("tokens", "ms"), lambda count, ms: f"{count / ms * 1e3:,.0f}"),
     ("fixed ms", ("fixed_ms",), "{:.3f}".format),
     ("extra cost", ("extra_cost",), "{:+.1%}".format),
+    ("relative error", ("relative_error",), "{:.3f}".format),
     ("CPU ms", ("host_ms",), "{:.3f}".format),
     ("planning ms", ("planning_ms",), "{:.1f}".format),
     ("planned ahead ms", ("planned_ahead_ms",), "{:.1f}".format),

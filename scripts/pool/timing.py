@@ -21,7 +21,7 @@ from scripts.benchmark.link import Link
 from scripts.benchmark.ranks import clock, play
 from scripts.pool.documents import LLAMA_LAYER, LONGEST
 
-RANKS, LAYERS, CALLS = 64, 32, 2
+RANKS, LAYERS = 64, 32
 NODES = [rank // 8 for rank in range(RANKS)]
 
 
@@ -118,11 +118,11 @@ class _NoAttention(torch.autograd.Function):
 
 
 def _time(step: Callable[[bool], object]) -> tuple[float, float]:
-    """A later call, and the first."""
+    """The faster of two later calls, since a machine sometimes stalls; and the first."""
     with torch.autograd.set_multithreading_enabled(False):
-        start = clock()
-        step(True)
-        warm = clock()
-        for _ in range(CALLS):
+        times = [clock()]
+        for _ in range(3):
             step(True)
-        return 1e3 * (clock() - warm) / CALLS, 1e3 * (warm - start)
+            times.append(clock())
+    first, *later = 1e3 * np.diff(times)
+    return float(min(later)), float(first)

@@ -4,14 +4,13 @@
     python -m scripts.steps Qwen3-8B --layers 2 --tokens 256K 1M --contenders auto TRL ringmaster
 
 A step is forward and backward through transformers' own classes, in bfloat16. The GPU also holds what a rank
-would under FSDP with Adam in float32: the weights and some ballast make up that much, and each gradient is
-dropped as it arrives. The optimizer's step and FSDP's own transfers are left out.
+would under FSDP with Adam in float32: the weights and some ballast make up that much. Gradients come on top,
+and each is dropped as it arrives. The optimizer's step and FSDP's own transfers are left out.
 """
 
 import argparse
 import gc
 import json
-import tempfile
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -27,14 +26,13 @@ from ringattn.cli.common import length
 from ringattn.cli.fit import training_state
 from ringattn.comm import Group
 from ringattn.integrations.transformers.memory import choice
-from ringattn.integrations.transformers.memory.profile import measure_config
 from ringattn.memory import budget
 from ringattn.memory.prediction import Batch, predict
 from scripts.benchmark.cell import DEVICE, ON_GPU
 from scripts.benchmark.link import Link, emulate
 from scripts.benchmark.ranks import clock
 from scripts.steps.contenders import contender
-from scripts.steps.models import SHAPES, config_of
+from scripts.steps.models import SHAPES, config_of, profile_of
 
 RANKS, RANK, GIB = 8, 3, 2**30
 
@@ -80,15 +78,16 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
 
 def _measure(given: argparse.Namespace, name: str) -> Any:
     config = config_of(given.model, given.layers, given.shrink)
-    profile, weights = _profile(config)
-    whole = (profile, weights) if given.small_state else _profile(config_of(given.model, None, given.shrink))
+    profile, weights = profile_of(config)
+    whole = (
+        (profile, weights) if given.small_state else profile_of(config_of(given.model, None, given.shrink))
+    )
     state, depth = training_state(*whole, RANKS), len(whole[0].layers)
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation="sdpa"
         ).train()
-    gradients = 2 * max(layer.weights for layer in profile.layers)  # They are real here.
-    ballast = torch.empty(max(int(state) - 2 * weights - gradients, 0), dtype=torch.uint8, device=DEVICE)
+    ballast = torch.empty(max(int(state) - 2 * weights, 0), dtype=torch.uint8, device=DEVICE)
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
     step, marks = contender(name)(model, init_device_mesh(DEVICE, (RANKS,), mesh_dim_names=("cp",))), []
@@ -135,12 +134,6 @@ def _measure(given: argparse.Namespace, name: str) -> Any:
             row |= {"predicted seconds": predicted.seconds, "host": predicted.host / GIB}
         yield {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
     del ballast
-
-
-def _profile(config: Any) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        return measure_config(folder)
 
 
 def _mark(marks: list[Any], hidden: torch.Tensor | None, *_: object) -> None:

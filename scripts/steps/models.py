@@ -1,8 +1,12 @@
 """The published shapes of four unlike models, in transformers' own classes with random weights."""
 
+import tempfile
 from typing import Any
 
 import transformers
+
+from ringattn.integrations.transformers.memory.profile import measure_config
+from ringattn.memory.prediction import Model
 
 
 def config_of(name: str, layers: int | None = None, shrink: int = 1) -> Any:
@@ -17,6 +21,13 @@ def config_of(name: str, layers: int | None = None, shrink: int = 1) -> Any:
         num_key_value_heads=key_heads,
         tie_word_embeddings=False,
     )
+
+
+def profile_of(config: Any) -> tuple[Model, int]:
+    """What its layers save, and its number of weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        return measure_config(folder)
 
 
 SHAPES: dict[str, tuple[str, int, tuple[int, ...], dict[str, int]]] = {

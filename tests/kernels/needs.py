@@ -18,7 +18,7 @@ PACKAGES = {
     "indexed": "triton",
     "flex": "triton",
     "cudnn_sparse": "cudnn",
-    "fp8": "cudnn",
+    "fp8": "triton",
 }
 
 

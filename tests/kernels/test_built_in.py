@@ -14,7 +14,7 @@ from tests.kernels.needs import need
 @pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_it_keeps_the_contract(name):
     need(name)
-    check_kernel(name)
+    check_kernel(name, head_size=512 if name == "cudnn_sparse" else 128)
 
 
 def natural_log_case(mesh, kernel, strategy, with_lse=True):
@@ -35,7 +35,8 @@ def natural_log_case(mesh, kernel, strategy, with_lse=True):
     torch.testing.assert_close(out[..., 0], torch.full_like(out[..., 0], 0.75), rtol=0, atol=0.01)
 
 
-@pytest.mark.parametrize("name", registry.BUILT_IN)
+# The one that takes only a latent has its LSE checked in `test_indexer.py`.
+@pytest.mark.parametrize("name", [name for name in registry.BUILT_IN if name != "cudnn_sparse"])
 def test_its_lse_is_a_natural_logarithm(name):
     need(name)
     for strategy in ("ulysses",) if name == "sage" else ("ring", "allgather", "ulysses"):

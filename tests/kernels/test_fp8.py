@@ -1,4 +1,4 @@
-"""`kernel="fp8"`: on a GPU the real one, and elsewhere with cuDNN remade in plain torch."""
+"""`kernel="fp8"`: on a GPU the real one, and elsewhere with its programs remade in plain torch."""
 
 from dataclasses import replace
 from unittest.mock import patch
@@ -17,20 +17,18 @@ from tests.kernels.needs import need
 
 
 class InPlainTorch(Fp8):
-    """It rounds where cuDNN does: the probabilities and the output."""
-
     supports = replace(Fp8.supports, devices=("cpu",))
 
     def load(self):
         pass
 
-    def _attend(self, q, k, v, is_causal, scale):
+    def _attend(self, q, k, v, out, lse, is_causal, scale):
         queries, keys, values = (each.restored(torch.float64) for each in (q, k, v))
         scores = stand_ins.scores(queries, keys, scale, high=0 if is_causal else None)
         p = (scores - scores.amax(3, keepdim=True)).exp() * 448
         values = values.repeat_interleave(p.shape[1] // values.shape[1], 1)
-        out = p.to(FLOAT8).double() @ values / p.sum(3, keepdim=True)
-        return Rounded((out / v.scale).to(FLOAT8), q.tokens, v.scale), scores.logsumexp(3).float()
+        out.copy_(p.to(FLOAT8).double() @ values / p.sum(3, keepdim=True))
+        lse.copy_(scores.logsumexp(3))
 
     def backward(self, *tensors, is_causal, scale):
         def in_16_bits(_, *rounded, **__):
@@ -75,7 +73,9 @@ def errors(mesh, strategy, key_offset=0.0, layout=None, **options):
         [x.double() for x in (q, k, v)], grad, lambda *x: reference(*x, is_causal=True, **layout, **wanted)
     )
     if "padding_mask" in layout:
-        q, k = (x.masked_fill(~layout["padding_mask"].to(x.device)[:, None, :, None], torch.nan) for x in (q, k))
+        q, k = (
+            x.masked_fill(~layout["padding_mask"].to(x.device)[:, None, :, None], torch.nan) for x in (q, k)
+        )
     *shards, grad = (sharder.shard(x, 2) for x in (q, k, v, grad))
     options |= {"is_causal": True, "strategy": strategy, "kernel": KERNEL}
     found = results(shards, grad, lambda *x: ringattn.attention(*x, sharder, **options))
@@ -127,6 +127,18 @@ def test_what_has_travelled_is_not_rounded_again():
 def test_any_size_of_input_is_rounded_alike(size):
     tensor = (torch.randn(1, 2, 50, 64) * size).bfloat16()
     assert (Rounded.of(tensor).restored(torch.float32) - tensor).norm() <= 0.04 * tensor.float().norm()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("sink", [0.0, 14.0])
+def test_no_weight_is_lost_among_many_keys(sink):
+    """Each key weighs too little for the tensor cores' sums, and beside the sink too little for float8."""
+    q, k, v = (torch.zeros(1, 1, tokens, 128, device="cuda").bfloat16() for tokens in (64, 1 << 17, 1 << 17))
+    q[..., 0], k[:, :, 0, 0], v[:, :, 1:] = 1, sink, 3
+    out = ringattn.attention(q, k, v, scale=1.0, kernel="fp8")
+    torch.testing.assert_close(
+        out.double(), reference(q.double(), k.double(), v.double(), scale=1.0), rtol=0.02, atol=0
+    )
 
 
 def test_sinks_are_refused():

@@ -22,7 +22,7 @@ from ringattn.kernels.contract import Problem
 from ringattn.kernels.vetting import conformance, trials
 from ringattn.layers import scoring
 from ringattn.tensors import merge, message, triton_support
-from ringattn.testing import ranks, run_on_ranks
+from ringattn.testing import ranks, reference, run_on_ranks
 from tests.cases import Case, Side, check_on_rank, deterministic
 from tests.inference.test_kv_cache import conversation
 from tests.kernels.gpus import pretend
@@ -51,8 +51,17 @@ def triton_on_the_cpu(gpu="H100"):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    convert = interpreter._convert_float
+
+    def with_carries(numbers, source, target, rounding):
+        """The interpreter drops the carry when it rounds up to a power of two."""
+        if not (source.is_fp32() and target.is_fp8e4nv()):
+            return convert(numbers, source, target, rounding)
+        return torch.tensor(numbers).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
     with (
         pretend(gpu),
+        patch.object(interpreter, "_convert_float", with_carries),
         patch.object(interpreter, "_patch_lang_tensor", with_scalar_indices),
         patch.object(merge, "suits_triton", lambda _, dtype: dtype != torch.float64),
         patch.object(message, "suits_triton", lambda _, dtype: dtype != torch.float64),
@@ -166,6 +175,23 @@ def fused_and_plain_scores():
 def test_the_indexers_scores(in_interpreter):
     fused, plain = in_interpreter(fused_and_plain_scores)
     torch.testing.assert_close(fused, torch.nn.functional.pad(plain, (0, 4), value=-torch.inf))
+
+
+def float8_error(is_causal):
+    q, k, v = (torch.randn(2, heads, tokens, 64).half() for heads, tokens in ((2, 70), (1, 150), (1, 150)))
+    kernel = configure("fp8")
+    with triton_on_the_cpu():
+        kernel.load()
+        out, lse = kernel.forward(q, k, v, is_causal=is_causal, scale=0.125)
+    truth, true_lse = reference(q.double(), k.double(), v.double(), is_causal=is_causal, return_lse=True)
+    return ((out - truth).norm() / truth.norm()).item(), (lse - true_lse).abs().max().item()
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_forward_in_float8(in_interpreter, is_causal):
+    out_error, lse_error = in_interpreter(float8_error, is_causal)
+    assert out_error < 0.06
+    assert lse_error < 0.15
 
 
 def converse_in_triton(mesh, seeds):

@@ -27,7 +27,7 @@ from tests.kernels.gpus import GPUS, pretend
 
 TARGETS = ("A100", "RTX 3090", "H100", "B200", "RTX 5090", "MI300X")
 PROGRAMS = ("forward", "dq", "dkv")
-INDEXED_PROGRAMS = ("select", "forward", "dq", "add")
+INDEXED_PROGRAMS = ("select", "forward", "pairs", "dq", "add")
 TENSOR_MEMORY_COLUMNS = 512  # Of a B200. Other GPUs have none, and need none.
 
 

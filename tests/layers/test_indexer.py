@@ -11,6 +11,7 @@ from ringattn.layers import scoring, top_keys
 from ringattn.layers.neighbours import Groups
 from ringattn.sharders import plan_of
 from tests.cases import DEVICE, ON_GPU, Case, Side, check, deterministic, make_sharder, mesh_for, on_ranks
+from tests.kernels.needs import need
 
 PADDING = [[0] * 3 + [1] * 30 + [0] * 2 + [1] * 26, [1] * 55 + [0] * 6]
 SIDES = {
@@ -140,6 +141,15 @@ MODELS = {
 def test_the_fused_kernel_at_models_shapes(name):
     side = Side(300, cu_seqlens=[0, 260, 300])
     case = Case(side, batch=1, dtype=torch.bfloat16, kernel="indexed", indices=(150, False))
+    check(2, case.but(options={"is_causal": True}, **MODELS[name]))
+
+
+@pytest.mark.parametrize("name", ["GLM-5", "DeepSeek-V4"])
+@pytest.mark.parametrize("lse", [False, True])
+def test_cudnns_kernel_at_models_shapes(name, lse):
+    need("cudnn_sparse")
+    side = Side(300, cu_seqlens=[0, 260, 300], padding=[[1] * 300, [1] * 100 + [0] * 5 + [1] * 190 + [0] * 5])
+    case = Case(side, batch=2, dtype=torch.bfloat16, kernel="cudnn_sparse", indices=(150, False), lse=lse)
     check(2, case.but(options={"is_causal": True}, **MODELS[name]))
 
 

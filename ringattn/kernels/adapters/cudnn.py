@@ -39,10 +39,10 @@ class Cudnn(Adapter):
     """
 
     name = "cudnn"
-    releases = ("cudnn",)
+    releases: ClassVar[tuple[str, ...]] = ("cudnn",)
     rocm_fault = "it does not run on ROCm"
     _any_stream = True
-    _large_heads = ((256, 256), (192, 128))
+    _large_heads: tuple[tuple[int, int], ...] = ((256, 256), (192, 128))
     _tflops: ClassVar = {(64, 64): 440, (96, 96): 435, (128, 128): 560, (192, 128): 515, (256, 256): 435}
     supports = Support(
         devices=("cuda",),

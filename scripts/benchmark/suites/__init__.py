@@ -18,6 +18,6 @@ SUITES: dict[str, Callable[[Options], Iterator[Row]]] = {
         *(masks.packs, masks.window, masks.sparse),
         *(models.shapes, models.sweep, models.kernels, recurrent.delta),
         *(indexers.indexed, indexers.indexer, hosts.megatron, hosts.torchtitan),
-        *(inference.decode, inference.prefill, inference.float8),
+        *(inference.decode, inference.prefill, inference.float8, inference.fp8),
     )
 }

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from math import inf
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 import ringattn
+from ringattn.layers.scoring import Candidates
 from scripts.benchmark.cell import DEVICE, ON_GPU, Cell, random_tensor
 from scripts.benchmark.contenders import OURS, Attention, Contender
 from scripts.benchmark.link import Link
@@ -35,7 +38,9 @@ class Family:
 
 
 FAMILIES = {"Qwen4": Family(16, 2, 256, None, 16, 4), "GLM-5": Family(64, 1, 576, 512, 32, 1)}
-Choose = Callable[[Family, ringattn.Sharder, int], Tensor]
+Choose = Callable[
+    [Family, np.ndarray, int, int], Tensor
+]  # Given the queries' positions, a length and a count.
 
 
 def indexed(options: Options) -> Iterator[Row]:
@@ -47,7 +52,7 @@ def indexed(options: Options) -> Iterator[Row]:
             for cell in _cells(options, family, f"{name}, {source}", links=(inf,)):
                 pairs: list[int] = []
                 ours = partial(_with_given_indices, family, choose, count, pairs)
-                contenders = [Contender(f"{OURS}: indices", ours)]
+                contenders = [Contender(f"{OURS}: {own}", partial(ours, own)) for own in _kernels(family)]
                 if ON_GPU and family.value_dim is None and find_spec("trl"):
                     contenders.append(Contender("TRL", partial(_trl, family, choose, count)))
                 for row in measure(cell, contenders, effort, _one_call):
@@ -56,7 +61,10 @@ def indexed(options: Options) -> Iterator[Row]:
 
 
 def indexer(options: Options) -> Iterator[Row]:
-    """An indexer and its attention, without projections. Ideal is the same on one GPU, over the ranks."""
+    """An indexer and its attention, without projections. Ideal is the same on one GPU, over the ranks.
+
+    Beyond 256K tokens, which one GPU may not hold, ideal is one rank's work with no mesh.
+    """
     effort = options.effort(ranks=(0, -1), forward=False)
     for name, family in FAMILIES.items():
         count = KEYS_A_QUERY // options.shrink // family.group_size
@@ -65,8 +73,11 @@ def indexer(options: Options) -> Iterator[Row]:
         for cell in _cells(options, family, name):
             whole = replace(cell, world=1, link=Link(inf))
             if effort.ideal and whole not in ideals:
-                (ideals[whole],) = measure(whole, layer, plain, _one_call)
-            ideal = {"ideal_ms": ideals[whole]["ms"] / cell.world} if "ms" in ideals.get(whole, {}) else {}
+                parts = 1 if cell.seq_len * options.shrink <= 256 * K else cell.world
+                alone = Contender("one GPU", partial(_without_a_mesh, family, count, parts))
+                (row,) = measure(whole, [alone], plain, partial(_one_call, keys=cell.seq_len))
+                ideals[whole] = {"ideal_ms": row["ms"] * parts / cell.world} if "ms" in row else {}
+            ideal = ideals.get(whole, {})
             for row in measure(cell, layer, plain, _one_call):
                 yield without(row | ideal, "forward_flops")
 
@@ -76,16 +87,28 @@ def _cells(options: Options, family: Family, workload: str, **links: tuple[float
     return options.cells(128 * K, workload=workload, value_dim=family.value_dim, **links, **shape)
 
 
-def _by_the_indexer(family: Family, sharder: ringattn.Sharder, count: int) -> Tensor:
-    shape = 1, sharder.local_len, family.index_heads
-    query, key = random_tensor("query", *shape, INDEX_SIZE), random_tensor("key", *shape[:2], INDEX_SIZE)
-    weights = random_tensor("value", *shape)
-    return ringattn.layers.top_keys(query, key, weights, sharder, count, group_size=family.group_size)
+def _kernels(family: Family) -> list[str]:
+    if not ON_GPU:
+        return ["math"]
+    return ["indexed", "cudnn_sparse"] if family.value_dim and find_spec("cudnn") else ["indexed"]
 
 
-def _at_random(family: Family, sharder: ringattn.Sharder, count: int) -> Tensor:
+def _indexers_inputs(family: Family, queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
+    query = random_tensor("query", 1, queries, family.index_heads, INDEX_SIZE)
+    return query, random_tensor("key", 1, keys, INDEX_SIZE), random_tensor("value", *query.shape[:3])
+
+
+def _by_the_indexer(family: Family, positions: np.ndarray, length: int, count: int) -> Tensor:
+    """On one GPU, since the keys that the emulated link delivers repeat."""
+    query, key, weights = _indexers_inputs(family, len(positions), length)
+    candidates = Candidates(np.zeros_like(positions), positions + 1, family.group_size, key.device)
+    keys = key.view(-1, family.group_size, INDEX_SIZE).mean(1)
+    return candidates.places(candidates.best(query[0], keys, weights[0], count), True)[None]
+
+
+def _at_random(family: Family, positions: np.ndarray, length: int, count: int) -> Tensor:
     """One group from each of `count` equal stretches of a query's past."""
-    groups = ((sharder.indices.to(DEVICE) + 1) // family.group_size)[:, None]
+    groups = ((torch.from_numpy(positions).to(DEVICE) + 1) // family.group_size)[:, None]
     edges = groups * torch.arange(count + 1, device=DEVICE) // count
     widths = edges.diff()
     chosen = edges[:, :-1] + torch.randint(1 << 30, widths.shape, device=DEVICE) % widths.clamp(min=1)
@@ -97,31 +120,41 @@ def _sharder(cell: Cell, mesh: DeviceMesh) -> ringattn.Sharder:
     return ringattn.ZigzagSharder(mesh, cell.seq_len, link_speed=min(cell.link.speed, 1e6))
 
 
-def _attend(cell: Cell, sharder: ringattn.Sharder, indices: Callable[[], Tensor]) -> Attention:
+def _attend(cell: Cell, tokens: int, indices: Callable[[], Tensor], **options: Any) -> Attention:
     def attend(q: Tensor, k: Tensor, v: Tensor | None = None) -> Tensor:
         value = cell.value_size if v is None else v
-        return ringattn.attention(q, k, value, sharder, indices=indices(), is_causal=True, layout="bshd")
+        return ringattn.attention(q, k, value, indices=indices(), layout="bshd", **options)
 
-    return Attention(attend, tokens=sharder.local_len)
+    return Attention(attend, tokens=tokens)
 
 
 def _with_given_indices(
-    family: Family, choose: Choose, count: int, pairs: list[int], cell: Cell, mesh: DeviceMesh
+    family: Family, choose: Choose, count: int, pairs: list[int], kernel: str, cell: Cell, mesh: DeviceMesh
 ) -> Attention:
-    indices = choose(family, sharder := _sharder(cell, mesh), count)
+    sharder = _sharder(cell, mesh)
+    indices = choose(family, sharder.indices.numpy(), cell.seq_len, count)
     pairs.append(int((indices >= 0).sum()))
-    return _attend(cell, sharder, lambda: indices)
+    return _attend(cell, sharder.local_len, lambda: indices, sharder=sharder, is_causal=True, kernel=kernel)
 
 
 def _layer(family: Family, count: int, cell: Cell, mesh: DeviceMesh) -> Attention:
     sharder = _sharder(cell, mesh)
-    return _attend(cell, sharder, partial(_by_the_indexer, family, sharder, count))
+    inputs = _indexers_inputs(family, sharder.local_len, sharder.local_len)
+    indices = partial(ringattn.layers.top_keys, *inputs, sharder, count, group_size=family.group_size)
+    return _attend(cell, sharder.local_len, indices, sharder=sharder, is_causal=True)
+
+
+def _without_a_mesh(family: Family, count: int, parts: int, cell: Cell, _: DeviceMesh) -> Attention:
+    """One of so many equal parts of the work: the first and the last queries."""
+    half = cell.seq_len // parts // 2
+    positions = np.concatenate([np.arange(half), np.arange(cell.seq_len - half, cell.seq_len)])
+    return _attend(cell, len(positions), partial(_by_the_indexer, family, positions, cell.seq_len, count))
 
 
 def _trl(family: Family, choose: Choose, count: int, cell: Cell, mesh: DeviceMesh) -> Attention:
     from trl.kernels.sparse_attention import sparse_attention
 
-    indices = choose(family, _sharder(cell, mesh), count)
+    indices = choose(family, _sharder(cell, mesh).indices.numpy(), cell.seq_len, count)
     whole = [random_tensor(role, 1, cell.seq_len, cell.kv_heads, cell.head_dim) for role in ("key", "value")]
     k, v = (tensor.transpose(1, 2).requires_grad_() for tensor in whole)
 
@@ -131,11 +164,12 @@ def _trl(family: Family, choose: Choose, count: int, cell: Cell, mesh: DeviceMes
     return Attention(attend, tokens=indices.shape[1])
 
 
-def _one_call(cell: Cell, attention: Attention) -> Step:
+def _one_call(cell: Cell, attention: Attention, keys: int | None = None) -> Step:
     assert attention.tokens is not None
+    tokens = {"query": attention.tokens, "key": keys or attention.tokens, "value": keys or attention.tokens}
     heads = {"query": cell.heads, "key": cell.kv_heads} | ({} if cell.value_dim else {"value": cell.kv_heads})
     inputs = [
-        random_tensor(role, 1, attention.tokens, count, cell.head_dim).requires_grad_()
+        random_tensor(role, 1, tokens[role], count, cell.head_dim).requires_grad_()
         for role, count in heads.items()
     ]
     grad = random_tensor("gradient", 1, attention.tokens, cell.heads, cell.value_size)

@@ -6,8 +6,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from torch import Tensor
+
+import ringattn
 from scripts.benchmark import caches, kernels, llama
-from scripts.benchmark.contenders import bare_kernel, ours
+from scripts.benchmark.cell import ON_GPU, Cell, random_tensor
+from scripts.benchmark.contenders import bare_kernel, ours, ours_on
 from scripts.benchmark.link import Link
 from scripts.benchmark.measure import (
     UNSEEN_IN_A_GRAPH,
@@ -56,3 +60,20 @@ def float8(options: Options) -> Iterator[Row]:
         ]
         for row in measure(cell, contenders, effort, without_backward(one_call)):
             yield without(row, "forward_flops")
+
+
+def fp8(options: Options) -> Iterator[Row]:
+    """The kernel "fp8" beside cuDNN in 16 bits, with its output's error on one key head of normal inputs."""
+    names = ("cudnn", "fp8") if ON_GPU else ("auto",)
+    for cell in options.cells(128 * K, links=SPEEDS[:1]):
+        rows = measure(cell, [ours_on(name) for name in names], options.effort(ranks=(3,), ideal=False))
+        exact, *others = (_on_one_key_head(cell, name) for name in names)
+        for row, out in zip(rows[1:], others, strict=False):
+            row["relative_error"] = ((out - exact).norm() / exact.norm()).item()
+        yield from rows
+
+
+def _on_one_key_head(cell: Cell, kernel: str) -> Tensor:
+    heads = {"query": cell.heads // cell.kv_heads, "key": 1, "value": 1}
+    q, k, v = (random_tensor(role, 1, count, cell.seq_len, cell.head_dim) for role, count in heads.items())
+    return ringattn.attention(q, k, v, is_causal=True, kernel=kernel).float()

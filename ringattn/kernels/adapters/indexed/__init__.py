@@ -1,12 +1,14 @@
 """A Triton kernel for `indices`: each query reads only its own keys, and its heads share them.
 
-Every pass starts by turning the indices into rows of this step's keys. Backward is then two kinds of launch.
-The first finds dq, and each pair's probability and score gradient. The second adds the keys' gradients
-from those, a few columns at a time, so that the totals being added to stay in the L2 cache.
+Every pass starts by turning the indices into rows of this step's keys. Backward first finds each pair's
+probability and score gradient. From those it sums dq, and adds the keys' gradients, a few columns at a time.
+
+The adds are atomic. Inverting the indices, so that each key sums its own gradient, would instead read all
+of a query's heads for each pair: 60 times the bytes at 64 heads of a latent.
 """
 
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,31 +22,42 @@ from ringattn.kernels.modifiers import Modifiers
 from ringattn.tensors import empty_output, triton_support
 
 SCRATCH_BYTES = 1 << 30  # Backward takes as many queries at a time as fit in it.
+_ROW_TILE = 256
+_Chosen = tuple[Tensor, Tensor]  # The rows of k that each query has chosen and sees, and how many those are.
 
 
 class Tiling(NamedTuple):
     heads: int  # The most in a program.
-    keys: int
+    keys: int  # A divisor of `_ROW_TILE`. Those of `dq` and `add` must also divide that of `pairs`.
+    columns: int  # Forward takes all.
     warps: int
     stages: int
 
 
 class Tilings(NamedTuple):
     forward: Tiling
+    pairs: Tiling
     dq: Tiling
-    columns: int = 64  # Of the keys' gradients, in a program.
+    add: Tiling
 
 
-_LATENT = Tilings(Tiling(64, 64, 8, 2), Tiling(64, 32, 8, 2))
-_NARROW = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 64, 4, 2))
-_SMALL = Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))
+# Each was the fastest of several on an H200.
+_LATENT = Tilings(
+    Tiling(64, 64, 0, 8, 2), Tiling(64, 256, 64, 8, 4), Tiling(64, 64, 128, 4, 4), Tiling(64, 64, 128, 4, 3)
+)
+_NARROW = Tilings(
+    Tiling(16, 64, 0, 2, 3), Tiling(16, 128, 128, 4, 2), Tiling(16, 64, 128, 2, 3), Tiling(64, 128, 32, 4, 2)
+)
+_SMALL = Tilings(
+    Tiling(16, 16, 0, 4, 1), Tiling(16, 32, 64, 4, 1), Tiling(16, 32, 64, 4, 1), Tiling(64, 32, 32, 4, 1)
+)
 
 
 class Indexed(Adapter):
     """`tilings` overrides the tile sizes."""
 
     name = "indexed"
-    releases = ("triton",)
+    releases: ClassVar[tuple[str, ...]] = ("triton",)
     needs: tuple[str, ...] = ("indices",)  # The options that it cannot do without.
     _any_stream = True
     supports = Support(
@@ -56,7 +69,7 @@ class Indexed(Adapter):
         masks="blocks",
         options=("softcap", "holes", "indices", "latent"),
         deterministic=True,
-        tflops=100,
+        tflops=190,
         call_seconds=5e-4,
     )
     _large_heads = ((576, 512),)
@@ -80,7 +93,13 @@ class Indexed(Adapter):
         out = empty_output(q, (*q.shape[:3], v.shape[3]))
         lse = q.new_empty(q.shape[:3], dtype=torch.float32)
         chosen = self._select(k, blocks, modifiers, slice(0, q.shape[2]))
-        self._attend("forward", [q, k, v, *chosen, out, lse], modifiers)
+        size, value_size, m = q.shape[3], v.shape[3], modifiers
+        first = value_size if m.is_latent else min(size, max(1 << size.bit_length() - 1, 16))
+        sizes = size, value_size, first, width(first), width(size - first), width(value_size)
+        numbers = m.scale, m.softcap or 0.0, *sizes, m.is_latent, bool(m.softcap)
+        self._launch(
+            "forward", self._tilings_for(q, v, m).forward, q, k, [q, k, v, *chosen, out, lse], numbers
+        )
         return out, lse
 
     def backward(
@@ -97,32 +116,22 @@ class Indexed(Adapter):
     ) -> tuple[Tensor, Tensor, Tensor]:
         assert modifiers.indices is not None
         (batch, heads, queries, size), n = q.shape, modifiers.indices.shape[3]
-        dq, value_size = empty_output(q, q.shape), v.shape[3]
+        dq = empty_output(q, q.shape)
         # With a spare row, for the entries that are none.
         dk, dv = (x.new_zeros(*x.shape[:2], x.shape[2] + 1, x.shape[3], dtype=torch.float32) for x in (k, v))
         pair_bytes = 2 * heads * q.element_size()
         if torch.are_deterministic_algorithms_enabled():
             pair_bytes += 4 * k.shape[1] * size
-        step = max(SCRATCH_BYTES // (batch * n * pair_bytes), 1)
+        step = max(SCRATCH_BYTES // (batch * _padded(n) * pair_bytes), 1)
         for start in range(0, queries, step):
             span = slice(start, min(start + step, queries))
-            own_q, own_grad, *rest = (x[:, :, span] for x in (q, grad_out, out, dq, lse))
-            lse_grad = None if modifiers.lse_grad is None else modifiers.lse_grad[:, :, span]
-            chosen = self._select(k, blocks, modifiers, span)
-            p, ds = (q.new_empty(*own_q.shape[:3], _padded(n)) for _ in range(2))
-            self._attend("dq", [own_q, k, v, *chosen, own_grad, *rest, lse_grad, p, ds], modifiers)
-            columns = self._chosen_tilings(q, v, modifiers).columns
-            if not modifiers.is_latent:
-                self._add(dk, chosen, columns, ds, own_q)
-                self._add(dv, chosen, columns, p, own_grad)
-                continue
-            self._add(dv, chosen, columns, p, own_grad, ds, own_q[..., :value_size])
-            if size > value_size:
-                self._add(dk, chosen, columns, ds, own_q[..., value_size:])
+            tensors = (
+                None if x is None else x[:, :, span] for x in (q, grad_out, out, lse, modifiers.lse_grad, dq)
+            )
+            self._differentiate(k, v, dk, dv, self._select(k, blocks, modifiers, span), modifiers, *tensors)
         return dq, dk[:, :, :-1], dv[:, :, :-1]
 
-    def _select(self, k: Tensor, blocks: Blocks, m: Modifiers, span: slice) -> tuple[Tensor, Tensor]:
-        """The rows of k that each query has chosen and sees, and how many those are."""
+    def _select(self, k: Tensor, blocks: Blocks, m: Modifiers, span: slice) -> _Chosen:
         assert m.indices is not None
         queries, bounds, row_of = lookup_tables(blocks, k.device)
         shape = len(k), m.indices.shape[1], span.stop - span.start
@@ -136,33 +145,34 @@ class Indexed(Adapter):
         )
         return rows.expand(-1, k.shape[1], -1, -1), counts.expand(-1, k.shape[1], -1)
 
-    def _attend(self, name: str, tensors: list[Any], m: Modifiers) -> None:
-        q, k, v = tensors[:3]
-        (batch, heads, queries, size), key_heads, value_size = q.shape, k.shape[1], v.shape[3]
-        tiling: Tiling = getattr(self._chosen_tilings(q, v, m), name)
-        group = heads // key_heads
-        block_h = min(width(group), tiling.heads)
-        # A key is read in two parts, so that 576 or 192 numbers need no tile of 1,024 or 256.
-        first = value_size if m.is_latent else min(size, max(1 << size.bit_length() - 1, 16))
-        getattr(self._programs, name)[(batch * key_heads * queries * -(-group // block_h),)](
-            *map(_strided, tensors),
-            *(key_heads, queries, m.scale, m.softcap or 0.0),
-            *(group, first, size - first, value_size, width(first), width(size - first), width(value_size)),
-            *(m.is_latent, bool(m.softcap), block_h, tiling.keys),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-        )
+    def _differentiate(
+        self, k: Tensor, v: Tensor, dk: Tensor, dv: Tensor, chosen: _Chosen, m: Modifiers, *by_query: Any
+    ) -> None:
+        """For some queries: fill their dq, and add to dk and dv."""
+        q, grad_out, *results, dq = by_query
+        tilings, size, value_size = self._tilings_for(q, v, m), q.shape[3], v.shape[3]
+        p, ds = (q.new_empty(*q.shape[:3], chosen[0].shape[3]) for _ in range(2))
+        numbers = m.scale, m.softcap or 0.0, size, value_size, m.is_latent, bool(m.softcap)
+        self._launch("pairs", tilings.pairs, q, k, [q, k, v, *chosen, grad_out, *results, p, ds], numbers)
 
-    def _add(self, total: Tensor, chosen: tuple[Tensor, Tensor], columns: int, *factors: Tensor) -> None:
+        shared = value_size * m.is_latent  # How many of a query's columns meet the values.
+        for keys, grad in ((v, dq[..., :shared]), (k, dq[..., shared:])):
+            self._launch("dq", tilings.dq, q, k, [grad, *chosen, ds, keys], grad.shape[3:], grad.shape[3])
+        self._add(dv, chosen, tilings.add, p, grad_out, *((ds, q[..., :shared]) if shared else ()))
+        if size > shared:
+            self._add(dk, chosen, tilings.add, ds, q[..., shared:])
+
+    def _add(self, total: Tensor, chosen: _Chosen, tiling: Tiling, *factors: Tensor) -> None:
         """For each pair of `factors`, add its weights times its queries' vectors to the chosen rows."""
         (rows, counts), size = chosen, total.shape[3]
-        (batch, key_heads, queries, n), columns = rows.shape, min(columns, width(size))
-        is_atomic, group = not torch.are_deterministic_algorithms_enabled(), factors[0].shape[1] // key_heads
-        target = total if is_atomic else total.new_empty(batch, key_heads, queries * n, size)
-        self._programs.add[(batch * key_heads * -(-size // columns) * queries,)](
-            *map(_strided, (target, rows, counts, *(*factors, None, None)[:4])),
-            *(key_heads, queries, n, group, size, width(group), columns, 64, is_atomic),
-        )
+        batch, key_heads, queries, n = rows.shape
+        if is_atomic := not torch.are_deterministic_algorithms_enabled():
+            target = total
+        else:
+            target = total.new_empty(batch, key_heads, queries * n, size)
+            tiling = _SMALL.add._replace(heads=width(factors[0].shape[1]))
+        tensors = [target, rows, counts, *(*factors, None, None)[:4]]
+        self._launch("add", tiling, factors[0], total, tensors, (n, size, is_atomic), size)
         if not is_atomic:  # torch sorts the pairs by key, and then sums each key's in order.
             rows = rows.where(torch.arange(n, device=rows.device) < counts[..., None], total.shape[2] - 1)
             firsts = (
@@ -170,7 +180,31 @@ class Indexed(Adapter):
             )
             total.view(-1, size).index_add_(0, (firsts + rows).flatten(), target.view(-1, size))
 
-    def _chosen_tilings(self, q: Tensor, v: Tensor, m: Modifiers) -> Tilings:
+    def _launch(
+        self,
+        name: str,
+        tiling: Tiling,
+        q: Tensor,
+        k: Tensor,
+        tensors: list[Any],
+        numbers: Any,
+        sliced: int | None = None,
+    ) -> None:
+        """A program for each query and tile of its heads, and for each slice of `sliced` columns."""
+        (batch, heads, queries, _), key_heads = q.shape, k.shape[1]
+        group = heads // key_heads
+        block_h, block_d = min(width(group), tiling.heads), min(width(sliced or q.shape[3]), tiling.columns)
+        slices = 1 if sliced is None else -(-sliced // block_d)
+        if programs := batch * key_heads * slices * queries * -(-group // block_h):
+            getattr(self._programs, name)[(programs,)](
+                *map(_strided, tensors),
+                *numbers,
+                *(key_heads, queries, group, block_h, tiling.keys, block_d),
+                num_warps=tiling.warps,
+                num_stages=tiling.stages,
+            )
+
+    def _tilings_for(self, q: Tensor, v: Tensor, m: Modifiers) -> Tilings:
         if self._tilings:
             return self._tilings
         if is_tuned(q.device, q.dtype) and (m.is_latent or max(q.shape[3], v.shape[3]) <= 256):
@@ -180,7 +214,7 @@ class Indexed(Adapter):
 
 def _padded(n: int) -> int:
     """So that every row is aligned, and a tile of keys never straddles two."""
-    return n + -n % 128
+    return n + -n % _ROW_TILE
 
 
 def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:

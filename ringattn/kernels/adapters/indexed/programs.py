@@ -15,16 +15,16 @@ def _at(tensor, sample, head, token):
 
 
 @triton.jit
-def _load(vectors, inside, start, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    """A tile of `SIZE` numbers from `start` on, for each of a list of pointers."""
-    columns = tl.arange(0, WIDTH)[None, :]
-    return tl.load(vectors[:, None] + start + columns, inside[:, None] & (columns < SIZE), other=0.0)
+def _load(vectors, inside, start, stop, WIDTH: tl.constexpr):
+    """A tile of the columns from `start` on, for each of a list of pointers. It is zero from `stop` on."""
+    columns = start + tl.arange(0, WIDTH)[None, :]
+    return tl.load(vectors[:, None] + columns, inside[:, None] & (columns < stop), other=0.0)
 
 
 @triton.jit
-def _store(vectors, inside, start, tile, SIZE: tl.constexpr):
-    columns = tl.arange(0, tile.shape[1])[None, :]
-    tl.store(vectors[:, None] + start + columns, tile, inside[:, None] & (columns < SIZE))
+def _store(vectors, inside, start, stop, tile):
+    columns = start + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(vectors[:, None] + columns, tile, inside[:, None] & (columns < stop))
 
 
 @triton.jit
@@ -33,18 +33,24 @@ def _dot(a, b, total=None):
 
 
 @triton.jit
-def _place(key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr):
-    """A program's sample, key head and query; its query heads; and which of those exist."""
+def _place(key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, SLICES: tl.constexpr):
+    """A program's sample, key head and query; its query heads, and which of those exist; and its slice.
+
+    All queries run on one slice of the columns before the next, so that it stays in the L2 cache.
+    """
     program, parts = tl.program_id(0).to(tl.int64), (GROUP + BLOCK_H - 1) // BLOCK_H
     within = program % parts * BLOCK_H + tl.arange(0, BLOCK_H)
     query, program = program // parts % queries, program // parts // queries
-    return (
-        program // key_heads,
-        program % key_heads,
-        query,
-        program % key_heads * GROUP + within,
-        within < GROUP,
-    )
+    own_slice, program = (program % SLICES).to(tl.int32), program // SLICES
+    sample, key_head = program // key_heads, program % key_heads
+    return sample, key_head, query, key_head * GROUP + within, within < GROUP, own_slice
+
+
+@triton.jit
+def _chosen(rows, start, count, BLOCK_N: tl.constexpr):
+    """A tile of a query's rows of the keys, and which of those exist."""
+    entries = start + tl.arange(0, BLOCK_N)
+    return tl.load(rows + entries, entries < count, other=0).to(tl.int64), entries < count
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "n", "length", "blocks"])
@@ -78,122 +84,120 @@ def select(
     tl.store(_at(counts, batch, head, query), count)
 
 
-@triton.jit
-def _scores(
-    q_first, q_rest, k_rows, v_rows, held, scale, softcap,
-    FIRST: tl.constexpr, REST: tl.constexpr, DV: tl.constexpr, WV: tl.constexpr,
-    LATENT: tl.constexpr, CAPPED: tl.constexpr,
-):  # fmt: skip
-    """With the two parts of the keys, and the values."""
-    values = _load(v_rows, held, 0, DV, WV)
-    k_first = values if LATENT else _load(k_rows, held, 0, FIRST, q_first.shape[1])
-    k_rest, score = k_first, _dot(q_first, tl.trans(k_first))
-    if REST > 0:
-        k_rest = _load(k_rows, held, 0 if LATENT else FIRST, REST, q_rest.shape[1])
-        score = _dot(q_rest, tl.trans(k_rest), score)
-    score *= scale
-    if CAPPED:
-        score = softcap * tanh(score / softcap, False)
-    return score, k_first, k_rest, values
-
-
 @triton.jit(do_not_specialize=["key_heads", "queries"])
 def forward(
-    q, k, v, rows, counts, out, lse, key_heads, queries, scale, softcap,
-    GROUP: tl.constexpr, FIRST: tl.constexpr, REST: tl.constexpr, DV: tl.constexpr,
-    W_FIRST: tl.constexpr, W_REST: tl.constexpr, WV: tl.constexpr,
-    LATENT: tl.constexpr, CAPPED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
+    q, k, v, rows, counts, out, lse, scale, softcap,
+    D: tl.constexpr, DV: tl.constexpr, FIRST: tl.constexpr, W_FIRST: tl.constexpr, W_REST: tl.constexpr,
+    WV: tl.constexpr, LATENT: tl.constexpr, CAPPED: tl.constexpr,
+    key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    sample, key_head, query, heads, inside = _place(key_heads, queries, GROUP, BLOCK_H)
+    """A key is read in two parts, so that 576 or 192 numbers need no tile of 1,024 or 256."""
+    sample, key_head, query, heads, inside, _ = _place(key_heads, queries, GROUP, BLOCK_H, 1)
     q_first = _load(_at(q, sample, heads, query), inside, 0, FIRST, W_FIRST)
-    q_rest = _load(_at(q, sample, heads, query), inside, FIRST, REST, W_REST)
+    q_rest = _load(_at(q, sample, heads, query), inside, FIRST, D, W_REST)
     count = tl.load(_at(counts, sample, key_head, query))
     row_max, row_sum = tl.full([BLOCK_H], -INF, tl.float32), tl.zeros([BLOCK_H], tl.float32)
     total = tl.zeros([BLOCK_H, WV], tl.float32)
     for start in range(0, count, BLOCK_N):
-        entries = start + tl.arange(0, BLOCK_N)
-        held = entries < count
-        row = tl.load(_at(rows, sample, key_head, query) + entries, held, other=0).to(tl.int64)
-        k_rows, v_rows = _at(k, sample, key_head, row), _at(v, sample, key_head, row)
-        score, _, _, values = _scores(
-            q_first, q_rest, k_rows, v_rows, held, scale, softcap, FIRST, REST, DV, WV, LATENT, CAPPED
-        )
+        row, held = _chosen(_at(rows, sample, key_head, query), start, count, BLOCK_N)
+        keys, values = _at(k, sample, key_head, row), _load(_at(v, sample, key_head, row), held, 0, DV, WV)
+        score = _dot(q_first, tl.trans(values if LATENT else _load(keys, held, 0, FIRST, W_FIRST)))
+        if D > FIRST:
+            k_rest = _load(keys, held, FIRST - LATENT * DV, D - LATENT * DV, W_REST)
+            score = _dot(q_rest, tl.trans(k_rest), score)
+        score = softcap * tanh(score * scale / softcap, False) if CAPPED else score * scale
         score = tl.where(held[None, :], score * LOG2E, -INF)
         new_max = tl.maximum(row_max, tl.max(score, 1))
         p, decay = tl.exp2(score - new_max[:, None]), tl.exp2(row_max - new_max)
         total = _dot(p, values, total * decay[:, None])
         row_sum, row_max = row_sum * decay + tl.sum(p, 1), new_max
-    _store(
-        _at(out, sample, heads, query), inside, 0, total * tl.where(count > 0, 1 / row_sum, 0.0)[:, None], DV
-    )
+    total *= tl.where(count > 0, 1 / row_sum, 0.0)[:, None]
+    _store(_at(out, sample, heads, query), inside, 0, DV, total)
     tl.store(_at(lse, sample, heads, query), (row_max + tl.log2(row_sum)) / LOG2E, inside)
 
 
 @triton.jit(do_not_specialize=["key_heads", "queries"])
-def dq(
-    q, k, v, rows, counts, grad_out, out, grad_q, lse, lse_grad, probabilities, score_grads,
-    key_heads, queries, scale, softcap,
-    GROUP: tl.constexpr, FIRST: tl.constexpr, REST: tl.constexpr, DV: tl.constexpr,
-    W_FIRST: tl.constexpr, W_REST: tl.constexpr, WV: tl.constexpr,
-    LATENT: tl.constexpr, CAPPED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
+def pairs(
+    q, k, v, rows, counts, grad_out, out, lse, lse_grad, probabilities, score_grads, scale, softcap,
+    D: tl.constexpr, DV: tl.constexpr, LATENT: tl.constexpr, CAPPED: tl.constexpr,
+    key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    sample, key_head, query, heads, inside = _place(key_heads, queries, GROUP, BLOCK_H)
-    q_first = _load(_at(q, sample, heads, query), inside, 0, FIRST, W_FIRST)
-    q_rest = _load(_at(q, sample, heads, query), inside, FIRST, REST, W_REST)
-    grad = _load(_at(grad_out, sample, heads, query), inside, 0, DV, WV)
-    delta = tl.sum(grad.to(tl.float32) * _load(_at(out, sample, heads, query), inside, 0, DV, WV), 1)
+    """Each pair's probability and score gradient. The keys are a tile's rows, as they are more."""
+    sample, key_head, query, heads, inside, _ = _place(key_heads, queries, GROUP, BLOCK_H, 1)
+    own_q, own_grad = _at(q, sample, heads, query), _at(grad_out, sample, heads, query)
+    delta = tl.zeros([BLOCK_H], tl.float32)
+    for column in range(0, DV, BLOCK_D):
+        own_out = _load(_at(out, sample, heads, query), inside, column, DV, BLOCK_D).to(tl.float32)
+        delta += tl.sum(own_out * _load(own_grad, inside, column, DV, BLOCK_D), 1)
     if lse_grad is not None:
         delta -= tl.load(_at(lse_grad, sample, heads, query), inside, other=0.0)
     own_lse = tl.load(_at(lse, sample, heads, query), inside, other=0.0)
     count = tl.load(_at(counts, sample, key_head, query))
-    dq_first, dq_rest = tl.zeros([BLOCK_H, W_FIRST], tl.float32), tl.zeros([BLOCK_H, W_REST], tl.float32)
     for start in range(0, count, BLOCK_N):
-        entries = start + tl.arange(0, BLOCK_N)
-        held = entries < count
-        row = tl.load(_at(rows, sample, key_head, query) + entries, held, other=0).to(tl.int64)
-        k_rows, v_rows = _at(k, sample, key_head, row), _at(v, sample, key_head, row)
-        score, k_first, k_rest, values = _scores(
-            q_first, q_rest, k_rows, v_rows, held, scale, softcap, FIRST, REST, DV, WV, LATENT, CAPPED
-        )
-        p = tl.where(held[None, :], tl.exp2((score - own_lse[:, None]) * LOG2E), 0.0)
-        ds = p * (_dot(grad, tl.trans(values)) - delta[:, None]) * scale
+        row, held = _chosen(_at(rows, sample, key_head, query), start, count, BLOCK_N)
+        score, dp = tl.zeros([BLOCK_N, BLOCK_H], tl.float32), tl.zeros([BLOCK_N, BLOCK_H], tl.float32)
+        for column in range(0, DV, BLOCK_D):
+            values = _load(_at(v, sample, key_head, row), held, column, DV, BLOCK_D)
+            dp = _dot(values, tl.trans(_load(own_grad, inside, column, DV, BLOCK_D)), dp)
+            if LATENT:
+                score = _dot(values, tl.trans(_load(own_q, inside, column, DV, BLOCK_D)), score)
+        for column in range(0, D - LATENT * DV, BLOCK_D):
+            keys = _load(_at(k, sample, key_head, row), held, column, D - LATENT * DV, BLOCK_D)
+            score = _dot(keys, tl.trans(_load(own_q, inside, column + LATENT * DV, D, BLOCK_D)), score)
+        score, slope = tl.trans(score) * scale, scale
         if CAPPED:
-            ds *= 1 - (score / softcap) * (score / softcap)
-        dq_first = _dot(ds, k_first, dq_first)
-        if REST > 0:
-            dq_rest = _dot(ds, k_rest, dq_rest)
-        _store(_at(probabilities, sample, heads, query), inside, start, p, BLOCK_N)
-        _store(_at(score_grads, sample, heads, query), inside, start, ds, BLOCK_N)
-    _store(_at(grad_q, sample, heads, query), inside, 0, dq_first, FIRST)
-    _store(_at(grad_q, sample, heads, query), inside, FIRST, dq_rest, REST)
+            bent = tanh(score / softcap, False)
+            score, slope = softcap * bent, scale * (1 - bent * bent)
+        p = tl.where(held[None, :], tl.exp2((score - own_lse[:, None]) * LOG2E), 0.0)
+        ds = p * (tl.trans(dp) - delta[:, None]) * slope
+        _store(_at(probabilities, sample, heads, query) + start, inside, 0, BLOCK_N, p)
+        _store(_at(score_grads, sample, heads, query) + start, inside, 0, BLOCK_N, ds)
+
+
+@triton.jit(do_not_specialize=["key_heads", "queries"])
+def dq(
+    grad_q, rows, counts, score_grads, k, SIZE: tl.constexpr,
+    key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    SLICES: tl.constexpr = (SIZE + BLOCK_D - 1) // BLOCK_D
+    sample, key_head, query, heads, inside, own_slice = _place(key_heads, queries, GROUP, BLOCK_H, SLICES)
+    count, column = tl.load(_at(counts, sample, key_head, query)), own_slice * BLOCK_D
+    total = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
+    for start in range(0, count, BLOCK_N):
+        row, held = _chosen(_at(rows, sample, key_head, query), start, count, BLOCK_N)
+        ds = _load(_at(score_grads, sample, heads, query) + start, inside, 0, BLOCK_N, BLOCK_N)
+        total = _dot(ds, _load(_at(k, sample, key_head, row), held, column, SIZE, BLOCK_D), total)
+    _store(_at(grad_q, sample, heads, query), inside, column, SIZE, total)
 
 
 @triton.jit(do_not_specialize=["key_heads", "queries", "n"])
 def add(
-    total, rows, counts, weights, vectors, more_weights, more_vectors, key_heads, queries, n,
-    GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr, ATOMIC: tl.constexpr,
+    total, rows, counts, weights, vectors, more_weights, more_vectors, n,
+    SIZE: tl.constexpr, ATOMIC: tl.constexpr,
+    key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """Without `ATOMIC`, `total` has a row for each pair."""
-    program, slices = tl.program_id(0).to(tl.int64), (SIZE + BLOCK_D - 1) // BLOCK_D
-    query, columns = program % queries, program // queries % slices * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    sample, key_head = program // queries // slices // key_heads, program // queries // slices % key_heads
-    heads, inside = key_head * GROUP + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_H) < GROUP
-    exists = inside[:, None] & (columns < SIZE)
-    own = tl.load(_at(vectors, sample, heads, query)[:, None] + columns, exists, other=0.0)
+    """Without `ATOMIC`, `total` has a row for each pair, and a program must have all the group's heads."""
+    SLICES: tl.constexpr = (SIZE + BLOCK_D - 1) // BLOCK_D
+    sample, key_head, query, heads, inside, own_slice = _place(key_heads, queries, GROUP, BLOCK_H, SLICES)
+    count, column = tl.load(_at(counts, sample, key_head, query)), own_slice * BLOCK_D
+    own = _load(_at(vectors, sample, heads, query), inside, column, SIZE, BLOCK_D)
     if more_vectors is not None:
-        more = tl.load(_at(more_vectors, sample, heads, query)[:, None] + columns, exists, other=0.0)
-    count = tl.load(_at(counts, sample, key_head, query))
+        more = _load(_at(more_vectors, sample, heads, query), inside, column, SIZE, BLOCK_D)
+    columns = column + tl.arange(0, BLOCK_D)[None, :]
     for start in range(0, count, BLOCK_N):
-        entries = start + tl.arange(0, BLOCK_N)
-        # What lies past `count` may be anything, and reaches only rows of the product that are dropped.
-        part = _dot(tl.trans(_load(_at(weights, sample, heads, query), inside, start, BLOCK_N, BLOCK_N)), own)
+        row, held = _chosen(_at(rows, sample, key_head, query), start, count, BLOCK_N)
+        tile = _load(_at(weights, sample, heads, query) + start, inside, 0, BLOCK_N, BLOCK_N)
+        part = _dot(tl.trans(tile), own)
         if more_vectors is not None:
-            tile = _load(_at(more_weights, sample, heads, query), inside, start, BLOCK_N, BLOCK_N)
+            tile = _load(_at(more_weights, sample, heads, query) + start, inside, 0, BLOCK_N, BLOCK_N)
             part = _dot(tl.trans(tile), more, part)
-        held = (entries < count)[:, None] & (columns < SIZE)
         if ATOMIC:
-            row = tl.load(_at(rows, sample, key_head, query) + entries).to(tl.int64)
-            tl.atomic_add(_at(total, sample, key_head, row)[:, None] + columns, part, held, sem="relaxed")
+            at = _at(total, sample, key_head, row)[:, None] + columns
+            tl.atomic_add(at, part, held[:, None] & (columns < SIZE), sem="relaxed")
         else:
-            tl.store(_at(total, sample, key_head, query * n + entries)[:, None] + columns, part, held)
+            pair = query * n + start + tl.arange(0, BLOCK_N)
+            _store(_at(total, sample, key_head, pair), held, column, SIZE, part)
