@@ -20,7 +20,7 @@ from ringattn.tensors.triton_launcher import Launcher, Site
 _PROGRAMS = 512  # About how many fill a GPU.
 _MOST_SPLITS = 64
 _TOKENS_A_WRITE = 8
-_TILINGS = {2: (64, 4, 3), 1: (64, 4, 3)}  # By the bytes of a number: keys, warps and stages.
+_TILINGS = {2: (64, 4, 3), 1: (64, 2, 2)}  # By the bytes of a number: keys, warps and stages.
 _LARGEST = tl.constexpr(torch.finfo(FLOAT8).max)
 
 

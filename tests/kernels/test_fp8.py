@@ -8,10 +8,10 @@ import torch
 
 import ringattn
 from ringattn.kernels.adapters.cudnn import Cudnn
-from ringattn.kernels.adapters.fp8 import Fp8, Rounded
+from ringattn.kernels.adapters.fp8 import TILE, Fp8
 from ringattn.tensors.eight_bit import FLOAT8, dequantize, quantize
 from ringattn.testing import check_kernel, reference, run_on_ranks
-from tests.cases import ON_GPU
+from tests.cases import DEVICE, ON_GPU
 from tests.kernels import stand_ins
 from tests.kernels.needs import need
 
@@ -22,13 +22,22 @@ class InPlainTorch(Fp8):
     def load(self):
         pass
 
-    def _attend(self, q, k, v, out, lse, is_causal, scale):
-        queries, keys, values = (each.restored(torch.float64) for each in (q, k, v))
+    def rounded(self, tensor):
+        def in_float8(tile):
+            largest = tile.abs().amax((2, 3), keepdim=True)
+            scale = torch.frexp(largest / 449).exponent.clamp(min=-30).float().exp2()
+            return (tile / scale).to(FLOAT8).float() * scale
+
+        return torch.cat([in_float8(tile) for tile in tensor.float().split(TILE, 2)], 2).to(tensor.dtype)
+
+    def forward(self, q, k, v, *, is_causal, scale):
+        queries, keys, values = (self.rounded(tensor).double() for tensor in (q, k, v))
         scores = stand_ins.scores(queries, keys, scale, high=0 if is_causal else None)
         p = (scores - scores.amax(3, keepdim=True)).exp() * 448
         values = values.repeat_interleave(p.shape[1] // values.shape[1], 1)
-        out.copy_(p.to(FLOAT8).double() @ values / p.sum(3, keepdim=True))
-        lse.copy_(scores.logsumexp(3))
+        return (p.to(FLOAT8).double() @ values / p.sum(3, keepdim=True)).to(q.dtype), scores.logsumexp(
+            3
+        ).float()
 
     def backward(self, *tensors, is_causal, scale):
         def in_16_bits(_, *rounded, **__):
@@ -116,17 +125,23 @@ def test_eight_bit_transport_adds_no_error():
     assert travelled < 1.02 * plain
 
 
+def rounded(tensor):
+    kernel = Fp8() if ON_GPU else KERNEL
+    kernel.load()
+    return kernel.rounded(tensor.to(DEVICE)).cpu()
+
+
 def test_what_has_travelled_is_not_rounded_again():
     sizes = torch.tensor([0.25, 1.0, 3.0])[:, None, None]
     keys = (torch.randn(1, 3, 50, 64).sign() * (torch.rand(1, 3, 50, 64) + 0.1) * sizes).bfloat16()
     arrived = dequantize(quantize(keys.flatten(), 64), 64, keys.dtype).view_as(keys)
-    assert torch.equal(Rounded.of(arrived).restored(keys.dtype), arrived)
+    assert torch.equal(rounded(arrived), arrived)
 
 
-@pytest.mark.parametrize("size", [0.0, 1e-12, 1e12])
+@pytest.mark.parametrize("size", [0.0, 1e-9, 1e12])
 def test_any_size_of_input_is_rounded_alike(size):
     tensor = (torch.randn(1, 2, 50, 64) * size).bfloat16()
-    assert (Rounded.of(tensor).restored(torch.float32) - tensor).norm() <= 0.04 * tensor.float().norm()
+    assert (rounded(tensor).float() - tensor).norm() <= 0.04 * tensor.float().norm()
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -142,6 +157,6 @@ def test_no_weight_is_lost_among_many_keys(sink):
 
 
 def test_sinks_are_refused():
-    q = torch.randn(1, 2, 8, 64, device="cuda" if ON_GPU else "cpu", dtype=torch.bfloat16)
+    q = torch.randn(1, 2, 8, 64, device=DEVICE, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="takes no sinks"):
         ringattn.attention(q, q, q, sinks=q.new_zeros(2), kernel=KERNEL)

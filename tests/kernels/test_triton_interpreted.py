@@ -26,6 +26,7 @@ from ringattn.testing import ranks, reference, run_on_ranks
 from tests.cases import Case, Side, check_on_rank, deterministic
 from tests.inference.test_kv_cache import conversation
 from tests.kernels.gpus import pretend
+from tests.kernels.test_fp8 import InPlainTorch
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs the package triton")
 
@@ -179,10 +180,13 @@ def test_the_indexers_scores(in_interpreter):
 
 def float8_error(is_causal):
     q, k, v = (torch.randn(2, heads, tokens, 64).half() for heads, tokens in ((2, 70), (1, 150), (1, 150)))
+    k[:, :, 128:] /= 4
+    v[:, :, 128:] *= 5  # The tiles then have other scales.
     kernel = configure("fp8")
     with triton_on_the_cpu():
         kernel.load()
         out, lse = kernel.forward(q, k, v, is_causal=is_causal, scale=0.125)
+        assert torch.equal(kernel.rounded(v), InPlainTorch().rounded(v))
     truth, true_lse = reference(q.double(), k.double(), v.double(), is_causal=is_causal, return_lse=True)
     return ((out - truth).norm() / truth.norm()).item(), (lse - true_lse).abs().max().item()
 

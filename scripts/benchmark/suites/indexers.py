@@ -132,7 +132,7 @@ def _with_given_indices(
     family: Family, choose: Choose, count: int, pairs: list[int], kernel: str, cell: Cell, mesh: DeviceMesh
 ) -> Attention:
     sharder = _sharder(cell, mesh)
-    indices = choose(family, sharder.indices.numpy(), cell.seq_len, count)
+    indices = choose(family, sharder.indices.numpy(force=True), cell.seq_len, count)
     pairs.append(int((indices >= 0).sum()))
     return _attend(cell, sharder.local_len, lambda: indices, sharder=sharder, is_causal=True, kernel=kernel)
 
@@ -154,7 +154,7 @@ def _without_a_mesh(family: Family, count: int, parts: int, cell: Cell, _: Devic
 def _trl(family: Family, choose: Choose, count: int, cell: Cell, mesh: DeviceMesh) -> Attention:
     from trl.kernels.sparse_attention import sparse_attention
 
-    indices = choose(family, _sharder(cell, mesh).indices.numpy(), cell.seq_len, count)
+    indices = choose(family, _sharder(cell, mesh).indices.numpy(force=True), cell.seq_len, count)
     whole = [random_tensor(role, 1, cell.seq_len, cell.kv_heads, cell.head_dim) for role in ("key", "value")]
     k, v = (tensor.transpose(1, 2).requires_grad_() for tensor in whole)
 

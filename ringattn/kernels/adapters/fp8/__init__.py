@@ -6,74 +6,54 @@ lose two thirds of an output that is the mean of 128K values.
 
 from dataclasses import replace
 from importlib import import_module
-from typing import NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from ringattn.kernels.adapters.cudnn import Cudnn
-from ringattn.kernels.adapters.triton.tilings import Tiling
 from ringattn.kernels.contract import Problem
 from ringattn.tensors import empty_output, triton_support
 from ringattn.tensors.eight_bit import FLOAT8
 
-_TILE = 128  # Tokens.
-_TILING = Tiling(64, 128, 4, 2)
-
-
-class Rounded(NamedTuple):
-    """A `[batch, heads, tokens, size]` tensor as `codes * scales`."""
-
-    codes: Tensor  # Contiguous, and padded with zeros to whole tiles.
-    tokens: int
-    scales: Tensor  # One a head. As powers of two, they do not round again what has travelled in float8.
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Rounded":
-        batch, heads, tokens, size = tensor.shape
-        largest = torch.linalg.vector_norm(tensor, torch.inf, (2, 3), keepdim=True).float().contiguous()
-        limit = 14 if tensor.dtype == torch.float16 else 50  # The dtype must hold the scale.
-        exponents = torch.frexp(largest / (torch.finfo(FLOAT8).max + 1)).exponent.clamp(-limit, limit)
-        scales = (
-            exponents.float().exp2() + largest * 0
-        )  # An infinity becomes NaN, and not the largest float8.
-        codes = tensor.new_empty(batch, heads, tokens + -tokens % _TILE, size, dtype=FLOAT8)
-        codes[:, :, :tokens] = tensor / scales.to(tensor.dtype)
-        codes[:, :, tokens:].zero_()
-        return Rounded(codes, tokens, scales)
-
-    def restored(self, dtype: torch.dtype) -> Tensor:
-        return self.codes[:, :, : self.tokens].to(dtype).mul_(self.scales.to(dtype))
+TILE = 128  # Keys that a program takes at a time, and tokens that share a scale.
+_QUERIES = 64  # Of a program.
 
 
 class Fp8(Cudnn):
-    """`tiling` overrides the tile sizes."""
-
     name = "fp8"
     releases = ("cudnn", "triton")
     needs_smooth_keys = True
     _large_heads = ()
     _tolerance = 0.25
+    _stages = 3
     supports = replace(Cudnn.supports, capabilities=(9, 9), head_sizes=(64, 128), approximate=True, tflops=0)
-
-    def __init__(self, tiling: Tiling = _TILING) -> None:
-        self._tiling = tiling
 
     def load(self) -> None:
         self._programs = import_module(f"{__name__}.programs")
 
     def known_fault(self, problem: Problem) -> str | None:
-        fault = super().known_fault(problem)
-        return fault or (
-            triton_support.unavailable_reason(problem.device) if problem.device.type == "cuda" else None
-        )
+        if problem.device.type != "cuda":
+            return None
+        return super().known_fault(problem) or triton_support.unavailable_reason(problem.device)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float
     ) -> tuple[Tensor, Tensor]:
+        (batch, heads, queries, size), tiles_of = q.shape, self._programs.tiles_of
         out, lse = empty_output(q, q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
-        self._attend(Rounded.of(q), Rounded.of(k), Rounded.of(v), out, lse, is_causal, scale)
+        codes, scales = zip(
+            self._encoded(q), self._encoded(k), self._encoded(v, transposes=True), strict=True
+        )
+        self._programs.forward[(batch * heads * -(-queries // _QUERIES),)](
+            *(
+                tiles_of(codes[0], _QUERIES, size),
+                tiles_of(codes[1], TILE, size),
+                tiles_of(codes[2], size, TILE),
+            ),
+            *(*scales, out, lse, scale, batch * heads, heads, heads // k.shape[1], queries, k.shape[2]),
+            *(size, is_causal, _QUERIES, TILE),
+            num_stages=self._stages,
+        )
         return out, lse
 
     def backward(
@@ -89,27 +69,37 @@ class Fp8(Cudnn):
         scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """On the rounded inputs: the probabilities of the exact ones would not add up to 1 under this LSE."""
-        q, k, v = (Rounded.of(tensor).restored(q.dtype) for tensor in (q, k, v))
+        q, k, v = map(self.rounded, (q, k, v))
         return super().backward(grad_out, q, k, v, out, lse, is_causal=is_causal, scale=scale)
 
-    def _attend(
-        self, q: Rounded, k: Rounded, v: Rounded, out: Tensor, lse: Tensor, is_causal: bool, scale: float
-    ) -> None:
-        (batch, heads, q_rows, size), (_, key_heads, k_rows, _) = q.codes.shape, k.codes.shape
-        (block_m, block_n, warps, stages, *_), tiles_of = self._tiling, self._programs.tiles_of
-        # Tensor cores take float8 only with the summed dimension last.
-        values = rearrange(
-            v.codes, "b h (t half thread pair) d -> b h d (t thread half pair)", half=2, thread=4, pair=2
-        )
-        self._programs.forward[(batch * heads * -(-q.tokens // block_m),)](
-            *(
-                tiles_of(q.codes, block_m, size),
-                tiles_of(k.codes, block_n, size),
-                tiles_of(values, size, block_n),
-            ),
-            *(q.scales, k.scales, v.scales, out, lse, scale),
-            *(batch * heads, heads, heads // key_heads, q.tokens, k.tokens, q_rows, k_rows),
-            *(size, is_causal, block_m, block_n),
-            num_warps=warps,
-            num_stages=stages,
+    def rounded(self, tensor: Tensor) -> Tensor:
+        """As forward sees it, but in its own dtype."""
+        self._round(tensor, result := empty_output(tensor, tensor.shape), None, False)
+        return result
+
+    def _encoded(self, tensor: Tensor, transposes: bool = False) -> tuple[Tensor, Tensor]:
+        """In float8, padded with zeros to whole tiles; and the tiles' scales."""
+        batch, heads, tokens, size = tensor.shape
+        tiles = -(-tokens // TILE)
+        line = (size, tiles * TILE) if transposes else (tiles * TILE, size)
+        codes = tensor.new_empty(batch, heads, *line, dtype=FLOAT8)
+        scales = tensor.new_empty(batch, heads, tiles, dtype=torch.float32)
+        self._round(tensor, codes, scales, transposes)
+        return codes, scales
+
+    def _round(self, source: Tensor, target: Tensor, scales: Tensor | None, transposes: bool) -> None:
+        batch, heads, tokens, size = source.shape
+        tiles = -(-tokens // TILE)
+        self._programs.round_tiles[(batch * heads * tiles,)](
+            source,
+            target,
+            scales,
+            *source.stride()[:3],
+            heads,
+            tokens,
+            tiles,
+            size,
+            TILE,
+            transposes,
+            num_warps=8,
         )

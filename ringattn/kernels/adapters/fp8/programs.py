@@ -1,4 +1,4 @@
-"""Device code: the forward in float8."""
+"""Device code: rounding to float8, and the forward. A *line* is one head of one sample."""
 
 import triton
 import triton.language as tl
@@ -7,53 +7,93 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ringattn.kernels.adapters.triton.options import INF, LOG2E
 
 _HEADROOM = tl.constexpr(8.807)  # In bits: a tile's largest probability becomes the largest float8.
-_REACH = tl.constexpr(40.0)  # In bits: how far below a row's largest score a tile keeps its precision.
+_REACH = tl.constexpr(30.0)  # In bits: how far below a row's largest score a tile keeps its precision.
+_LIMIT = tl.constexpr(449.0)  # Anything below it rounds to a finite float8.
 
 
-def tiles_of(tensor, rows, columns):
-    """Of a contiguous `[batch, heads, ...]` tensor, whose heads are laid end to end."""
-    return TensorDescriptor.from_tensor(tensor.view(-1, tensor.shape[3]), [rows, columns])
+def tiles_of(codes, rows, columns):
+    """Of a contiguous tensor, whose lines are laid end to end."""
+    return TensorDescriptor.from_tensor(codes.view(-1, codes.shape[3]), [rows, columns])
 
 
-@triton.jit(do_not_specialize=["lines", "heads", "group", "queries", "keys", "q_rows", "k_rows"])
-def forward(
-    q, k, v, q_scales, k_scales, v_scales, out, lse, scale,
-    lines, heads, group, queries, keys, q_rows, k_rows,
-    D: tl.constexpr, CAUSAL: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+@triton.jit
+def _in_threads_order(tile):
+    """A tile's columns as the threads hold a product's, so that it can enter the next with no shuffle."""
+    ROWS: tl.constexpr = tile.shape[0]
+    return (
+        tile.reshape(ROWS, tile.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, tile.shape[1])
+    )
+
+
+@triton.jit(do_not_specialize=["heads", "tokens", "tiles"])
+def round_tiles(
+    source, target, scales, by_sample, by_head, by_token, heads, tokens, tiles,
+    D: tl.constexpr, TILE: tl.constexpr, TRANSPOSES: tl.constexpr,
 ):  # fmt: skip
-    """A *line* is one head of one sample. The last queries have most keys, so they start first."""
+    """Each tile gets a scale. A `target` in 16 bits gets the rounded numbers themselves."""
+    line, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    rows, columns = (tile * TILE + tl.arange(0, TILE)).to(tl.int64), tl.arange(0, D)
+    source += line // heads * by_sample + line % heads * by_head
+    x = tl.load(source + rows[:, None] * by_token + columns, (rows < tokens)[:, None], other=0.0).to(
+        tl.float32
+    )
+    largest = tl.max(tl.abs(x))
+    # A power of two does not round again what has travelled in float8.
+    exponent = tl.maximum((tl.div_rn(largest, _LIMIT).to(tl.int32, bitcast=True) >> 23) - 126, -30)
+    scale = ((exponent + 127) << 23).to(tl.float32, bitcast=True) + largest * 0  # An infinity becomes NaN.
+    codes = (x * (1 / scale)).to(tl.float8e4nv)
+    if scales is None:
+        places = (line // heads * tokens + rows[:, None]) * heads + line % heads
+        tl.store(target + places * D + columns, codes.to(tl.float32) * scale, (rows < tokens)[:, None])
+    else:
+        tl.store(scales + tl.program_id(0), scale)
+        target += line * tiles * TILE * D
+        if TRANSPOSES:  # Tensor cores take float8 only with the summed dimension last.
+            tl.store(target + columns[:, None] * tiles.to(tl.int64) * TILE + rows, _in_threads_order(codes.T))
+        else:
+            tl.store(target + rows[:, None] * D + columns, codes)
+
+
+@triton.jit(do_not_specialize=["lines", "heads", "group", "queries", "keys"])
+def forward(
+    q, k, v, q_scales, k_scales, v_scales, out, lse, scale, lines, heads, group, queries, keys,
+    D: tl.constexpr, CAUSAL: tl.constexpr, BLOCK_M: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """The last queries have most keys, so they start first."""
     line, top = (
         tl.program_id(0) % lines,
         (tl.cdiv(queries, BLOCK_M) - 1 - tl.program_id(0) // lines) * BLOCK_M,
     )
-    rows, key_line = top + tl.arange(0, BLOCK_M), line // group
-    q_tile = q.load([line * q_rows + top, 0])
-    scale *= tl.load(q_scales + line) * tl.load(k_scales + key_line) * LOG2E
+    rows, first_query = top + tl.arange(0, BLOCK_M), line * tl.cdiv(queries, TILE) * TILE + top
+    key_line, first_tile = line // group, line // group * tl.cdiv(keys, TILE)
+    q_tile = q.load([first_query, 0])
+    scale *= tl.load(q_scales + first_query // TILE) * LOG2E
     last = tl.minimum(rows, keys - 1) if CAUSAL else tl.full([BLOCK_M], keys - 1, tl.int32)
-    stop = tl.minimum(top + BLOCK_M, keys) if CAUSAL else keys
-    edge = (tl.minimum(top + 1, keys) if CAUSAL else keys) // BLOCK_N * BLOCK_N
+    stop = tl.cdiv(tl.minimum(top + BLOCK_M, keys) if CAUSAL else keys, TILE)
+    edge = (tl.minimum(top + 1, keys) if CAUSAL else keys) // TILE
 
     # The sums are in units of 2 ** unit, which follows each tile's own largest score. So the small
-    # probabilities beside an attention sink do not underflow.
+    # probabilities beside an attention sink do not underflow. The total is in the tile's value scale too.
     row_max, unit = tl.full([BLOCK_M], -INF, tl.float32), tl.full([BLOCK_M], -INF, tl.float32)
     row_sum, total = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, D], tl.float32)
+    v_scale = tl.load(v_scales + first_tile)
     for EDGE in tl.static_range(2):
-        for left in range(edge if EDGE else 0, stop if EDGE else edge, BLOCK_N):
-            score = tl.dot(q_tile, k.load([key_line * k_rows + left, 0]).T)
+        for tile in range(edge if EDGE else 0, stop if EDGE else edge):
+            factor = scale * tl.load(k_scales + first_tile + tile)
+            new_v_scale = tl.load(v_scales + first_tile + tile)
+            score = tl.dot(q_tile, k.load([(first_tile + tile) * TILE, 0]).T)
             if EDGE:
-                score = tl.where(left + tl.arange(0, BLOCK_N)[None, :] <= last[:, None], score, -INF)
-            tile_max = tl.max(score, 1) * scale
+                score = tl.where(tile * TILE + tl.arange(0, TILE)[None, :] <= last[:, None], score, -INF)
+            tile_max = tl.max(score, 1) * factor
             row_max = tl.maximum(row_max, tile_max)
             new_unit = tl.maximum(tile_max, row_max - _REACH) - _HEADROOM
-            p, change = tl.exp2(score * scale - new_unit[:, None]), tl.exp2(unit - new_unit)
-            row_sum, unit = row_sum * change + tl.sum(p, 1), new_unit
-            # The keys in the order that each thread holds them, which the values have been given too.
-            p = p.to(tl.float8e4nv).reshape(BLOCK_M, BLOCK_N // 16, 2, 4, 2).permute(0, 1, 3, 2, 4)
+            p, change = tl.exp2(score * factor - new_unit[:, None]), tl.exp2(unit - new_unit)
             # Hopper adds up float8 products in about 14 bits, so each tile must start from zero.
-            part = tl.dot(p.reshape(BLOCK_M, BLOCK_N), v.load([key_line * D, left]).T)
-            total = tl.fma(total, change[:, None], part)
+            part = tl.dot(_in_threads_order(p.to(tl.float8e4nv)), v.load([key_line * D, tile * TILE]).T)
+            total = tl.fma(total, (change * (v_scale / new_v_scale))[:, None], part)
+            row_sum, unit, v_scale = row_sum * change + tl.sum(p, 1), new_unit, new_v_scale
 
-    total *= (tl.load(v_scales + key_line) / row_sum)[:, None]
+    total *= (v_scale / row_sum)[:, None]
     places = ((line // heads).to(tl.int64) * queries + rows) * heads + line % heads
     tl.store(out + places[:, None] * D + tl.arange(0, D), total, (rows < queries)[:, None])
     tl.store(lse + line.to(tl.int64) * queries + rows, (unit + tl.log2(row_sum)) / LOG2E, rows < queries)
