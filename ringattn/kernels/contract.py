@@ -143,6 +143,7 @@ class Kernel:
     no_lse_reason: str = "it returns only the output"  # For error messages, when `supports.lse` is false.
     _any_stream = False  # Whether two of its calls may run at once, each on the stream that was current.
     _tolerance = 0.1  # If it is approximate: how far the self-check lets its results be from the true ones.
+    _trial_heads = 4, 2  # The self-check's query and key heads.
     _most_blocks_a_query: int | None = None  # In one call of a "blocks" kernel.
     # Pairs of key and value head sizes that it takes besides those in `supports`.
     _large_heads: tuple[tuple[int, int], ...] = ()

@@ -42,8 +42,7 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m scripts.benchmark",
         description=__doc__,
-        epilog="suites:\n"
-        + "\n".join(f"  {name:9} {(suite.__doc__ or '').splitlines()[0]}" for name, suite in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:9} {suite.__doc__}" for name, suite in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,  # an option that is not given is left to each suite
     )

@@ -28,7 +28,6 @@ _CALLS_BEFORE_PLANNING = 256
 # Most programs keep to their first layer's shapes, so those of this many first calls are planned at once.
 _FIRST_CALLS = 64
 _ANY_SHAPE = 0, 0
-_CACHED_QUERIES = 64 * 1024  # With more, the sums of one head's dq no longer stay in the L2 cache.
 _calls: Counter[tuple[int, int]] = Counter()
 
 
@@ -89,24 +88,9 @@ class Cudnn(Adapter):
         is_causal: bool,
         scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if not is_causal and q.shape[2] > _CACHED_QUERIES:
-            return _backward_in_bands(grad_out, q, k, v, out, lse, scale)
         return (_backward if _is_round(q.shape[2], k.shape[2], is_causal) else _backward_in_buckets)(
             grad_out, q, k, v, out, lse, is_causal, scale
         )
-
-
-def _backward_in_bands(
-    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    dq, (dk, dv) = empty_output(q, q.shape), (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
-    for band in zip(*(x.split(_CACHED_QUERIES, 2) for x in (dq, grad_out, q, out, lse)), strict=True):
-        backward = _backward if _is_round(band[0].shape[2], k.shape[2], False) else _backward_in_buckets
-        grads = backward(*band[1:3], k, v, *band[3:], False, scale)
-        copy_into(band[0], grads[0])
-        dk += grads[1]
-        dv += grads[2]
-    return dq, dk.to(k.dtype), dv.to(v.dtype)
 
 
 def _forward_in_buckets(

@@ -21,6 +21,7 @@ class CudnnSparse(Indexed):
     name = "cudnn_sparse"
     releases = ("triton", "nvidia-cudnn-frontend")
     needs = ("indices", "latent")
+    _trial_heads = _HEADS[0], 1
     supports = replace(
         Indexed.supports,
         capabilities=(9, 9),

@@ -16,7 +16,7 @@ from ringattn.kernels.vetting.trials import Fault, Inputs, run_trial, tolerance
 from ringattn.plan.blocks import Block, tight
 from ringattn.tensors import TokenIndex, accum_dtype, merge_stacked
 
-_BATCH, _HEADS = 2, 4
+_BATCH = 2
 _QUERIES, _KEYS = 72, 200  # Not round, so that a tile's padding shows.
 _BY_TOKEN = ("alibi_slopes", "attn_mask gradient", "holes", "dropout")  # They share one trial.
 
@@ -79,17 +79,17 @@ def _token_tables() -> tuple[np.ndarray, np.ndarray]:
 
 
 def _run(kernel: Kernel, trial: _Trial, draws: Inputs) -> None:
-    problem = draws.problem
+    problem, (heads, key_heads) = draws.problem, kernel._trial_heads
 
-    def random(heads: int, tokens: int, size: int) -> Tensor:
-        return _laid_out(draws.normal(_BATCH, heads, tokens, size), trial.strided)
+    def random(count: int, tokens: int, size: int) -> Tensor:
+        return _laid_out(draws.normal(_BATCH, count, tokens, size), trial.strided)
 
-    q, grad_out = random(_HEADS, _QUERIES, problem.head_size), random(_HEADS, _QUERIES, problem.value_size)
-    key_heads = 2 if kernel.supports.grouped_heads else _HEADS  # A repeated copy would hide changes to it.
+    q, grad_out = random(heads, _QUERIES, problem.head_size), random(heads, _QUERIES, problem.value_size)
+    key_heads = key_heads if kernel.supports.grouped_heads else heads  # A repeated copy would hide changes.
     key_size = problem.head_size - problem.value_size * ("latent" in problem.options) or 8
     k, v = random(key_heads, _KEYS, key_size), random(key_heads, _KEYS, problem.value_size)
     grad_lse = 8 * grad_out[..., 0].to(accum_dtype(q.dtype)) if trial.lse_gradient else None
-    modifiers = _modifiers(trial.options, draws)
+    modifiers = _modifiers(trial.options, heads, draws)
 
     out, lse, grads = _dense(q, k, v, grad_out, grad_lse, trial.blocks, modifiers)
     inputs = {"q": q, "k": k, "v": v, "grad_out": grad_out}
@@ -128,7 +128,7 @@ def _run(kernel: Kernel, trial: _Trial, draws: Inputs) -> None:
             _compare("attn_mask's gradient", modifiers.mask_grad, grads[3], limit)
 
 
-def _modifiers(options: tuple[str, ...], draws: Inputs) -> Modifiers:
+def _modifiers(options: tuple[str, ...], heads: int, draws: Inputs) -> Modifiers:
     problem, uniform = draws.problem, draws.uniform
     given: dict[str, Any] = {}
     if "indices" in problem.options:  # Half of the keys, and some entries that are out of range.
@@ -142,7 +142,7 @@ def _modifiers(options: tuple[str, ...], draws: Inputs) -> Modifiers:
     if "attn_mask gradient" in options:
         given["mask"] = uniform(1, 1, _QUERIES, _KEYS).to(problem.dtype)
     if "alibi_slopes" in options:
-        given["alibi"] = uniform(1, _HEADS).to(accum_dtype(problem.dtype)) / 16
+        given["alibi"] = uniform(1, heads).to(accum_dtype(problem.dtype)) / 16
     if "holes" in options:
         given["valid_keys"] = uniform(_BATCH, _KEYS) < 0.8
     if "dropout" in options:
@@ -181,7 +181,7 @@ def _dense(
     if modifiers.indices is not None:
         visible = visible & chosen_keys(modifiers.indices, _KEYS)
     leaves = [tensor.detach().double().requires_grad_() for tensor in (q, k, v, *biases)]
-    keys, values = (tensor.repeat_interleave(_HEADS // k.shape[1], dim=1) for tensor in leaves[1:3])
+    keys, values = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in leaves[1:3])
     if modifiers.is_latent:
         keys = torch.cat([values, keys], dim=3)[..., : q.shape[3]]
     scores = leaves[0] @ keys.mT * modifiers.scale

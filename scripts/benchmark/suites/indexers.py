@@ -61,10 +61,7 @@ def indexed(options: Options) -> Iterator[Row]:
 
 
 def indexer(options: Options) -> Iterator[Row]:
-    """An indexer and its attention, without projections. Ideal is the same on one GPU, over the ranks.
-
-    Beyond 256K tokens, which one GPU may not hold, ideal is one rank's work with no mesh.
-    """
+    """An indexer and its attention, without projections. Ideal is the same on one GPU, over the ranks."""
     effort = options.effort(ranks=(0, -1), forward=False)
     for name, family in FAMILIES.items():
         count = KEYS_A_QUERY // options.shrink // family.group_size
@@ -73,6 +70,7 @@ def indexer(options: Options) -> Iterator[Row]:
         for cell in _cells(options, family, name):
             whole = replace(cell, world=1, link=Link(inf))
             if effort.ideal and whole not in ideals:
+                # One GPU may not hold more than 256K tokens, so it then does one rank's work, with no mesh.
                 parts = 1 if cell.seq_len * options.shrink <= 256 * K else cell.world
                 alone = Contender("one GPU", partial(_without_a_mesh, family, count, parts))
                 (row,) = measure(whole, [alone], plain, partial(_one_call, keys=cell.seq_len))

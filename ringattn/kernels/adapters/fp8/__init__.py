@@ -25,7 +25,6 @@ class Fp8(Cudnn):
     needs_smooth_keys = True
     _large_heads = ()
     _tolerance = 0.25
-    _stages = 3
     supports = replace(Cudnn.supports, capabilities=(9, 9), head_sizes=(64, 128), approximate=True, tflops=0)
 
     def load(self) -> None:
@@ -52,7 +51,7 @@ class Fp8(Cudnn):
             ),
             *(*scales, out, lse, scale, batch * heads, heads, heads // k.shape[1], queries, k.shape[2]),
             *(size, is_causal, _QUERIES, TILE),
-            num_stages=self._stages,
+            num_stages=3,
         )
         return out, lse
 
