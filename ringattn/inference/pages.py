@@ -190,14 +190,9 @@ class Pages:
 
     def as_shards(self, stop_round: int) -> tuple[Tensor, Tensor | int]:
         """This rank's keys and values from `first_round` on, as `[batch, heads, tokens, size]`."""
-        rounds = slice(self.first_round, stop_round)
-        pages = self._table[:, rounds]
-        if len(pages) == 1 and (np.diff(pages) == 1).all():  # They need no copy.
-            span = slice(pages[0, 0] * self.size, (pages[0, -1] + 1) * self.size)
-            key, *value = (stored.read(span, self.dtype)[None] for stored in self.stored)
-        else:
-            rows = self.table[:, rounds, None] * self.size + torch.arange(self.size, device=self.device)
-            key, *value = (stored.read(rows.flatten(1), self.dtype).transpose(0, 1) for stored in self.stored)
+        pages = self.table[:, self.first_round : stop_round, None]
+        rows = (pages * self.size + torch.arange(self.size, device=self.device)).flatten(1)
+        key, *value = (stored.read(rows, self.dtype).transpose(0, 1) for stored in self.stored)
         return key, self.latent_size or value[0]
 
     def _positions(self, first_round: int, stop_round: int) -> Tensor:

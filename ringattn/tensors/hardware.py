@@ -15,6 +15,7 @@ TESTED_RELEASES = {
     "triton": "3.6",
     "flash-attn-4": "4.0.0b43",
     "nvidia-cudnn-frontend": "1.35.1",
+    "nvidia-cutlass-dsl-libs-cu13": "4.8.1",
 }
 
 

@@ -53,3 +53,15 @@ def test_the_benchmark_runs():
         ["Qwen3-8B", "--layers=2", "--shrink=32", "--tokens=2K", "--contenders", "plain", "checkpoint+tile"]
     )
     assert [row["recipe"] for row in rows] == ["Memory()", "Memory(checkpoint=True, tile=True)"]
+
+
+def test_the_picture_is_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    from scripts.steps.plot import NAMES, plot
+
+    rows = [
+        {"model": "Qwen3-8B", "contender": name, "tokens": 1 << 20, "all layers": 300.0} for name in NAMES
+    ]
+    rows.append({"model": "Qwen3-8B", "contender": "TRL", "tokens": 1 << 21, "out of memory": ""})
+    plot(rows, tmp_path / "steps.png")
+    assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")

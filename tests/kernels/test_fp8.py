@@ -1,6 +1,7 @@
 """`kernel="fp8"`: on a GPU the real one, and elsewhere with its programs remade in plain torch."""
 
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -105,6 +106,42 @@ def close_with_offset_keys(mesh, strategy):
 @pytest.mark.parametrize("strategy", ["ring", "allgather", "ulysses"])
 def test_an_offset_that_the_keys_share_costs_no_precision(strategy):
     run_on_ranks(close_with_offset_keys, 2, strategy)
+
+
+def turn_error(mesh):
+    q, k, v = torch.randn(3, 1, 2, 120, 64, generator=torch.Generator().manual_seed(0))
+    q, k, v = (x.to(mesh.device_type, torch.bfloat16) for x in (q, k + 8, v))
+    cache = ringattn.layers.KVCache(mesh)
+    for span in (slice(40), slice(40, None)):
+        cache.append(k[:, :, span], v[:, :, span])
+    with ringattn.use_kernel(KERNEL):
+        out = cache.attend(q[:, :, 40:])
+    truth = reference(q.double(), k.double(), v.double(), is_causal=True)[:, :, 40:]
+    return ((out - truth).norm() / truth.norm()).item()
+
+
+def test_a_caches_empty_rows_do_not_count_in_the_mean():
+    assert max(run_on_ranks(turn_error, 2)) < 0.07
+
+
+def fail_on_one_rank(mesh, method):
+    sharder = ringattn.ZigzagSharder(mesh, 40)
+    q = torch.randn(1, 2, sharder.local_len, 64, device=mesh.device_type, dtype=torch.bfloat16)
+    attend = partial(ringattn.attention, q, q, q, sharder, strategy="ring", kernel=KERNEL)
+    attend()
+    if mesh.get_local_rank() == 0:
+        assert attend().isnan().all()
+    else:
+        with patch.object(torch.Tensor, method, side_effect=MemoryError), pytest.raises(MemoryError):
+            attend()
+    # A comparison says that the ranks have parted, and lets the next test start afresh.
+    with pytest.raises(ValueError, match="parted ways"):
+        ringattn.ZigzagSharder(mesh, 40).unshard(q, 2)
+
+
+@pytest.mark.parametrize("method", ["sub_", "repeat_interleave"])
+def test_a_failure_before_or_after_the_mean_leaves_no_rank_waiting(method):
+    run_on_ranks(fail_on_one_rank, 2, method, timeout=60)
 
 
 def under_hybrid(mesh):

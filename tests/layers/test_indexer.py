@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import ringattn
+from ringattn.kernels.adapters import cudnn_sparse
+from ringattn.kernels.modifiers import Modifiers
 from ringattn.layers import scoring, top_keys
 from ringattn.layers.neighbours import Groups
 from ringattn.sharders import plan_of
@@ -160,3 +162,13 @@ def test_deterministic_mode_repeats():
     with deterministic():
         outs = [ringattn.attention(q, k, 64, indices=indices, kernel="indexed") for _ in range(2)]
         assert torch.equal(*(torch.autograd.grad(out.square().sum(), k)[0] for out in outs))
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "suits"),
+    [(1, 4096, 1 << 20, True), (4, 4096, 1 << 20, False), (1, 1, 1 << 17, False)],
+)
+def test_cudnn_gets_no_call_that_would_overflow_or_copy_a_cache(batch, queries, keys, suits):
+    q, k = (torch.empty(batch, *shape, device="meta") for shape in ((64, queries, 576), (1, keys, 64)))
+    indices = torch.empty(batch, 1, queries, 2048, device="meta")
+    assert cudnn_sparse._suits(q, k, Modifiers(1.0, indices=indices)) == suits

@@ -16,10 +16,10 @@ _HEADS = (16, 32, 64, 96, 128)
 
 
 class CudnnSparse(Indexed):
-    """`indexed` finds each query's rows, and takes other head counts and the LSE's gradient."""
+    """`indexed` finds each query's rows, and takes the calls that do not suit cuDNN."""
 
     name = "cudnn_sparse"
-    releases = ("triton", "nvidia-cudnn-frontend")
+    releases = ("triton", "nvidia-cudnn-frontend", "nvidia-cutlass-dsl-libs-cu13")
     needs = ("indices", "latent")
     _trial_heads = _HEADS[0], 1
     supports = replace(
@@ -27,6 +27,7 @@ class CudnnSparse(Indexed):
         capabilities=(9, 9),
         dtypes=HALF,
         head_sizes=(512,),
+        value_size=False,
         options=("holes", "indices", "latent"),
         deterministic=False,
         tflops=250,
@@ -83,7 +84,16 @@ class CudnnSparse(Indexed):
 
 
 def _suits(q: Tensor, k: Tensor, modifiers: Modifiers) -> bool:
-    return q.shape[1] in _HEADS and k.shape[1] == 1 and modifiers.lse_grad is None
+    assert modifiers.indices is not None
+    (batch, heads, queries, size), keys = q.shape, k.shape[2]
+    return (
+        heads in _HEADS
+        and k.shape[1] == 1
+        and modifiers.lse_grad is None
+        and batch * (keys + 64) * size < 2**31  # Its backward counts in 32 bits, and pads the keys.
+        and queries * modifiers.indices.shape[3]
+        >= keys  # A decoding step reads less than joining them would.
+    )
 
 
 def _flat(tensor: Tensor) -> Tensor:
