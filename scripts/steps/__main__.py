@@ -108,6 +108,7 @@ def _measure(given: argparse.Namespace, name: str) -> Any:
     run(min(given.tokens[0], max(16 * 8192, 2 * (given.document or 0))))
     for tokens in given.tokens:
         row = {"model": given.model, "layers": len(profile.layers), "tokens": tokens, "contender": name}
+        row["device"] = torch.cuda.get_device_name() if ON_GPU else "CPU"
         gc.collect()
         torch.cuda.empty_cache()
         try:

@@ -35,7 +35,7 @@ def plot(rows: list[dict], path: Path) -> None:
     axis.set_xticks(ticks, [_short(tokens) for tokens in ticks])
     axis.set_yticks(rates, [f"{rate:,}" for rate in rates])
     axis.minorticks_off()
-    axis.set_title(f"A training step of {model}: one H100 as one of eight, on an emulated link")
+    axis.set_title(f"A training step of {model} on 8 ranks\nOne {rows[0]['device']}, on an emulated link")
     axis.grid(alpha=0.3)
     axis.legend()
     figure.savefig(path, dpi=130)

@@ -63,5 +63,5 @@ def test_the_picture_is_drawn(tmp_path):
         {"model": "Qwen3-8B", "contender": name, "tokens": 1 << 20, "all layers": 300.0} for name in NAMES
     ]
     rows.append({"model": "Qwen3-8B", "contender": "TRL", "tokens": 1 << 21, "out of memory": ""})
-    plot(rows, tmp_path / "steps.png")
+    plot([row | {"device": "H100"} for row in rows], tmp_path / "steps.png")
     assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
