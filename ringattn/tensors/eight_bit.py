@@ -14,7 +14,7 @@ from ringattn.tensors.triton_support import is_tested_in_triton
 
 FLOAT8 = torch.float8_e4m3fn
 CODE = torch.int8  # What travels, since gloo takes no float8.
-_LIMIT = torch.finfo(FLOAT8).max + 1  # Anything below it rounds to a finite number.
+LIMIT = torch.finfo(FLOAT8).max + 1  # Anything below it rounds to a finite number.
 
 
 def codec(group: int, back_to: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
@@ -37,7 +37,7 @@ def codec(group: int, back_to: torch.dtype | None = None) -> Callable[[Tensor], 
 def quantize(message: Tensor, group: int) -> Tensor:
     values = message.view(-1, group).float()
     largest = values.abs().amax(1, keepdim=True)
-    exponents = torch.frexp(largest / _LIMIT).exponent.clamp(-126, 127)
+    exponents = torch.frexp(largest / LIMIT).exponent.clamp(-126, 127)
     scales = exponents.float().exp2() + largest * 0  # An infinity becomes NaN, and not the largest float8.
     return torch.cat([(values / scales).to(FLOAT8).view(CODE), exponents.to(CODE)], dim=1).flatten()
 
@@ -53,4 +53,4 @@ def dequantize(codes: Tensor, group: int, dtype: torch.dtype) -> Tensor:
 def _describe_launch(groups: int, group: int, back_to: torch.dtype | None) -> tuple[Any, ...]:
     from ringattn.tensors.eight_bit_triton import describe_launch
 
-    return describe_launch(bool(back_to), groups, group, torch.finfo(back_to).max if back_to else _LIMIT)
+    return describe_launch(bool(back_to), groups, group, torch.finfo(back_to).max if back_to else LIMIT)

@@ -28,8 +28,14 @@ def _place(groups, GROUP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 
 
 @triton.jit
-def _power_of_two(exponent):
+def power_of_two(exponent):
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scale_exponent(largest, limit):
+    """Of the least power of two that brings `largest` below `limit`."""
+    return (tl.div_rn(largest, limit).to(tl.int32, bitcast=True) >> 23) - 126
 
 
 @Launcher
@@ -38,8 +44,8 @@ def _quantize(values, codes, groups, limit, GROUP: tl.constexpr, WIDTH: tl.const
     rows, columns, inside = _place(groups, GROUP, WIDTH, BLOCK)
     x = tl.load(values + rows * GROUP + columns, inside, other=0.0).to(tl.float32)
     largest = tl.max(tl.abs(x), 1, keep_dims=True)
-    exponent = tl.minimum((tl.div_rn(largest, limit).to(tl.int32, bitcast=True) >> 23) - 126, 126)
-    scaled = x * _power_of_two(-exponent) + largest * 0  # An infinity becomes NaN.
+    exponent = tl.minimum(scale_exponent(largest, limit), 126)
+    scaled = x * power_of_two(-exponent) + largest * 0  # An infinity becomes NaN.
     codes += rows * (GROUP + 1)
     tl.store(codes + columns, scaled.to(tl.float8e4nv).to(tl.int8, bitcast=True), inside)
     tl.store(codes + GROUP, exponent.to(tl.int8), rows < groups)
@@ -51,6 +57,6 @@ def _restore(values, codes, groups, limit, GROUP: tl.constexpr, WIDTH: tl.conste
     rows, columns, inside = _place(groups, GROUP, WIDTH, BLOCK)
     codes += rows * (GROUP + 1)
     x = tl.load(codes + columns, inside).to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    x *= _power_of_two(tl.load(codes + GROUP, rows < groups).to(tl.int32))
+    x *= power_of_two(tl.load(codes + GROUP, rows < groups).to(tl.int32))
     x = tl.where(tl.abs(x) > limit, tl.where(x < 0, -limit, limit), x)
     tl.store(values + rows * GROUP + columns, x.to(values.dtype.element_ty), inside)

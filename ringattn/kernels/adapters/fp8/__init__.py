@@ -1,7 +1,7 @@
 """Attention whose forward runs in float8, on a Triton program. Backward is cuDNN's, in 16 bits.
 
-cuDNN's own float8 forward is no substitute on Hopper. It keeps its sums in the tensor cores, whose few bits
-lose two thirds of an output that is the mean of 128K values.
+cuDNN's own float8 forward is no substitute on Hopper. It accumulates in the tensor cores' few bits, and
+so loses two thirds of an output that is the mean of 128K values.
 """
 
 from dataclasses import replace
@@ -14,6 +14,7 @@ from ringattn.kernels.adapters.cudnn import Cudnn
 from ringattn.kernels.contract import Problem
 from ringattn.tensors import empty_output, triton_support
 from ringattn.tensors.eight_bit import FLOAT8
+from ringattn.tensors.hardware import Gpu
 
 TILE = 128  # Keys that a program takes at a time, and tokens that share a scale.
 _QUERIES = 64  # Of a program.
@@ -30,10 +31,8 @@ class Fp8(Cudnn):
     def load(self) -> None:
         self._programs = import_module(f"{__name__}.programs")
 
-    def known_fault(self, problem: Problem) -> str | None:
-        if problem.device.type != "cuda":
-            return None
-        return super().known_fault(problem) or triton_support.unavailable_reason(problem.device)
+    def _cuda_fault(self, gpu: Gpu, problem: Problem) -> str | None:
+        return super()._cuda_fault(gpu, problem) or triton_support.unavailable_reason(problem.device)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float

@@ -5,10 +5,12 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ringattn.kernels.adapters.triton.options import INF, LOG2E
+from ringattn.tensors import eight_bit
+from ringattn.tensors.eight_bit_triton import power_of_two, scale_exponent
 
 _HEADROOM = tl.constexpr(8.807)  # In bits: a tile's largest probability becomes the largest float8.
 _REACH = tl.constexpr(30.0)  # In bits: how far below a row's largest score a tile keeps its precision.
-_LIMIT = tl.constexpr(449.0)  # Anything below it rounds to a finite float8.
+_LIMIT = tl.constexpr(eight_bit.LIMIT)
 
 
 def tiles_of(codes, rows, columns):
@@ -18,7 +20,7 @@ def tiles_of(codes, rows, columns):
 
 @triton.jit
 def _in_threads_order(tile):
-    """A tile's columns as the threads hold a product's, so that it can enter the next with no shuffle."""
+    """Permute the keys, so that an accumulator's register layout is already that of a float8 operand."""
     ROWS: tl.constexpr = tile.shape[0]
     return (
         tile.reshape(ROWS, tile.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, tile.shape[1])
@@ -38,9 +40,9 @@ def round_tiles(
         tl.float32
     )
     largest = tl.max(tl.abs(x))
-    # A power of two does not round again what has travelled in float8.
-    exponent = tl.maximum((tl.div_rn(largest, _LIMIT).to(tl.int32, bitcast=True) >> 23) - 126, -30)
-    scale = ((exponent + 127) << 23).to(tl.float32, bitcast=True) + largest * 0  # An infinity becomes NaN.
+    # The scales are chosen as for eight-bit transport, so what has travelled is not rounded again.
+    exponent = tl.maximum(scale_exponent(largest, _LIMIT), -30)
+    scale = power_of_two(exponent) + largest * 0  # An infinity becomes NaN.
     codes = (x * (1 / scale)).to(tl.float8e4nv)
     if scales is None:
         places = (line // heads * tokens + rows[:, None]) * heads + line % heads
