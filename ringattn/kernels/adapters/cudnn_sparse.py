@@ -86,14 +86,11 @@ class CudnnSparse(Indexed):
 def _suits(q: Tensor, k: Tensor, modifiers: Modifiers) -> bool:
     assert modifiers.indices is not None
     (batch, heads, queries, size), keys = q.shape, k.shape[2]
-    return (
-        heads in _HEADS
-        and k.shape[1] == 1
-        and modifiers.lse_grad is None
-        and batch * (keys + 64) * size < 2**31  # Its backward counts in 32 bits, and pads the keys.
-        and queries * modifiers.indices.shape[3]
-        >= keys  # A decoding step reads less than joining them would.
-    )
+    fits_int32 = batch * (keys + 64) * size < 2**31  # Its backward counts in that, and pads the keys.
+    # cuDNN needs a copy of all keys, which costs more than a decoding step's few reads.
+    is_worth_a_copy = queries * modifiers.indices.shape[3] >= keys
+    takes_heads = heads in _HEADS and k.shape[1] == 1
+    return takes_heads and modifiers.lse_grad is None and fits_int32 and is_worth_a_copy
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -38,9 +38,8 @@ class Family:
 
 
 FAMILIES = {"Qwen4": Family(16, 2, 256, None, 16, 4), "GLM-5": Family(64, 1, 576, 512, 32, 1)}
-Choose = Callable[
-    [Family, np.ndarray, int, int], Tensor
-]  # Given the queries' positions, a length and a count.
+# From the queries' positions, the sequence's length and how many to choose, to the indices.
+Choose = Callable[[Family, np.ndarray, int, int], Tensor]
 
 
 def indexed(options: Options) -> Iterator[Row]:

@@ -22,8 +22,19 @@ from ringattn.kernels.modifiers import Modifiers
 from ringattn.tensors import empty_output, triton_support
 
 SCRATCH_BYTES = 1 << 30  # Backward takes as many queries at a time as fit in it.
-_ROW_TILE = 256
+_ROW_TILE = 256  # Each query's list of rows is padded to a multiple.
 _Chosen = tuple[Tensor, Tensor]  # The rows of k that each query has chosen and sees, and how many those are.
+
+
+class _Queries(NamedTuple):
+    """Backward's tensors, for as many queries as it takes at a time."""
+
+    q: Any
+    grad_out: Any
+    out: Any
+    lse: Any
+    lse_grad: Any
+    dq: Any
 
 
 class Tiling(NamedTuple):
@@ -41,7 +52,7 @@ class Tilings(NamedTuple):
     add: Tiling
 
 
-# Each was the fastest of several on an H200.
+# The first two come from a sweep on an H200, but for `_NARROW`'s dq. The last is for any other GPU.
 _LATENT = Tilings(
     Tiling(64, 64, 0, 8, 2), Tiling(64, 256, 64, 8, 4), Tiling(64, 64, 128, 4, 4), Tiling(64, 64, 128, 4, 3)
 )
@@ -123,12 +134,13 @@ class Indexed(Adapter):
         if torch.are_deterministic_algorithms_enabled():
             pair_bytes += 4 * k.shape[1] * size
         step = max(SCRATCH_BYTES // (batch * _padded(n) * pair_bytes), 1)
+        lse_grad = modifiers.lse_grad
         for start in range(0, queries, step):
             span = slice(start, min(start + step, queries))
-            tensors = (
-                None if x is None else x[:, :, span] for x in (q, grad_out, out, lse, modifiers.lse_grad, dq)
+            own = _Queries(
+                *(None if x is None else x[:, :, span] for x in (q, grad_out, out, lse, lse_grad, dq))
             )
-            self._differentiate(k, v, dk, dv, self._select(k, blocks, modifiers, span), modifiers, *tensors)
+            self._differentiate(own, k, v, dk, dv, self._select(k, blocks, modifiers, span), modifiers)
         return dq, dk[:, :, :-1], dv[:, :, :-1]
 
     def _select(self, k: Tensor, blocks: Blocks, m: Modifiers, span: slice) -> _Chosen:
@@ -146,14 +158,16 @@ class Indexed(Adapter):
         return rows.expand(-1, k.shape[1], -1, -1), counts.expand(-1, k.shape[1], -1)
 
     def _differentiate(
-        self, k: Tensor, v: Tensor, dk: Tensor, dv: Tensor, chosen: _Chosen, m: Modifiers, *by_query: Any
+        self, own: _Queries, k: Tensor, v: Tensor, dk: Tensor, dv: Tensor, chosen: _Chosen, m: Modifiers
     ) -> None:
-        """For some queries: fill their dq, and add to dk and dv."""
-        q, grad_out, *results, dq = by_query
+        """Fill these queries' dq, and add to dk and dv."""
+        q, grad_out, out, lse, lse_grad, dq = own
         tilings, size, value_size = self._tilings_for(q, v, m), q.shape[3], v.shape[3]
         p, ds = (q.new_empty(*q.shape[:3], chosen[0].shape[3]) for _ in range(2))
         numbers = m.scale, m.softcap or 0.0, size, value_size, m.is_latent, bool(m.softcap)
-        self._launch("pairs", tilings.pairs, q, k, [q, k, v, *chosen, grad_out, *results, p, ds], numbers)
+        self._launch(
+            "pairs", tilings.pairs, q, k, [q, k, v, *chosen, grad_out, out, lse, lse_grad, p, ds], numbers
+        )
 
         shared = value_size * m.is_latent  # How many of a query's columns meet the values.
         for keys, grad in ((v, dq[..., :shared]), (k, dq[..., shared:])):
@@ -170,7 +184,7 @@ class Indexed(Adapter):
             target = total
         else:
             target = total.new_empty(batch, key_heads, queries * n, size)
-            tiling = _SMALL.add._replace(heads=width(factors[0].shape[1]))
+            tiling = _SMALL.add._replace(heads=width(factors[0].shape[1]))  # One program writes each row.
         tensors = [target, rows, counts, *(*factors, None, None)[:4]]
         self._launch("add", tiling, factors[0], total, tensors, (n, size, is_atomic), size)
         if not is_atomic:  # torch sorts the pairs by key, and then sums each key's in order.

@@ -124,7 +124,7 @@ def pairs(
     key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """Each pair's probability and score gradient. The keys are a tile's rows, as they are more."""
+    """Each pair's probability and score gradient. It computes S transposed, with the keys as rows."""
     sample, key_head, query, heads, inside, _ = _place(key_heads, queries, GROUP, BLOCK_H, 1)
     own_q, own_grad = _at(q, sample, heads, query), _at(grad_out, sample, heads, query)
     delta = tl.zeros([BLOCK_H], tl.float32)
