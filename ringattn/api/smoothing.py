@@ -1,4 +1,4 @@
-"""Smooth the keys for a kernel that rounds them: take out their mean, which would cost it its precision.
+"""Smooth the keys for a kernel that rounds them: subtract their mean, which would use up its precision.
 
 That shifts all of a query's scores alike, so only the LSE changes. All ranks take out the same mean, before
 the keys travel. A mean for each block would have to be put back in backward, where it magnifies dq's error.
@@ -46,9 +46,9 @@ class SmoothedCall(Call):
         self, inputs: Inputs, callbacks: Callbacks, group: Group
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         with running(self.forward_schedule, group, self.device):
-            inputs, slope = self._smoothed(inputs, group)
+            inputs, scaled_mean = self._smoothed(inputs, group)
         out, lse, received = super().forward(inputs, callbacks, group)
-        return out, lse + self._shift(inputs, slope) if self.config.return_lse else lse, received
+        return out, lse + self._shift(inputs, scaled_mean) if self.config.return_lse else lse, received
 
     def backward(
         self,
@@ -61,16 +61,19 @@ class SmoothedCall(Call):
         if not self._saves_shards:  # What it has saved is smooth.
             return super().backward(grad_out, grad_lse, saved, callbacks, group)
         with running(self.backward_schedule, group, self.device):
-            (inputs, slope), (out, lse, *received) = self._smoothed(Inputs(*saved[:7]), group), saved[7:]
-            lse = lse - self._shift(inputs, slope) if self.config.return_lse else lse
+            (inputs, scaled_mean), (out, lse, *received) = (
+                self._smoothed(Inputs(*saved[:7]), group),
+                saved[7:],
+            )
+            lse = lse - self._shift(inputs, scaled_mean) if self.config.return_lse else lse
         dq, *grads = super().backward(grad_out, grad_lse, [*inputs, out, lse, *received], callbacks, group)
         if dq is not None and grad_lse is not None and self.config.return_lse:
-            more = grad_lse.masked_fill(lse == -torch.inf, 0)[..., None] * slope
+            more = grad_lse.masked_fill(lse == -torch.inf, 0)[..., None] * scaled_mean
             dq = (dq + from_bhsd(more, self.config.layout)).to(dq.dtype)
         return [dq, *grads]
 
     def _smoothed(self, inputs: Inputs, group: Group) -> tuple[Inputs, Tensor]:
-        """With the slope: what a query's LSE loses for each unit of the query, `[batch, heads, 1, size]`."""
+        """Also the mean key times the softmax scale, for each query head: `[batch, heads, 1, size]`."""
         layout, unseen = self.config.layout, self._unseen
         key = to_bhsd(inputs.key, layout)
         sums = key.new_full((2, *key.shape[:2], 1, key.shape[3]), torch.nan, dtype=torch.float32)
@@ -80,11 +83,13 @@ class SmoothedCall(Call):
         finally:  # The other ranks are waiting for it.
             total, count = group.all_reduce(sums)
         mean = (total / count.clamp(min=1)).to(key.dtype)
-        slope = mean.float().repeat_interleave(self.job.heads.heads // key.shape[1], dim=1) * self._scale
-        return inputs._replace(key=from_bhsd(key - mean, layout)), slope
+        scaled_mean = (
+            mean.float().repeat_interleave(self.job.heads.heads // key.shape[1], dim=1) * self._scale
+        )
+        return inputs._replace(key=from_bhsd(key - mean, layout)), scaled_mean
 
-    def _shift(self, inputs: Inputs, slope: Tensor) -> Tensor:
-        shift, padded = (to_bhsd(inputs.query, self.config.layout) * slope).sum(3), self._padded[0]
+    def _shift(self, inputs: Inputs, scaled_mean: Tensor) -> Tensor:
+        shift, padded = (to_bhsd(inputs.query, self.config.layout) * scaled_mean).sum(3), self._padded[0]
         return shift if padded is None else shift.masked_fill(padded[..., 0], 0)
 
 

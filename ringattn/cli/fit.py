@@ -9,27 +9,28 @@ from ringattn.memory.budget import LEAST_SPARE, SPARE
 from ringattn.memory.prediction import RECIPES, Batch, Model, Prediction, ranked, ranks_that_would_fit
 
 _GIB = 2**30
+_RANKS, _GPU, _HOST = 8, 78, 256  # A node of H100s, with the GiB that each rank may use.
 _STEP = 1024  # Tokens on each rank, in the search for the longest sequence.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a transformers config: its file, its folder, or a name on the Hugging Face Hub")
-    add("--ranks", type=positive, default=8, help="GPUs, for both the sequence and FSDP (default: 8)")
+    add("--ranks", type=positive, default=_RANKS, help="GPUs, for both the sequence and FSDP (default: 8)")
     add("--tokens", type=length, required=True, help="of one sequence, such as 1M or 256K")
     add("--document", type=length, help="the tokens of each of its documents (default: one document)")
-    add("--gpu", type=positive, default=78, help="GiB that torch may use on each GPU (default: 78)")
-    add("--host", type=positive, default=256, help="GiB of host memory for each GPU (default: 256)")
+    add("--gpu", type=positive, default=_GPU, help="GiB that torch may use on each GPU (default: 78)")
+    add("--host", type=positive, default=_HOST, help="GiB of host memory for each GPU (default: 256)")
 
 
-class Job(NamedTuple):
+class Setup(NamedTuple):
     """A model on some ranks, with the GiB that each may use."""
 
     model: Model
     weights: int
-    ranks: int = 8
-    gpu: int = 78
-    host: int = 256
+    ranks: int = _RANKS
+    gpu: int = _GPU
+    host: int = _HOST
     document: int | None = None
 
     @property
@@ -56,23 +57,28 @@ class Job(NamedTuple):
 def run(arguments: argparse.Namespace) -> int:
     from ringattn.integrations.transformers.memory.profile import measure_config
 
-    job = Job(
+    setup = Setup(
         *measure_config(arguments.model), arguments.ranks, arguments.gpu, arguments.host, arguments.document
     )
     rows = [
-        ("weights and optimizer", f"{job.state / _GIB:.1f} GiB on each GPU, with Adam in float32 under FSDP")
+        (
+            "weights and optimizer",
+            f"{setup.state / _GIB:.1f} GiB on each GPU, with Adam in float32 under FSDP",
+        )
     ]
-    if chosen := job.best(arguments.tokens):
+    if chosen := setup.best(arguments.tokens):
         rows += [
             ("recipe", str(chosen.recipe)),
-            ("GPU memory", f"{(job.state + chosen.device) / _GIB:.1f} GiB at the peak"),
+            ("GPU memory", f"{(setup.state + chosen.device) / _GIB:.1f} GiB at the peak"),
             ("host memory", f"{chosen.host / _GIB:.1f} GiB for each GPU"),
             ("step", f"{chosen.seconds:.1f} s on H100s, predicted"),
         ]
     else:
-        more = ranks_that_would_fit(job.model, job.batch(arguments.tokens), job.ranks, RECIPES, *job.free)
+        more = ranks_that_would_fit(
+            setup.model, setup.batch(arguments.tokens), setup.ranks, RECIPES, *setup.free
+        )
         rows.append(("recipe", "none fits" + (f"; {more} ranks would do" if more else "")))
-    print(table([*rows, ("longest sequence", f"{job.longest():,} tokens")]))
+    print(table([*rows, ("longest sequence", f"{setup.longest():,} tokens")]))
     return 0 if chosen else 1
 
 

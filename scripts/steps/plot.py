@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from ringattn.cli.fit import Job
+from ringattn.cli.fit import Setup
 from scripts.steps.models import config_of, profile_of
 
 NAMES = {"auto": 'ringattn, memory="auto"', "TRL": "TRL's recipe", "ringmaster": "ringmaster"}
@@ -24,9 +24,9 @@ def plot(rows: list[dict], path: Path) -> None:
         speeds = [tokens / own[tokens]["all layers"] for tokens in lengths]
         axis.plot(lengths, speeds, "o-", color=COLOURS[contender], label=name)
         if contender == "auto":
-            job = Job(*profile_of(config_of(model)))
-            lengths = np.geomspace(lengths[-1], job.longest(), 12).astype(int).tolist()
-            speeds = [tokens / best.seconds for tokens in lengths if (best := job.best(tokens))]
+            setup = Setup(*profile_of(config_of(model)))
+            lengths = np.geomspace(lengths[-1], setup.longest(), 12).astype(int).tolist()
+            speeds = [tokens / best.seconds for tokens in lengths if (best := setup.best(tokens))]
             axis.plot(lengths, speeds, "--", color=COLOURS[contender], label="predicted, as far as it fits")
         elif failed := [tokens for tokens, row in own.items() if "out of memory" in row]:
             axis.lines[-1].set_label(f"{name}: out of memory at {_short(min(failed))}")
