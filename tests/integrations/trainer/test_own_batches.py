@@ -87,6 +87,48 @@ def test_on_each_stack(stack, plain_ddp, tmp_path):
     assert_same_logs(run_on_ranks(_train, 2, ON_STACKS, str(tmp_path), True, stack, timeout=600), plain_ddp)
 
 
+class VllmServer:
+    """Stands in for TRL's client and its server. Each completion repeats a part of its prompt."""
+
+    def __init__(self, **address):
+        self.init_communicator = self.reset_prefix_cache = lambda **_: None
+        self.weights = {}
+
+    def get_server_info(self):
+        return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}}
+
+    def update_named_params(self, metadata, parameters):
+        self.weights = {name: parameter.cpu().clone() for name, parameter in parameters}
+
+    def generate(self, prompts, n, max_tokens, **sampling):
+        completions = [(prompt * max_tokens)[i:max_tokens] for prompt in prompts for i in range(n)]
+        logprobs = [[[-4.0]] * len(completion) for completion in completions]
+        return {"prompt_ids": prompts, "completion_ids": completions, "logprobs": logprobs}
+
+
+def _with_vllm(mesh, folder, own_batches):
+    server = patch.multiple(
+        "trl.generation.vllm_generation", VLLMClient=VllmServer, is_vllm_available=lambda: True
+    )
+    with stacks.launched(mesh), eager_splits(), server:
+        trainer = build_trainer(
+            mesh, "GRPO", None, folder, None, own_batches, use_vllm=True, vllm_mode="server"
+        )
+        trainer.train()
+    sent = trainer.vllm_generation.vllm_client.weights if mesh.get_rank() == 0 else None
+    return {"GRPO": logged(trainer)}, sent
+
+
+def test_grpo_with_a_vllm_server(tmp_path):
+    (logs, sent), (expected, their_sent) = (
+        zip(*run_on_ranks(_with_vllm, 2, f"{tmp_path}/{own}", own, timeout=600), strict=True)
+        for own in (True, False)
+    )
+    assert_same_logs(logs, expected)
+    assert any(entry["grad_norm"] > 0 for entry in logs[0]["GRPO"]) and sent[0]
+    torch.testing.assert_close(sent[0], their_sent[0], rtol=1e-4, atol=1e-5)
+
+
 def samples():
     """Each is known by its length."""
     return [
