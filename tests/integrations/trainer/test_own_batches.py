@@ -1,6 +1,6 @@
 """With own batches, the stock trainers log what they do under plain DDP, and resume."""
 
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -87,35 +87,29 @@ def test_on_each_stack(stack, plain_ddp, tmp_path):
     assert_same_logs(run_on_ranks(_train, 2, ON_STACKS, str(tmp_path), True, stack, timeout=600), plain_ddp)
 
 
-class VllmServer:
-    """Stands in for TRL's client and its server. Each completion repeats a part of its prompt."""
-
-    def __init__(self, **address):
-        self.init_communicator = self.reset_prefix_cache = lambda **_: None
-        self.weights = {}
-
-    def get_server_info(self):
-        return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}}
-
-    def update_named_params(self, metadata, parameters):
-        self.weights = {name: parameter.cpu().clone() for name, parameter in parameters}
-
-    def generate(self, prompts, n, max_tokens, **sampling):
-        completions = [(prompt * max_tokens)[i:max_tokens] for prompt in prompts for i in range(n)]
-        logprobs = [[[-4.0]] * len(completion) for completion in completions]
-        return {"prompt_ids": prompts, "completion_ids": completions, "logprobs": logprobs}
+def _repeat_the_prompts(prompts, n, max_tokens, **sampling):
+    completions = [(prompt * max_tokens)[i:max_tokens] for prompt in prompts for i in range(n)]
+    logprobs = [[[-4.0]] * len(completion) for completion in completions]
+    return {"prompt_ids": prompts, "completion_ids": completions, "logprobs": logprobs}
 
 
 def _with_vllm(mesh, folder, own_batches):
+    client, sent = Mock(generate=_repeat_the_prompts), {}
+    client.update_named_params = lambda _, weights: sent.update((n, w.cpu().clone()) for n, w in weights)
+    client.get_server_info.return_value = {
+        "model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
+    }
     server = patch.multiple(
-        "trl.generation.vllm_generation", VLLMClient=VllmServer, is_vllm_available=lambda: True
+        "trl.generation.vllm_generation",
+        VLLMClient=Mock(return_value=client),
+        # With a recent vLLM, TRL would send the weights through vLLM's own classes.
+        is_vllm_available=lambda min_version=None: min_version is None,
     )
     with stacks.launched(mesh), eager_splits(), server:
         trainer = build_trainer(
             mesh, "GRPO", None, folder, None, own_batches, use_vllm=True, vllm_mode="server"
         )
         trainer.train()
-    sent = trainer.vllm_generation.vllm_client.weights if mesh.get_rank() == 0 else None
     return {"GRPO": logged(trainer)}, sent
 
 
