@@ -29,11 +29,14 @@ class Candidates:
     def pairs(self) -> int:
         return int((self._stop - self._first).sum())
 
-    def all(self) -> Tensor:
-        """`[queries, n]`: every candidate, and then -1."""
-        first, stop, _ = self._table[..., None]
-        most = max(int((self._stop - self._first).max(initial=0)), 1)
-        groups = first + torch.arange(most, dtype=torch.int32, device=first.device)
+    def most(self, queries: slice = slice(None)) -> int:
+        """The most candidates that one of these queries has, and at least 1."""
+        return int((self._stop[queries] - self._first[queries]).max(initial=1))
+
+    def all(self, queries: slice = slice(None)) -> Tensor:
+        """`[queries, most]`: every candidate, and then -1."""
+        first, stop, _ = self._table[:, queries, None]
+        groups = first + torch.arange(self.most(queries), dtype=torch.int32, device=first.device)
         return groups.masked_fill_(groups >= stop, -1)
 
     def best(self, query: Tensor, keys: Tensor, weights: Tensor, count: int) -> Tensor:

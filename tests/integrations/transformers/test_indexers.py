@@ -6,9 +6,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ringattn
+from ringattn._torch.trees import flatten
 from ringattn.integrations.transformers import attention
+from ringattn.integrations.transformers.indexed import compressed
 from ringattn.integrations.transformers.refusals import HAS_TESTED_CACHES
 from ringattn.layers import scoring
 from scripts.census.batches import make_batches
@@ -23,6 +26,7 @@ from scripts.census.compare import (
 )
 from scripts.census.tiny import tiny_model
 from tests.cases import DEVICE, ON_GPU, grid, on_ranks
+from tests.integrations.transformers.test_generation import LENGTH, assert_same, pair, prompts
 
 pytestmark = pytest.mark.skipif(not HAS_TESTED_CACHES, reason="needs the package transformers 5.27")
 FAMILIES = ["GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM", "Qwen4MoeForCausalLM", "MiniMaxM3VLForCausalLM"]
@@ -101,6 +105,59 @@ def test_shards_that_are_multiples(mesh):
     cp = ringattn.parallelize(model, mesh, sharder=sharder)
     assert cp.shard_batch(make_batches(model, "plain", None, 41)[0])["input_ids"].shape[1] == 32
     assert_exact(reference, model, cp, "padded")
+
+
+WITHOUT_INDEXER = {
+    "num_hidden_layers": 1,
+    "layer_types": ["heavily_compressed_attention"],
+    "mlp_layer_types": ["moe"],
+    "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 2},
+}
+
+
+class LargestIndices(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.size = max([self.size, *(t.numel() for t in flatten(result)[0] if not t.is_floating_point())])
+        return result
+
+
+def test_indices_of_all_pooled_keys_grow_linearly():
+    model = tiny_model(FAMILIES[1], DEVICE, **WITHOUT_INDEXER)
+    cp = ringattn.parallelize(model, None)
+
+    def largest_and_saved(length):
+        ids, saved = torch.randint(3, 40, (1, length), device=DEVICE), []
+        saving = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+        with patch.object(compressed, "INDICES_AT_ONCE", 2000), LargestIndices() as largest:
+            with saving:
+                loss = model(**cp.shard_batch({"input_ids": ids, "labels": ids})).loss
+            loss.backward()
+        return torch.tensor([largest.size, sum(t.numel() for t in saved if not t.is_floating_point())])
+
+    assert (largest_and_saved(192) <= 2 * largest_and_saved(96)).all()
+
+
+@on_ranks(2)
+def test_all_pooled_keys_in_tiles_of_queries(mesh):
+    reference = tiny_model(FAMILIES[1], DEVICE, **WITHOUT_INDEXER)
+    reference.config.output_router_logits = False
+    # Ranks may differ in whether they have tiles.
+    with patch.object(compressed, "INDICES_AT_ONCE", 1 << 20 if mesh.get_rank() else 100):
+        for memory in (EVERYTHING, None):
+            cp = ringattn.parallelize(model := copy.deepcopy(reference), mesh, memory=memory)
+            for kind in ("plain", "padded", "packed"):
+                with small_pieces():
+                    assert_exact(reference, model, cp, kind)
+        model.eval()
+        assert_same(reference.eval(), cp, prompts(mesh))
+        samples = []
+        for each in (reference, cp):
+            torch.manual_seed(0)
+            samples.append(each.generate(**prompts(mesh), **LENGTH, do_sample=True))
+    assert torch.equal(*samples)
 
 
 def test_another_score_is_refused():

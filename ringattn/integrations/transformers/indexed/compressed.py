@@ -2,6 +2,9 @@
 
 A rank fetches its windows and gathers the pooled keys, which are few. It then attends to both by indices.
 The layer's own masks and pooled keys are left empty, so that it builds nothing for each pair.
+
+Without an indexer a query sees all earlier pooled keys, so the indices would grow with the square of the
+length. A long shard then runs in tiles of queries, and backward runs each again, so no indices are saved.
 """
 
 from typing import Any
@@ -15,7 +18,11 @@ from ringattn.integrations.transformers.indexed.functions import CALL, Call, hoo
 from ringattn.integrations.transformers.indexed.keys import KeysAlone, keys_in
 from ringattn.integrations.transformers.known_models import namespace_of
 from ringattn.layers.neighbours import Window
+from ringattn.memory.tiles import Tiling, Tokens
+from ringattn.plan.ranges import Range
 from ringattn.sharders import plan_of
+
+INDICES_AT_ONCE = 1 << 27
 
 
 def compressed_attention_forward(layer: Any, context: Context, forward: Any, given: dict[str, Any]) -> Any:
@@ -52,11 +59,25 @@ class _AttentionCall(Call):
         if isinstance(self._context, TokensAlone):
             return TokensAlone.combine(query.transpose(1, 2), [key[:, 0], self._pooled], dim=1)
         near, rows = self._window(key[:, 0])
-        chosen = self._candidates.all() if self.chosen is None else self.chosen
-        indices = torch.cat([rows, (chosen + len(near)).masked_fill_(chosen < 0, -1)], dim=1)
-        keys, queries = torch.cat([near, self._pooled])[:, None], query.transpose(1, 2).flatten(0, 1)
-        out = attention(queries, keys, keys.shape[2], indices=indices[None], layout="thd", **options)
-        return out.unflatten(0, (len(query), -1))
+        keys, first_pooled = torch.cat([near, self._pooled])[None, :, None], len(near)
+        queries = query.transpose(1, 2).flatten(0, 1)[None]
+        inputs = [Tokens(queries, 1), Tokens(keys, None), Tokens(options.pop("sinks"), None)]
+        chosen, candidates = self.chosen, self._candidates
+
+        def attend_tile(span: Range, tensors: list[Tensor]) -> list[Tokens]:
+            (q, k, sinks), own = tensors, slice(*span)
+            pooled = candidates.all(own) if chosen is None else chosen[own]
+            indices = torch.cat([rows[own], (pooled + first_pooled).masked_fill_(pooled < 0, -1)], dim=1)
+            out = attention(q, k, k.shape[3], indices=indices[None], sinks=sinks, layout="bshd", **options)
+            return [Tokens(out, 1)]
+
+        if chosen is not None or len(rows) <= (size := INDICES_AT_ONCE // candidates.most()):
+            (out,) = attend_tile((0, len(rows)), [tensor for tensor, _ in inputs])
+        else:
+            # Tiles draw a seed, and only some ranks may have them. Sampling must not notice.
+            with torch.random.fork_rng([key.device] if key.is_cuda else [], not options["dropout_p"]):
+                (out,) = Tiling(queries, size, ()).run(attend_tile, inputs)
+        return out.tensor[0].unflatten(0, (len(query), -1))
 
     def _window(self, key: Tensor) -> tuple[Tensor, Tensor]:
         """The keys in this rank's windows, and each query's rows of them."""
