@@ -160,6 +160,20 @@ def test_all_pooled_keys_in_tiles_of_queries(mesh):
     assert torch.equal(*samples)
 
 
+@on_ranks(2)
+def test_generation_breaks_ties_as_a_stable_sort_does(mesh):
+    """The padding token's embedding is zeros, so as a query it gives every key the same score."""
+    from transformers.models.hy_v4 import modeling_hy_v4 as modeling
+
+    (reference, _, cp), inputs = pair(mesh, "HYV4ForCausalLM"), prompts(mesh)
+    inputs["input_ids"][1, 21] = reference.config.pad_token_id
+    assert not reference.get_input_embeddings()(inputs["input_ids"][1, 21]).any()
+    # By default transformers leaves ties to `topk`, whose choice is unspecified.
+    stable = partial(modeling.select_topk_indices, deterministic=True)
+    with patch.object(modeling, "select_topk_indices", stable):
+        assert_same(reference, cp, inputs)
+
+
 def test_another_score_is_refused():
     model = tiny_model(FAMILIES[1], DEVICE)
     scorer = model.model.layers[1].self_attn.compressor.indexer.scorer
