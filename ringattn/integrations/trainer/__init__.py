@@ -32,7 +32,10 @@ from ringattn.integrations.transformers.parallelism import hooked_model, paralle
 
 _REFUSED = {
     "neftune_noise_alpha": "its noise would be scaled to a shard's length",
-    "use_vllm": "vLLM's client counts every rank as a data-parallel process",
+    "use_vllm": (
+        "vLLM's client counts every rank as a data-parallel process. Use the stock trainer with "
+        'own_batches=True and vllm_mode="server"'
+    ),
     "use_transformers_continuous_batching": "it has a paged cache of its own",
 }
 

@@ -11,6 +11,7 @@ from ringattn.comm.transport import can_send_and_receive
 from ringattn.integrations.transformers.guard import guard_all_models
 from ringattn.integrations.transformers.model import TransformersModel
 from ringattn.integrations.transformers.own_batches.cost import cost_of
+from ringattn.integrations.transformers.own_batches.trainers import guard_stock_trainers
 from ringattn.integrations.transformers.parallelism import total
 
 
@@ -37,6 +38,7 @@ class OwnBatchesModel(TransformersModel):
     def _install(self) -> None:
         super()._install()
         guard_all_models()
+        guard_stock_trainers()
 
     def shard_batch(self, batch: Mapping[str, Any], *, num_items_in_batch: Any = None) -> dict[str, Any]:
         raise ValueError("This model takes own batches, which need no sharding. Call model(**batch).")
