@@ -100,7 +100,7 @@ def _measure(given: argparse.Namespace, name: str) -> Any:
         # With fewer layers, "auto" still takes the recipe that all of them would need.
         with (
             patch.object(choice, "measure", lambda *_: whole[0])
-            if depth > len(profile.layers)
+            if name == "auto" and depth > len(profile.layers)
             else nullcontext()
         ):
             return step(torch.randint(config.vocab_size, (1, tokens)), positions)
