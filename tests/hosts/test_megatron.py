@@ -21,6 +21,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed, random
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.utils import get_batch_on_this_cp_rank
 
 from ringattn.integrations.megatron import CoreAttention
@@ -53,6 +54,11 @@ class _OnTheCpu(torch.overrides.TorchFunctionMode):
 @contextmanager
 def a_gpu():
     """Megatron asks for one by name. Without one, the CPU and its generator stand in."""
+
+    def empty_on_the_cpu(*args, empty=torch.empty, **options):
+        with _OnTheCpu():  # Sequence parallelism allocates in backward, where torch turns the mode off.
+            return empty(*args, **options)
+
     with ExitStack() as stack:
         if not ON_GPU:
             stack.enter_context(_OnTheCpu())
@@ -69,7 +75,18 @@ def a_gpu():
                 )
             )
             stack.enter_context(patch.object(torch.cuda, "get_rng_state", torch.get_rng_state))
+            stack.enter_context(patch.object(torch, "empty", empty_on_the_cpu))
         yield
+
+
+class SequenceParallelNorm(torch.nn.LayerNorm):
+    """Megatron refuses torch's own under sequence parallelism, since nothing sums its gradients."""
+
+    returns_residual = False
+
+    def __init__(self, config, hidden_size, eps):
+        super().__init__(hidden_size, eps)
+        self.weight.sequence_parallel = self.bias.sequence_parallel = True
 
 
 def build(cp, tp=1, pp=1, ours=True, **settings):
@@ -94,6 +111,9 @@ def build(cp, tp=1, pp=1, ours=True, **settings):
     spec = get_gpt_layer_local_spec(multi_latent_attention=is_mla)
     if ours:
         spec.submodules.self_attention.submodules.core_attention = CoreAttention
+    if config.sequence_parallel:
+        spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = SequenceParallelNorm
+        spec = TransformerBlockSubmodules([spec] * (config.num_layers // pp), SequenceParallelNorm)
     ends = {"pre_process": state.is_pipeline_first_stage(), "post_process": state.is_pipeline_last_stage()}
     return GPTModel(config, spec, VOCAB, LENGTH, position_embedding_type="rope", **ends).to(DEVICE)
 
@@ -186,6 +206,14 @@ def test_what_megatrons_own_attention_lacks_equals_cp_1(mesh, settings, is_packe
         expected = train(build(1, **settings), is_packed)
         for cp in (2,) if "pp" in settings else (2, 4):
             assert_close(train(build(cp, **settings), is_packed), expected)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
+def test_sequence_parallelism_equals_cp_1(mesh, is_packed):
+    with a_gpu():
+        expected = train(build(1, tp=2, ours=is_packed), is_packed)  # Megatron's own attention has no packs.
+        assert_close(train(build(2, tp=2, sequence_parallel=True), is_packed), expected)
 
 
 @on_ranks(4)
