@@ -30,7 +30,7 @@ from ringattn.testing import reference
 from scripts.benchmark.__main__ import main as benchmark
 from tests.cases import DEVICE, assert_equal, on_ranks, random_qkv
 
-LENGTH, BLOCK = 64, 8
+LENGTH, BLOCK, MICRO_BATCHES = 64, 8, 3
 convert = ContextParallelTransform(inner_attention_map=ours.INNER_ATTENTION).transform
 
 
@@ -67,21 +67,21 @@ def on_this_device():
 
 
 @cache
-def context_of(cp, tp):
+def context_of(cp, tp, pp):
     """FSDP refuses a second mesh that equals an earlier one."""
-    return parallelism_context.ParallelismContext(1, -1, cp, tp, 1, 1, dist.get_world_size(), tp > 1)
+    return parallelism_context.ParallelismContext(1, -1, cp, tp, pp, 1, dist.get_world_size(), tp > 1)
 
 
-def train(family, backend, cp, tp=1, balancer=None, change=None, typechecking=False):
-    """Three steps' losses, and then the weights. Every data-parallel rank takes the same batch."""
-    ranks = dist.get_world_size()
+def build(family, backend, cp, tp=1, pp=1, balancer=None, change=None):
+    """The whole model, its layout over the ranks, and the other arguments that parallelize it."""
     parallelism = ParallelismConfig(
         context_parallel_degree=cp,
         tensor_parallel_degree=tp,
+        pipeline_parallel_degree=pp,
+        num_pp_microbatches=MICRO_BATCHES if pp > 1 else 1,
         enable_sequence_parallel=tp > 1,
         context_parallel_load_balancer=balancer and balancer.Config(),
     )
-    context = context_of(cp, tp)
     config = family.build_model_config("debugmodel", parallelism=parallelism, attn_backend=backend)
     config.layers = config.layers[: 1 if family is deepseek_v3 else 2]  # Its first has no experts.
     config = convert(config) if cp > 1 else config
@@ -93,23 +93,27 @@ def train(family, backend, cp, tp=1, balancer=None, change=None, typechecking=Fa
         (model := config.build()).init_weights()
         for name, parameter in model.named_parameters():  # Attention must be far from uniform.
             parameter.mul_(5 if "attention." in name and parameter.dim() > 1 else 1)
-    model.parallelize(
-        parallelism_context=context,
-        training=TrainingConfig(mixed_precision_param="float32"),
-        parallelism=parallelism,
-        local_compile_regions=[],
-        activation_remat=None,
-        dump_folder="",
-    )
+    layout = {"parallelism_context": context_of(cp, tp, pp), "parallelism": parallelism}
+    options = {"local_compile_regions": [], "activation_remat": None, "dump_folder": ""}
+    return model, layout, options | {"training": TrainingConfig(mixed_precision_param="float32")}
+
+
+def batch_for(number):
+    """Each has a pack of its own."""
+    ids = torch.randint(2000, (LENGTH + 1,), generator=torch.Generator().manual_seed(number)).to(DEVICE)
+    positions = torch.cat([torch.arange(n, device=DEVICE) for n in (5 + 9 * number, 3, 56 - 9 * number)])
+    return {"input": ids[:-1], "labels": ids[1:], "positions": positions}
+
+
+def train(family, backend, cp, tp=1, typechecking=False, **settings):
+    """Three steps' losses, and then the weights. Every data-parallel rank takes the same batch."""
+    model, layout, options = build(family, backend, cp, tp, **settings)
+    model.parallelize(**layout, **options)
+    ranks, context = dist.get_world_size(), layout["parallelism_context"]
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02), []
     for step in range(3):
-        ids = torch.randint(2000, (LENGTH + 1,), generator=torch.Generator().manual_seed(step)).to(DEVICE)
-        positions = torch.cat([torch.arange(n, device=DEVICE) for n in (5 + 9 * step, 3, 56 - 9 * step)])
-        batch = {"input": ids[:-1], "labels": ids[1:], "positions": positions}
         with context.activate_spmd():
-            ids, labels, keywords, _ = model.preprocess_inputs(
-                batch, parallelism_context=context, parallelism=parallelism
-            )
+            ids, labels, keywords, _ = model.preprocess_inputs(batch_for(step), **layout)
             with context.activate_spmd(typechecking=True) if typechecking else nullcontext():
                 logits = model(ids, **keywords)
             loss = cross_entropy_loss(logits, labels, global_vocab_size=2048) * cp * tp / (ranks * LENGTH)
@@ -119,6 +123,37 @@ def train(family, backend, cp, tp=1, balancer=None, change=None, typechecking=Fa
         dist.all_reduce(loss.detach())
         losses.append(loss.item() / tp)
     return losses, [parameter.full_tensor() for parameter in model.parameters()]
+
+
+def train_in_two_stages(backend, cp, balancer=None):
+    """Two steps' losses, and then this stage's weights. The split and the 1F1B schedule are torchtitan's."""
+    model, layout, options = build(llama3, backend, cp, pp=2, balancer=balancer)
+
+    def loss_fn(logits, labels):
+        return cross_entropy_loss(logits, labels, global_vocab_size=2048) * cp / (2 * LENGTH), {}
+
+    schedule, (stage,), is_first, is_last = model.pipeline(
+        **layout, **options, device=torch.device(DEVICE), model_config=model.config, loss_fn=loss_fn
+    )
+    optimizer, losses = torch.optim.SGD(stage.parameters(), lr=0.02), []
+    for step in range(2):
+        batches, own = [batch_for(step * MICRO_BATCHES + i) for i in range(MICRO_BATCHES)], []
+        with layout["parallelism_context"].activate_spmd():
+            ids, labels, keywords, _ = zip(
+                *(stage.preprocess_inputs(b, **layout) for b in batches), strict=True
+            )
+            schedule.step(
+                arg_mbs=[(x,) for x in ids] if is_first else None,
+                kwarg_mbs=list(keywords),
+                target_mbs=list(labels) if is_last else None,
+                losses=own,
+                return_outputs=False,
+            )
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(torch.stack(own).detach() if is_last else torch.zeros(MICRO_BATCHES, device=DEVICE))
+        dist.all_reduce(losses[-1])
+    return losses, [parameter.full_tensor() for parameter in stage.parameters()]
 
 
 def assert_close(actual, expected):
@@ -136,6 +171,14 @@ def test_training_equals_cp_1(mesh, name):
         assert_close(train(family, "flex", 2, tp=2), expected)
 
 
+@on_ranks(4)
+def test_a_pipeline_whose_micro_batches_have_different_packs_equals_cp_1(mesh):
+    with on_this_device():
+        expected = train_in_two_stages("flex", 1)
+        assert_close(train_in_two_stages("flex", 2, PTRRFlexAttentionCPLoadBalancer), expected)
+        assert_close(train_in_two_stages("varlen", 2, HeadTailCPLoadBalancer), expected)
+
+
 @on_ranks(2)
 def test_a_window_and_a_transform_of_the_output_as_gpt_oss_has(mesh):
     whole = [x[0].transpose(0, 1) for x in random_qkv(LENGTH, batch=1)]
@@ -144,7 +187,7 @@ def test_a_window_and_a_transform_of_the_output_as_gpt_oss_has(mesh):
     layer, config = (
         kind.Config(window_size=(7, 0)) for kind in (ours.VarlenAttention, plain.VarlenInnerAttention)
     )
-    with on_this_device(), context_of(2, 1).activate_spmd():
+    with on_this_device(), context_of(2, 1, 1).activate_spmd():
         metadata = layer.build_attention_metadata(positions)
         shards = ours.VarlenAttention.prepare_cp_metadata(metadata, permutation=None)
         out = layer.build()(
