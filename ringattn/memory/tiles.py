@@ -110,9 +110,8 @@ class Tiling:
         # Each has two tokens or more, since a model may take a single one for a step of decoding.
         self.spans = chunks(0, length, max(min(-(-batch * length // max(tokens, 1)), length // 2), 1))
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        kind = self.device.type
-        self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._seed: int | None = None
+        self._has_drawn = False
 
     def run(self, function: TileFunction, inputs: Sequence[Tokens]) -> list[Tokens]:
         if len(self.spans) == 1:
@@ -124,22 +123,27 @@ class Tiling:
     ) -> list[Tokens]:
         """With `only_save` it computes nothing, for a recomputation that wants only what backward needs."""
         if self._seed is None:
+            kind = self.device.type
+            self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
             state = default_generator(self.device).get_state().numpy().tobytes()
             self._seed = int.from_bytes(hashlib.blake2b(state, digest_size=7).digest())
-            torch.rand((), device=self.device)  # So that the next tiling has another seed.
         job = _Job(self, function, [dim for _, dim in inputs], [], only_save)
         outputs = _InTiles.apply(job, *(tensor for tensor, _ in inputs), *self.parameters)
+        # The next tiling then has another seed. Otherwise the generator stays as on a rank with no tiles.
+        if self._has_drawn:
+            torch.rand((), device=self.device)
         return list(map(Tokens, outputs, job.output_dims))
 
     @contextmanager
     def tile(self, number: int) -> Iterator[None]:
         generator = default_generator(self.device)
         state = generator.get_state()
-        generator.manual_seed((self._seed or 0) + number)
+        seeded = generator.manual_seed((self._seed or 0) + number).get_state()
         try:  # A cast of a weight that is cached without gradients would later lose them.
             with torch.autocast(self.device.type, *self._autocast, cache_enabled=False):
                 yield
         finally:
+            self._has_drawn |= not torch.equal(generator.get_state(), seeded)
             generator.set_state(state)
 
 

@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import ringattn
 from ringattn.api.call import Call
 from ringattn.memory import checkpoint, offload, offloading, tiled, tiles, token_losses
+from ringattn.tensors import default_generator
 from tests.cases import DEVICE, grid, on_ranks
 
 
@@ -90,6 +91,14 @@ def test_tiles_give_the_gradients_of_their_own_dropout_masks():
     assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
     assert len(out.flatten(0, 1).unique(dim=0)) > 75
     assert not torch.equal(out, tiled(nn.Dropout(0.5), x, tokens=16))
+
+
+def test_tiles_that_draw_nothing_leave_the_generator_as_on_a_rank_without_tiles():
+    generator = default_generator(torch.device(DEVICE))
+    mlp, x = nn.Linear(16, 16, device=DEVICE), torch.ones(2, 40, 16, device=DEVICE)
+    before = generator.get_state()
+    tiled(mlp, x, tokens=16).sum().backward()
+    assert torch.equal(generator.get_state(), before)
 
 
 def test_a_weights_hooks_see_its_whole_gradient_once():

@@ -25,7 +25,7 @@ from scripts.census.compare import (
     worst_error,
 )
 from scripts.census.tiny import tiny_model
-from tests.cases import DEVICE, ON_GPU, grid, on_ranks
+from tests.cases import DEVICE, ON_GPU, grid, on_ranks, summed
 from tests.integrations.transformers.test_generation import LENGTH, assert_same, pair, prompts
 
 pytestmark = pytest.mark.skipif(not HAS_TESTED_CACHES, reason="needs the package transformers 5.27")
@@ -172,6 +172,25 @@ def test_generation_breaks_ties_as_a_stable_sort_does(mesh):
     stable = partial(modeling.select_topk_indices, deterministic=True)
     with patch.object(modeling, "select_topk_indices", stable):
         assert_same(reference, cp, inputs)
+
+
+@on_ranks(2)
+def test_pooled_attentions_dropout_differs_between_ranks_and_leaves_their_generators_alike(mesh):
+    model, draws = tiny_model(FAMILIES[1], DEVICE, **WITHOUT_INDEXER, attention_dropout=0.3).train(), []
+    cp, ids = ringattn.parallelize(model, mesh), torch.full((1, 33), 5)
+
+    def attend(*args, **options):
+        draws.append(torch.rand((), device=DEVICE))
+        return ringattn.attention(*args, **options)
+
+    torch.manual_seed(0)
+    with (
+        patch.object(compressed, "INDICES_AT_ONCE", 1 << 20 if mesh.get_rank() else 100),
+        patch.object(attention, "attention", attend),
+    ):
+        model(**cp.shard_batch({"input_ids": ids, "labels": ids}))
+    own = torch.stack([draws[0], torch.rand((), device=DEVICE)])
+    assert (summed(mesh, own) == 2 * own).tolist() == [False, True]
 
 
 def test_another_score_is_refused():

@@ -7,17 +7,20 @@ Without an indexer a query sees all earlier pooled keys, so the indices would gr
 length. A long shard then runs in tiles of queries, and backward runs each again, so no indices are saved.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ringattn.api.attention import attention
+from ringattn.integrations.dropout import with_own_generator
+from ringattn.integrations.transformers.attention import Attention
 from ringattn.integrations.transformers.context import ATTEND, Context, Shard, TokensAlone, step_of
 from ringattn.integrations.transformers.indexed.functions import CALL, Call, hook_functions
 from ringattn.integrations.transformers.indexed.keys import KeysAlone, keys_in
 from ringattn.integrations.transformers.known_models import namespace_of
 from ringattn.layers.neighbours import Window
+from ringattn.memory.stages import mix_at_once
 from ringattn.memory.tiles import Tiling, Tokens
 from ringattn.plan.ranges import Range
 from ringattn.sharders import plan_of
@@ -62,21 +65,24 @@ class _AttentionCall(Call):
         keys, first_pooled = torch.cat([near, self._pooled])[None, :, None], len(near)
         queries = query.transpose(1, 2).flatten(0, 1)[None]
         inputs = [Tokens(queries, 1), Tokens(keys, None), Tokens(options.pop("sinks"), None)]
-        chosen, candidates = self.chosen, self._candidates
+        chosen, candidates, shard = self.chosen, self._candidates, self._context
+        operation = Attention(["query", "key", "sinks", "indices"], 1, options | {"value": keys.shape[3]})
+        mix = shard.mix if isinstance(shard, Shard) else mix_at_once
 
         def attend_tile(span: Range, tensors: list[Tensor]) -> list[Tokens]:
             (q, k, sinks), own = tensors, slice(*span)
             pooled = candidates.all(own) if chosen is None else chosen[own]
             indices = torch.cat([rows[own], (pooled + first_pooled).masked_fill_(pooled < 0, -1)], dim=1)
-            out = attention(q, k, k.shape[3], indices=indices[None], sinks=sinks, layout="bshd", **options)
+            (out,) = mix(
+                operation, [Tokens(q, 1), Tokens(k, None), Tokens(sinks, None), Tokens(indices[None], 1)]
+            )
             return [Tokens(out, 1)]
 
-        if chosen is not None or len(rows) <= (size := INDICES_AT_ONCE // candidates.most()):
-            (out,) = attend_tile((0, len(rows)), [tensor for tensor, _ in inputs])
-        else:
-            # Tiles draw a seed, and only some ranks may have them. Sampling must not notice.
-            with torch.random.fork_rng([key.device] if key.is_cuda else [], not options["dropout_p"]):
-                (out,) = Tiling(queries, size, ()).run(attend_tile, inputs)
+        tile = INDICES_AT_ONCE // candidates.most() if chosen is None else len(rows)
+        run = Tiling(queries, tile, ()).run
+        if options["dropout_p"] and isinstance(shard, Shard):  # The call knows only this rank's rows.
+            run = partial(with_own_generator, shard.groups[0].rank, key.device, run)
+        (out,) = run(attend_tile, inputs)
         return out.tensor[0].unflatten(0, (len(query), -1))
 
     def _window(self, key: Tensor) -> tuple[Tensor, Tensor]:
