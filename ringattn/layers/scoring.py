@@ -22,7 +22,7 @@ class Candidates:
     """
 
     def __init__(self, first: np.ndarray, seen: np.ndarray, size: int, device: torch.device) -> None:
-        self._first, self._stop, self._size = first, first + seen // size, size
+        self._first, self._stop, self.size = first, first + seen // size, size
         self._table = upload(np.stack([first, self._stop, seen]).astype(np.int32), device)
 
     @property
@@ -59,7 +59,7 @@ class Candidates:
 
     def places(self, groups: Tensor, with_unfinished: bool) -> Tensor:
         """The groups' members, as places among the valid tokens of the query's document."""
-        (first, stop, seen), size = self._table[..., None], self._size
+        (first, stop, seen), size = self._table[..., None], self.size
         members = torch.arange(size, dtype=torch.int32, device=groups.device)
         places = ((groups - first).masked_fill_(groups < 0, -1)[..., None] * size + members).flatten(1)
         if not with_unfinished or size == 1:

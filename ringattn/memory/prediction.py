@@ -12,6 +12,7 @@ from ringattn.strategies.cost import FLOPS, FORWARD_SHARE, MEMORY
 GROUP_BYTES = 256 << 20  # Of the queries that attention takes at a time, under `tile`.
 HOST_LINK = 25e9  # Bytes a second to pinned memory.
 _MATMUL_FLOPS = 650e12
+_SCORING_FLOPS = 350e12  # Of an indexer, with its top-k.
 _ATTENTION_COPIES = 6  # What a call holds at its peak besides its inputs and output, in sizes of its queries.
 _SCAN_SHARE = 0.5  # What a scan's backward holds besides what its forward saved, as a share of that.
 _LOGIT_BYTES = 12  # Of the copies that cross-entropy and its backward make of each logit.
@@ -42,6 +43,7 @@ class Layer(NamedTuple):
     active_weights: int  # The number that a token meets.
     flops_per_pair: float  # Of attention, forward and backward.
     window: float  # The most keys that a query sees.
+    scoring_flops: float  # Of its indexer, for each pair whatever the window.
     can_tile: bool
 
 
@@ -158,6 +160,7 @@ def _seconds(layer: Layer, batch: Batch, recipe: Memory, stored: float) -> float
         forwards = 3 + recipe.checkpoint
     attends_twice = recipe.checkpoint and not recipe.keep_attention
     seconds = forwards * rest + attention * (1 + FORWARD_SHARE * attends_twice)
+    seconds += (1 + attends_twice) * batch.tokens * batch.keys * layer.scoring_flops / _SCORING_FLOPS
     if recipe.offload:  # It hides behind the forward, as far as that lasts.
         seconds += max(stored / HOST_LINK - rest - FORWARD_SHARE * attention, 0) + 0.1 * stored / HOST_LINK
     return seconds

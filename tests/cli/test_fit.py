@@ -10,8 +10,9 @@ pytest.importorskip("transformers")
 
 import transformers
 
+from ringattn.integrations.transformers.refusals import HAS_TESTED_CACHES
 from scripts.steps.__main__ import main as steps
-from scripts.steps.models import SHAPES, config_of
+from scripts.steps.models import SHAPES, config_of, profile_of
 
 
 def fit(capsys, folder, *options):
@@ -46,6 +47,26 @@ def test_a_vision_language_model_and_dynamic_rope(tmp_path, capsys):
     ):
         config.save_pretrained(tmp_path)
         assert fit(capsys, tmp_path, "--tokens", "8K")[1]["recipe"] == "Memory()"
+
+
+def test_experts_are_not_taken_for_tokens():
+    def widest(experts):
+        config = transformers.Qwen3MoeConfig(num_experts=experts, num_hidden_layers=1)
+        return profile_of(config)[0].layers[0].widest
+
+    assert widest(128) == widest(256) == widest(512)  # The profile runs 256 and 512 tokens.
+
+
+@pytest.mark.skipif(not HAS_TESTED_CACHES, reason="needs the package transformers 5.27")
+def test_compressed_attention_and_its_indexer_are_counted():
+    kinds = ["compressed_sparse_attention", "heavily_compressed_attention"]
+    config = transformers.DeepseekV4Config(
+        num_hidden_layers=2, layer_types=kinds, mlp_layer_types=["moe"] * 2
+    )
+    with_indexer, without = profile_of(config)[0].layers
+    assert min(with_indexer.kept, without.kept) > 2 * config.num_attention_heads * config.head_dim
+    scoring = 2 * config.index_n_heads * config.index_head_dim / config.compress_rates[kinds[0]]
+    assert (with_indexer.scoring_flops, without.scoring_flops) == (scoring, 0)
 
 
 def test_the_benchmark_runs():

@@ -84,6 +84,7 @@ class Shard:
     wants_logits = False  # Even beside labels, with `memory`.
     recipe = Memory()  # What was chosen.
     mix: Mix = staticmethod(mix_at_once)  # How a layer runs attention or a scan. A tile has its own.
+    scoring_flops = 0.0  # Of the last indexer, for each pair of tokens. The memory's profile reads it.
     late: LateEmbeddings | None = None  # With `memory`, if no rank need embed the whole sequence.
     span: Range | None = None  # Which of the shard's tokens a tile holds.
     router_logits: tuple[Tensor, ...] | None = None  # On their way from the backbone to the auxiliary loss.

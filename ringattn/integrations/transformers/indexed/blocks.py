@@ -34,6 +34,8 @@ def block_indexer_forward(layer: Any, context: Context, forward: Any, given: dic
         if isinstance(context, TokensAlone):
             return chosen
         keys, valid, own, firsts = _whole(layer, context, cache.keys)
+        if isinstance(context, Shard):
+            context.scoring_flops = 2 * layer.num_heads * keys.shape[-1]
         counts = F.pad(torch.tensor(valid, device=hidden.device).cumsum(1), (1, 0))
         tensors, rebuild = flatten(inputs)
         for sample, rows, first, stop in _chunks(own, firsts, layer.num_heads):

@@ -28,6 +28,8 @@ def indexer_forward(layer: nn.Module, context: Context, forward: Any, given: dic
         output: Any = forward(**inputs, attention_mask=None, cache=call, **{CALL: call})
         if call.chosen is None or output is not call.chosen:
             raise refusal(layer, "its indexer chooses keys in a way that ringattn does not know")
+        if isinstance(context, Shard):
+            context.scoring_flops = call.flops_per_pair
         return output
 
     chosen = on_whole_shard(layer, context, choose, given)
@@ -54,6 +56,7 @@ def on_whole_shard(
 
 class _IndexerCall(Call):
     chosen: Tensor | None = None
+    flops_per_pair = 0.0
 
     def __init__(self, layer: nn.Module, keys: Keys, dtype: torch.dtype, keeps_groups: bool) -> None:
         super().__init__(keys)
@@ -76,6 +79,7 @@ class _IndexerCall(Call):
         query, weights = self._stand_in.query.flatten(0, 1), weights_in(scores).flatten(0, 1)
         count = budget if self._keeps_groups else budget // group_size
         chosen = self._candidates.best(query, self._all_keys, weights, count)
+        self.flops_per_pair = 2 * query.shape[1] * query.shape[2] / self._candidates.size
         if not self._keeps_groups:
             chosen = self.keys.indices(self._candidates.places(chosen, include_tail))
         self.chosen = chosen.unflatten(0, scores.shape[:2])

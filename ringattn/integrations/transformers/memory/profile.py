@@ -5,6 +5,7 @@ gradients, so FSDP and DeepSpeed take that for an evaluation. Only inside each l
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -39,6 +40,8 @@ from ringattn.memory.tiles import Tokens
 from ringattn.sharders import EquipartitionSharder
 
 _LENGTHS = 256, 512  # The difference between two runs leaves out what does not grow with the tokens.
+# Attention by indices is so much slower, and no faster with fewer query heads for each key head than this.
+_INDEXED_SLOWDOWN, _INDEXED_GROUP = 3, 32
 
 
 def measure(module: Any, forward: Callable[..., Any], keywords: Mapping[str, Any], options: dict) -> Model:
@@ -49,7 +52,14 @@ def measure(module: Any, forward: Callable[..., Any], keywords: Mapping[str, Any
             name: (many.bytes[name] - few.bytes[name]) / (many.tokens - few.tokens) for name in few.bytes
         }
         constant = max(few.bytes["saved"] - few.tokens * growth["saved"], 0)
-        layers.append(Layer(**growth, **many.facts, constant=constant))
+        # A weight may seem to have tokens, as one of 512 experts does, but its shape is the same in both.
+        grown = [
+            size
+            for shape, size in many.tensors - few.tensors
+            if many.tokens in (shape[:1].numel(), shape[:2].numel())
+        ]
+        widest = max(grown, default=0) / many.tokens
+        layers.append(Layer(**growth, **many.facts, widest=widest, constant=constant))
     head = module.get_output_embeddings()
     weights = [] if head is None else list(head.parameters())
     vocabulary = module.config.get_text_config().vocab_size if weights else 0
@@ -90,7 +100,7 @@ class _Record:
         self.tokens, self._weights = tokens, _storages(layer.parameters())
         self.saved: list[Tensor] = []
         self.mixing: list[Tensor] = []
-        self.bytes = dict.fromkeys(("saved", "widest", "mixing", "mixed", "queries", "kept"), 0.0)
+        self.bytes = dict.fromkeys(("saved", "mixing", "mixed", "queries", "kept"), 0.0)
         self.bytes["hidden"] = hidden.nbytes
         # Each weight's size, and the number of experts that it holds.
         sizes = [(p.numel(), p.dim() == 3 and len(p)) for p in layer.parameters()]
@@ -119,23 +129,24 @@ class _Record:
         self.bytes["queries"] += q.nbytes
         self.bytes["kept"] += out.nbytes + lse
         self.facts["key_heads"] = k.shape[2]
-        self.facts["flops_per_pair"] += 7.0 * q.shape[2] * (q.shape[3] + out.shape[3])
+        heads = q.shape[2]
         if window := operation.options.get("window_size"):
             self.facts["window"] = sum(window) + 1
         if "indices" in given:
             self.facts["window"] = given["indices"].shape[-1]
             self.bytes["kept"] += given["indices"].nbytes
+            heads = _INDEXED_SLOWDOWN * max(heads, _INDEXED_GROUP * k.shape[2])
+        self.facts["flops_per_pair"] += 7.0 * heads * (q.shape[3] + out.shape[3])
         return outputs
 
-    def finish(self) -> None:
+    def finish(self, scoring_flops: float) -> None:
         saved, mixing = (
             [size for key, size in _storages(own).items() if key not in self._weights]
             for own in (self.saved, self.mixing)
         )
-        with_tokens = [
-            t.nbytes for t in self.saved if self.tokens in (len(t.shape) and len(t), t.shape[:2].numel())
-        ]
-        self.bytes |= {"saved": sum(saved), "mixing": sum(mixing), "widest": max(with_tokens, default=0)}
+        self.tensors = Counter((tensor.shape, tensor.nbytes) for tensor in self.saved)
+        self.bytes |= {"saved": sum(saved), "mixing": sum(mixing)}
+        self.facts["scoring_flops"] = scoring_flops
         self.saved, self.mixing, self._weights = [], [], {}
 
 
@@ -160,10 +171,10 @@ def _run(module: Any, forward: Any, keywords: Mapping[str, Any], options: dict, 
         records.append(
             record := _Record(module, layer, length, args[0], can_tile(layer, shard, args, kwargs))
         )
-        shard.mix = record.mix
+        shard.mix, shard.scoring_flops = record.mix, 0.0
         with torch.enable_grad(), saved_tensors_hooks(lambda t: record.saved.append(t), lambda _: _):
             output = run(args[0].detach().requires_grad_().clone(), *args[1:], **kwargs)
-        record.finish()
+        record.finish(shard.scoring_flops)
         tensors, rebuild = flatten(output)
         return rebuild([tensor.detach() for tensor in tensors])
 
