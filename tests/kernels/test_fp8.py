@@ -181,6 +181,17 @@ def test_any_size_of_input_is_rounded_alike(size):
     assert (rounded(tensor).float() - tensor).norm() <= 0.04 * tensor.float().norm()
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_each_tile_is_weighed_by_its_own_scales(is_causal):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 6 * TILE, 128, device=DEVICE)
+    sizes = torch.tensor([1, 4, 0.25, 2, 0.5, 4], device=DEVICE).repeat_interleave(TILE)[:, None]
+    q, k, v = (tensor.bfloat16() for tensor in (q / 4, k * sizes.flip(0), v * sizes))
+    out = ringattn.attention(q, k, v, is_causal=is_causal, kernel=KERNEL)
+    exact = reference(q.double(), k.double(), v.double(), is_causal=is_causal)
+    assert (out - exact).norm() < 0.06 * exact.norm()
+
+
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("sink", [0.0, 14.0])
 def test_no_weight_is_lost_among_many_keys(sink):

@@ -50,7 +50,8 @@ class Fp8(Cudnn):
             ),
             *(*scales, out, lse, scale, batch * heads, heads, heads // k.shape[1], queries, k.shape[2]),
             *(size, is_causal, _QUERIES, TILE),
-            num_stages=3,
+            num_stages=2,  # With these two limits, three programs fit on a multiprocessor.
+            maxnreg=168,
         )
         return out, lse
 

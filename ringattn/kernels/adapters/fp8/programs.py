@@ -70,7 +70,6 @@ def forward(
     key_line, first_tile = line // group, line // group * tl.cdiv(keys, TILE)
     q_tile = q.load([first_query, 0])
     scale *= tl.load(q_scales + first_query // TILE) * LOG2E
-    last = tl.minimum(rows, keys - 1) if CAUSAL else tl.full([BLOCK_M], keys - 1, tl.int32)
     stop = tl.cdiv(tl.minimum(top + BLOCK_M, keys) if CAUSAL else keys, TILE)
     edge = (tl.minimum(top + 1, keys) if CAUSAL else keys) // TILE
 
@@ -78,24 +77,27 @@ def forward(
     # probabilities beside an attention sink do not underflow. The total is in the tile's value scale too.
     row_max, unit = tl.full([BLOCK_M], -INF, tl.float32), tl.full([BLOCK_M], -INF, tl.float32)
     row_sum, total = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, D], tl.float32)
-    v_scale = tl.load(v_scales + first_tile)
+    factor, v_ratio = scale * tl.load(k_scales + first_tile), tl.full([], 1.0, tl.float32)
     for EDGE in tl.static_range(2):
-        for tile in range(edge if EDGE else 0, stop if EDGE else edge):
-            factor = scale * tl.load(k_scales + first_tile + tile)
-            new_v_scale = tl.load(v_scales + first_tile + tile)
+        for tile in tl.range(edge if EDGE else 0, stop if EDGE else edge, num_stages=1 if EDGE else None):
+            ahead = first_tile + tl.minimum(tile + 1, stop - 1)  # Nothing then waits for the scales.
+            next_factor = scale * tl.load(k_scales + ahead)
+            next_v_ratio = tl.load(v_scales + first_tile + tile) / tl.load(v_scales + ahead)
             score = tl.dot(q_tile, k.load([(first_tile + tile) * TILE, 0]).T)
             if EDGE:
+                last = tl.minimum(rows, keys - 1) if CAUSAL else tl.full([BLOCK_M], keys - 1, tl.int32)
                 score = tl.where(tile * TILE + tl.arange(0, TILE)[None, :] <= last[:, None], score, -INF)
             tile_max = tl.max(score, 1) * factor
             row_max = tl.maximum(row_max, tile_max)
             new_unit = tl.maximum(tile_max, row_max - _REACH) - _HEADROOM
             p, change = tl.exp2(score * factor - new_unit[:, None]), tl.exp2(unit - new_unit)
+            row_sum = row_sum * change + tl.sum(p, 1)  # Before the product, which needs p's registers.
             # Hopper adds up float8 products in about 14 bits, so each tile must start from zero.
             part = tl.dot(_in_threads_order(p.to(tl.float8e4nv)), v.load([key_line * D, tile * TILE]).T)
-            total = tl.fma(total, (change * (v_scale / new_v_scale))[:, None], part)
-            row_sum, unit, v_scale = row_sum * change + tl.sum(p, 1), new_unit, new_v_scale
+            total = tl.fma(total, (change * v_ratio)[:, None], part)
+            unit, factor, v_ratio = new_unit, next_factor, next_v_ratio
 
-    total *= (v_scale / row_sum)[:, None]
+    total *= (tl.load(v_scales + first_tile + stop - 1) / row_sum)[:, None]
     places = ((line // heads).to(tl.int64) * queries + rows) * heads + line % heads
     tl.store(out + places[:, None] * D + tl.arange(0, D), total, (rows < queries)[:, None])
     tl.store(lse + line.to(tl.int64) * queries + rows, (unit + tl.log2(row_sum)) / LOG2E, rows < queries)
