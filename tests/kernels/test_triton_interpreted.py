@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 
+import ringattn
 from ringattn.inference import pages
 from ringattn.kernels import configure
 from ringattn.kernels.contract import Problem
@@ -162,6 +163,38 @@ def test_indices_between_ranks_in_deterministic_mode(in_interpreter):
     side = Side(7, cu_seqlens=[[0, 2, 7], [0, 6, 7]], replicated=(1, 0))
     case = FEW.but(queries=side, batch=2, latent=True, options=CAUSAL)
     in_interpreter(run_on_ranks, attend_deterministically, 2, case)
+
+
+def fused_and_exact_gradients(indices, heads, keys):
+    sizes = (heads, indices.shape[1]), (2, keys), (2, keys), (heads, indices.shape[1])
+    q, k, v, grad = (torch.randn(len(indices), *size, 20).half() for size in sizes)
+    kernel = configure("indexed")
+    kernel.supports = replace(kernel.supports, devices=("cpu",))
+
+    def gradients(kernel, dtype):
+        inputs = [x.to(dtype).requires_grad_() for x in (q, k, v)]
+        out = ringattn.attention(*inputs, indices=indices, kernel=kernel)
+        return [x.float() for x in torch.autograd.grad(out, inputs, grad.to(dtype))]
+
+    with triton_on_the_cpu(), patch("ringattn.kernels.adapters.indexed._CACHED_BYTES", 1000):
+        return gradients(kernel, torch.float16), gradients("math", torch.float64)
+
+
+def test_keys_that_are_chosen_in_groups(in_interpreter):
+    """Runs at any row, which overlap; one query whose runs break off; and an unfinished group."""
+    groups = torch.rand(2, 12, 10).argsort()[..., :3] * 4 + torch.randint(3, (2, 12, 1))
+    unfinished = torch.tensor([47, 48]).expand(2, 12, 2)
+    indices = torch.cat([(groups[..., None] + torch.arange(4)).flatten(2), unfinished], 2)
+    indices[:, 5, 5] = -1
+    torch.testing.assert_close(*in_interpreter(fused_and_exact_gradients, indices, 6, 50), rtol=0, atol=1e-2)
+
+
+def test_long_lists_of_keys_are_added_in_parts(in_interpreter):
+    indices = torch.rand(1, 2, 700).argsort()[..., :600]
+    indices[:, 1, 300:] = -1
+    torch.testing.assert_close(
+        *in_interpreter(fused_and_exact_gradients, indices, 18, 700), rtol=0, atol=1e-3
+    )
 
 
 def fused_and_plain_scores():

@@ -146,6 +146,25 @@ def test_the_fused_kernel_at_models_shapes(name):
     check(2, case.but(options={"is_causal": True}, **MODELS[name]))
 
 
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("heads", [16, 6])
+def test_gradients_of_keys_that_are_chosen_in_groups(heads):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 701, count, 256, device=DEVICE).bfloat16() for count in (heads, 2, 2))
+    sharder = ringattn.ZigzagSharder(None, 701, cu_seqlens=[0, 450, 701])
+    indices = ringattn.layers.top_keys(q, k[:, :, 0], q[..., 0].abs(), sharder, 70, group_size=4)
+
+    def gradients(kernel, dtype):
+        inputs = [x.to(dtype).requires_grad_() for x in (q, k, v)]
+        out = ringattn.attention(*inputs, indices=indices, kernel=kernel, layout="bshd")
+        return torch.autograd.grad(out, inputs, q.to(dtype))
+
+    for own, exact in zip(
+        gradients("indexed", torch.bfloat16), gradients("math", torch.float64), strict=True
+    ):
+        assert (own - exact).norm() < 1e-2 * exact.norm()
+
+
 @pytest.mark.parametrize("name", ["GLM-5", "DeepSeek-V4"])
 @pytest.mark.parametrize("lse", [False, True])
 def test_cudnns_kernel_at_models_shapes(name, lse):

@@ -3,8 +3,8 @@
 Every pass starts by turning the indices into rows of this step's keys. Backward first finds each pair's
 probability and score gradient. From those it sums dq, and adds the keys' gradients, a few columns at a time.
 
-The adds are atomic. Inverting the indices, so that each key sums its own gradient, would instead read all
-of a query's heads for each pair: 60 times the bytes at 64 heads of a latent.
+The adds are atomic. Inverting the indices, so that each key sums its own gradient, instead reads all of a
+query's heads for each pair. That pays only for few heads and keys that are chosen in groups: see `runs.py`.
 """
 
 from importlib import import_module
@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.adapters.base import Adapter
+from ringattn.kernels.adapters.indexed.runs import RUN, Runs
 from ringattn.kernels.adapters.indexed.tables import lookup_tables
-from ringattn.kernels.adapters.triton.tilings import is_tuned, width
+from ringattn.kernels.adapters.indexed.tilings import ROW_TILE, SMALL, Tiling, Tilings, tilings_for
+from ringattn.kernels.adapters.triton.tilings import width
 from ringattn.kernels.contract import HALF, Problem, Support
 from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.tensors import empty_output, triton_support
 
 SCRATCH_BYTES = 1 << 30  # Backward takes as many queries at a time as fit in it.
-_ROW_TILE = 256  # Each query's list of rows is padded to a multiple.
+_CACHED_BYTES = 32 << 20  # Of the keys' gradients that stay in the L2 cache while they are added to.
 _Chosen = tuple[Tensor, Tensor]  # The rows of k that each query has chosen and sees, and how many those are.
 
 
@@ -35,33 +37,6 @@ class _Queries(NamedTuple):
     lse: Any
     lse_grad: Any
     dq: Any
-
-
-class Tiling(NamedTuple):
-    heads: int  # The most in a program.
-    keys: int  # A divisor of `_ROW_TILE`. Those of `dq` and `add` must also divide that of `pairs`.
-    columns: int  # Forward takes all.
-    warps: int
-    stages: int
-
-
-class Tilings(NamedTuple):
-    forward: Tiling
-    pairs: Tiling
-    dq: Tiling
-    add: Tiling
-
-
-# The first two come from a sweep on an H200, but for `_NARROW`'s dq. The last is for any other GPU.
-_LATENT = Tilings(
-    Tiling(64, 64, 0, 8, 2), Tiling(64, 256, 64, 8, 4), Tiling(64, 64, 128, 4, 4), Tiling(64, 64, 128, 4, 3)
-)
-_NARROW = Tilings(
-    Tiling(16, 64, 0, 2, 3), Tiling(16, 128, 128, 4, 2), Tiling(16, 64, 128, 2, 3), Tiling(64, 128, 32, 4, 2)
-)
-_SMALL = Tilings(
-    Tiling(16, 16, 0, 4, 1), Tiling(16, 32, 64, 4, 1), Tiling(16, 32, 64, 4, 1), Tiling(64, 32, 32, 4, 1)
-)
 
 
 class Indexed(Adapter):
@@ -131,7 +106,7 @@ class Indexed(Adapter):
         # With a spare row, for the entries that are none.
         dk, dv = (x.new_zeros(*x.shape[:2], x.shape[2] + 1, x.shape[3], dtype=torch.float32) for x in (k, v))
         pair_bytes = 2 * heads * q.element_size()
-        if torch.are_deterministic_algorithms_enabled():
+        if not _may_add_atomically():
             pair_bytes += 4 * k.shape[1] * size
         step = max(SCRATCH_BYTES // (batch * _padded(n) * pair_bytes), 1)
         lse_grad = modifiers.lse_grad
@@ -172,27 +147,49 @@ class Indexed(Adapter):
         shared = value_size * m.is_latent  # How many of a query's columns meet the values.
         for keys, grad in ((v, dq[..., :shared]), (k, dq[..., shared:])):
             self._launch("dq", tilings.dq, q, k, [grad, *chosen, ds, keys], grad.shape[3:], grad.shape[3])
-        self._add(dv, chosen, tilings.add, p, grad_out, *((ds, q[..., :shared]) if shared else ()))
+        if tilings.add_runs and q.shape[1] // k.shape[1] <= tilings.add_runs.heads and _may_add_atomically():
+            runs = Runs.of(*chosen, k.shape[2])
+        else:
+            runs = None
+        self._add(dv, chosen, runs, tilings, p, grad_out, *((ds, q[..., :shared]) if shared else ()))
         if size > shared:
-            self._add(dk, chosen, tilings.add, ds, q[..., shared:])
+            self._add(dk, chosen, runs, tilings, ds, q[..., shared:])
 
-    def _add(self, total: Tensor, chosen: _Chosen, tiling: Tiling, *factors: Tensor) -> None:
+    def _add(
+        self, total: Tensor, chosen: _Chosen, runs: Runs | None, tilings: Tilings, *factors: Tensor
+    ) -> None:
         """For each pair of `factors`, add its weights times its queries' vectors to the chosen rows."""
-        (rows, counts), size = chosen, total.shape[3]
+        (rows, counts), (keys, size), tiling = chosen, total.shape[2:], tilings.add
         batch, key_heads, queries, n = rows.shape
-        if is_atomic := not torch.are_deterministic_algorithms_enabled():
-            target = total
+        target, parts = total, 1
+        if runs and tilings.add_runs:
+            for weights, vectors in zip(factors[::2], factors[1::2], strict=True):
+                self._add_runs(total, runs, tilings.add_runs, weights, vectors)
+        elif _may_add_atomically():
+            # An indexer lists its keys roughly in order, so a part of every list meets a part of the keys.
+            parts = min(max(4 * keys * min(size, tiling.columns) // _CACHED_BYTES, 1), n // ROW_TILE)
         else:
             target = total.new_empty(batch, key_heads, queries * n, size)
-            tiling = _SMALL.add._replace(heads=width(factors[0].shape[1]))  # One program writes each row.
-        tensors = [target, rows, counts, *(*factors, None, None)[:4]]
-        self._launch("add", tiling, factors[0], total, tensors, (n, size, is_atomic), size)
-        if not is_atomic:  # torch sorts the pairs by key, and then sums each key's in order.
-            rows = rows.where(torch.arange(n, device=rows.device) < counts[..., None], total.shape[2] - 1)
-            firsts = (
-                torch.arange(batch * key_heads, device=rows.device).view(batch, -1, 1, 1) * total.shape[2]
-            )
+            tiling = SMALL.add._replace(heads=width(factors[0].shape[1]))  # One program writes each row.
+        tensors = [target, rows, counts, runs and runs.lengths, *(*factors, None, None)[:4]]
+        self._launch(
+            "add", tiling, factors[0], total, tensors, (n, parts, size, target is total), size, parts
+        )
+        if target is not total:  # torch sorts the pairs by key, and then sums each key's in order.
+            rows = rows.where(torch.arange(n, device=rows.device) < counts[..., None], keys - 1)
+            firsts = torch.arange(batch * key_heads, device=rows.device).view(batch, -1, 1, 1) * keys
             total.view(-1, size).index_add_(0, (firsts + rows).flatten(), target.view(-1, size))
+
+    def _add_runs(self, total: Tensor, runs: Runs, tiling: Tiling, weights: Tensor, vectors: Tensor) -> None:
+        (batch, key_heads, _, size), stretches = total.shape, runs.starts.shape[2] // RUN
+        group, columns = weights.shape[1] // key_heads, min(width(size), tiling.columns)
+        self._programs.add_runs[(batch * key_heads * -(-size // columns) * stretches,)](
+            *map(_strided, (total, runs.places, runs.starts, weights, vectors)),
+            *(key_heads, stretches, weights.shape[3] // RUN, size, RUN),
+            *(group, 1 << (group - 1).bit_length(), tiling.keys, columns),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
 
     def _launch(
         self,
@@ -203,12 +200,13 @@ class Indexed(Adapter):
         tensors: list[Any],
         numbers: Any,
         sliced: int | None = None,
+        parts: int = 1,
     ) -> None:
-        """A program for each query and tile of its heads, and for each slice of `sliced` columns."""
+        """A program for each query and tile of its heads, each slice of `sliced` columns and each part."""
         (batch, heads, queries, _), key_heads = q.shape, k.shape[1]
         group = heads // key_heads
         block_h, block_d = min(width(group), tiling.heads), min(width(sliced or q.shape[3]), tiling.columns)
-        slices = 1 if sliced is None else -(-sliced // block_d)
+        slices = 1 if sliced is None else -(-sliced // block_d) * parts
         if programs := batch * key_heads * slices * queries * -(-group // block_h):
             getattr(self._programs, name)[(programs,)](
                 *map(_strided, tensors),
@@ -219,16 +217,16 @@ class Indexed(Adapter):
             )
 
     def _tilings_for(self, q: Tensor, v: Tensor, m: Modifiers) -> Tilings:
-        if self._tilings:
-            return self._tilings
-        if is_tuned(q.device, q.dtype) and (m.is_latent or max(q.shape[3], v.shape[3]) <= 256):
-            return _LATENT if m.is_latent else _NARROW
-        return _SMALL
+        return self._tilings or tilings_for(q, v, m.is_latent)
+
+
+def _may_add_atomically() -> bool:
+    return not torch.are_deterministic_algorithms_enabled()
 
 
 def _padded(n: int) -> int:
     """So that every row is aligned, and a tile of keys never straddles two."""
-    return n + -n % _ROW_TILE
+    return n + -n % ROW_TILE
 
 
 def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:

@@ -33,7 +33,7 @@ def _dot(a, b, total=None):
 
 
 @triton.jit
-def _place(key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, SLICES: tl.constexpr):
+def _place(key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, slices):
     """A program's sample, key head and query; its query heads, and which of those exist; and its slice.
 
     All queries run on one slice of the columns before the next, so that it stays in the L2 cache.
@@ -41,7 +41,7 @@ def _place(key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, SLICE
     program, parts = tl.program_id(0).to(tl.int64), (GROUP + BLOCK_H - 1) // BLOCK_H
     within = program % parts * BLOCK_H + tl.arange(0, BLOCK_H)
     query, program = program // parts % queries, program // parts // queries
-    own_slice, program = (program % SLICES).to(tl.int32), program // SLICES
+    own_slice, program = (program % slices).to(tl.int32), program // slices
     sample, key_head = program // key_heads, program % key_heads
     return sample, key_head, query, key_head * GROUP + within, within < GROUP, own_slice
 
@@ -173,23 +173,31 @@ def dq(
     _store(_at(grad_q, sample, heads, query), inside, column, SIZE, total)
 
 
-@triton.jit(do_not_specialize=["key_heads", "queries", "n"])
+@triton.jit(do_not_specialize=["key_heads", "queries", "n", "parts"])
 def add(
-    total, rows, counts, weights, vectors, more_weights, more_vectors, n,
+    total, rows, counts, skipped, weights, vectors, more_weights, more_vectors, n, parts,
     SIZE: tl.constexpr, ATOMIC: tl.constexpr,
     key_heads, queries, GROUP: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """Without `ATOMIC`, `total` has a row for each pair, and a program must have all the group's heads."""
-    SLICES: tl.constexpr = (SIZE + BLOCK_D - 1) // BLOCK_D
-    sample, key_head, query, heads, inside, own_slice = _place(key_heads, queries, GROUP, BLOCK_H, SLICES)
-    count, column = tl.load(_at(counts, sample, key_head, query)), own_slice * BLOCK_D
+    """A program takes one of `parts` of a query's entries, but for the `skipped` first ones.
+
+    Without `ATOMIC`, `total` has a row for each pair, and a program must have all the group's heads.
+    """
+    slices = (SIZE + BLOCK_D - 1) // BLOCK_D * parts
+    sample, key_head, query, heads, inside, own_slice = _place(key_heads, queries, GROUP, BLOCK_H, slices)
+    count, column = tl.load(_at(counts, sample, key_head, query)), own_slice // parts * BLOCK_D
     own = _load(_at(vectors, sample, heads, query), inside, column, SIZE, BLOCK_D)
     if more_vectors is not None:
         more = _load(_at(more_vectors, sample, heads, query), inside, column, SIZE, BLOCK_D)
     columns = column + tl.arange(0, BLOCK_D)[None, :]
-    for start in range(0, count, BLOCK_N):
+    first = 0 if skipped is None else tl.load(_at(skipped, sample, key_head, query))
+    span = tl.cdiv(n, parts * BLOCK_N) * BLOCK_N
+    begin = own_slice % parts * span
+    stop = tl.where(first < count, tl.minimum(count, begin + span), 0)
+    for start in range(tl.maximum(first // BLOCK_N * BLOCK_N, begin), stop, BLOCK_N):
         row, held = _chosen(_at(rows, sample, key_head, query), start, count, BLOCK_N)
+        held &= start + tl.arange(0, BLOCK_N) >= first
         tile = _load(_at(weights, sample, heads, query) + start, inside, 0, BLOCK_N, BLOCK_N)
         part = _dot(tl.trans(tile), own)
         if more_vectors is not None:
@@ -201,3 +209,33 @@ def add(
         else:
             pair = query * n + start + tl.arange(0, BLOCK_N)
             _store(_at(total, sample, key_head, pair), held, column, SIZE, part)
+
+
+@triton.jit(do_not_specialize=["key_heads", "stretches"])
+def add_runs(
+    total, places, starts, weights, vectors, key_heads, stretches, RUNS: tl.constexpr,
+    SIZE: tl.constexpr, RUN: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """A program sums the runs that begin in a stretch of `RUN` rows. A tile has `HEADS` rows for each."""
+    program, SLICES = tl.program_id(0).to(tl.int64), (SIZE + BLOCK_D - 1) // BLOCK_D
+    top, program = (program % stretches).to(tl.int32) * RUN, program // stretches
+    column, program = (program % SLICES).to(tl.int32) * BLOCK_D, program // SLICES
+    sample, key_head = program // key_heads, program % key_heads
+    within, members = tl.arange(0, BLOCK_N) % HEADS, tl.arange(0, 16)
+    heads, columns = key_head * GROUP + within, column + tl.arange(0, BLOCK_D)[None, :]
+    for row in range(top, top + RUN):
+        first = tl.load(_at(starts, sample, key_head, row))
+        stop = tl.load(_at(starts, sample, key_head, row + 1))
+        if first < stop:
+            part = tl.zeros([16, BLOCK_D], tl.float32)
+            for start in range(first, stop, BLOCK_N // HEADS):
+                own = start + tl.arange(0, BLOCK_N) // HEADS
+                inside = (own < stop) & (within < GROUP)
+                place = tl.load(_at(places, sample, key_head, own), inside, other=0).to(tl.int32)
+                query, entry = (place // RUNS).to(tl.int64), place % RUNS * RUN
+                tile = _load(_at(weights, sample, heads, query) + entry, inside, 0, RUN, 16)
+                theirs = _load(_at(vectors, sample, heads, query), inside, column, SIZE, BLOCK_D)
+                part = _dot(tl.trans(tile), theirs, part)
+            at = _at(total, sample, key_head, (row + members).to(tl.int64))[:, None] + columns
+            tl.atomic_add(at, part, (members < RUN)[:, None] & (columns < SIZE), sem="relaxed")
