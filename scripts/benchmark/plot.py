@@ -1,4 +1,4 @@
-"""The README's picture: each contender's speed by sequence length, a panel for each link."""
+"""The dense suite's picture: each contender's speed by sequence length, a panel for each link."""
 
 from __future__ import annotations
 
