@@ -44,6 +44,7 @@ def tiny(tmp_path_factory):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flag"), [("finetune_fsdp", "--checkpoint"), ("finetune_trainer", "--output")]
 )

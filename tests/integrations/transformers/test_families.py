@@ -59,6 +59,7 @@ def _family(mesh, name):
     return max(errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEXT + WITH_VIDEO + WITH_IMAGES)
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_family(ranks, name):
