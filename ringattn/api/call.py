@@ -16,7 +16,7 @@ from torch import Tensor
 from ringattn.api import shapes
 from ringattn.api.arguments import Callbacks, Config, Inputs, from_bhsd, to_bhsd
 from ringattn.api.callbacks import Replay
-from ringattn.api.cuts import check_cuts
+from ringattn.api.user_kernels import check_user_kernel
 from ringattn.comm import Group
 from ringattn.comm.history import signature
 from ringattn.kernels import registry
@@ -130,7 +130,7 @@ class Call:
         if not kernel.supports.lse:
             attentions = self._choose_strategy(has_lse=False)
         if kernel.supports.masks == "causal" and not registry.is_built_in(kernel):
-            check_cuts(kernel, self.problem, self.job, self.choice)
+            check_user_kernel(kernel, self.problem, self.job, self.choice)
         if not kernel.supports.lse:
             self._check_nothing_merges(attentions[0])
         outputs = self.forward_schedule.outputs

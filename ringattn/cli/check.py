@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import ringattn
-from ringattn.cli import common, link
+from ringattn.cli import common, link_speed
 from ringattn.kernels import conformance, registry
 from ringattn.kernels.contract import Problem
 from ringattn.testing import reference, run_on_ranks
@@ -94,7 +94,7 @@ def _check(arguments: argparse.Namespace, ranks: int) -> int:
             passed += not wrong
         say(common.line(cells, widths) + ("" if fit.backward else "  (forward only)"))
     try:
-        say("\n" + link.report(ranks, arguments.timeout))
+        say("\n" + link_speed.report(ranks, arguments.timeout))
     except (RuntimeError, TimeoutError) as error:
         failures.append(f"measuring the link: {error}")
     say("\n".join(["", *failures, f"{passed} passed, {len(failures)} failed."]))

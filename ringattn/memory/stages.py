@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ringattn.memory.tiles import Tiling, Tokens
+from ringattn.memory.tiles import Tokens, TokenTiling
 from ringattn.plan.ranges import Range
 
 Operation = Callable[..., Sequence[Tokens]]
@@ -38,7 +38,7 @@ class Stages:
         self._layer = layer
         self._count: int | None = None  # Of mixing operations, once the layer has run.
 
-    def run(self, tiling: Tiling, inputs: list[Tokens]) -> list[Tokens] | None:
+    def run(self, tiling: TokenTiling, inputs: list[Tokens]) -> list[Tokens] | None:
         sizes: tuple[int, ...] = (len(inputs),)  # Of the layer's own inputs, and of each operation's results.
         while True:
             reached: list[Operation] = []

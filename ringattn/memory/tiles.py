@@ -53,7 +53,7 @@ def tiled(module: nn.Module, *inputs: Tensor, tokens: int | None = None) -> Tens
         x = torch.randn(1, 100, 32, device=device)
         ringattn.memory.tiled(mlp.to(device), x, tokens=40).sum().backward()
     """
-    tiling = Tiling(inputs[0], tokens or TILE_TOKENS, module.parameters())
+    tiling = TokenTiling(inputs[0], tokens or TILE_TOKENS, module.parameters())
     (output,) = tiling.run(lambda _, tiles: [Tokens(module(*tiles), 1)], [Tokens(x, 1) for x in inputs])
     return output.tensor
 
@@ -93,7 +93,7 @@ def losses_in_tiles(
     def losses(_: Range, tiles: list[Tensor]) -> list[Tokens]:
         return [Tokens(cross_entropy(head(tiles[0]), tiles[1]), 1)]
 
-    tiling = Tiling(hidden, TILE_LOGITS // vocabulary, parameters)
+    tiling = TokenTiling(hidden, TILE_LOGITS // vocabulary, parameters)
     return tiling.run(losses, [Tokens(hidden, 1), Tokens(targets.to(hidden.device), 1)])[0].tensor
 
 
@@ -102,7 +102,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(rows, targets.flatten().to(rows.device), reduction="none").view(targets.shape)
 
 
-class Tiling:
+class TokenTiling:
     """The tiles of a `[batch, tokens, ...]` tensor. A tile gets the same random numbers whenever it runs."""
 
     def __init__(self, like: Tensor, tokens: int, parameters: Iterable[Tensor]) -> None:
@@ -148,7 +148,7 @@ class Tiling:
 
 
 class _Job(NamedTuple):
-    tiling: Tiling
+    tiling: TokenTiling
     function: TileFunction
     input_dims: list[int | None]
     output_dims: list[int | None]  # The first tile fills it in.

@@ -9,7 +9,7 @@ from torch import Tensor
 from ringattn.sharders.batch_plan import BatchPlan
 
 
-class Sharder(Protocol):
+class SharderLike(Protocol):
     """What this file needs of the public class, which is built on it."""
 
     seq_len: int
@@ -29,7 +29,7 @@ def is_dtensor(tensor: object) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
 
 
-def context_dims(tensor: Any, sharder: Sharder | None) -> list[int]:
+def context_dims(tensor: Any, sharder: SharderLike | None) -> list[int]:
     """The dimensions of the tensor's mesh that are the sharder's; none if it spans other ranks only."""
     if sharder is None:
         return []
@@ -52,7 +52,7 @@ def context_dims(tensor: Any, sharder: Sharder | None) -> list[int]:
     return dims
 
 
-def shard(sharder: Sharder, tensor: Any, dim: int, fill: float) -> Tensor:
+def shard(sharder: SharderLike, tensor: Any, dim: int, fill: float) -> Tensor:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     dims = _checked_dims(sharder, tensor, dim, Replicate())
@@ -67,20 +67,20 @@ def shard(sharder: Sharder, tensor: Any, dim: int, fill: float) -> Tensor:
     )
 
 
-def unshard(sharder: Sharder, tensor: Any, dim: int, sum_grad: bool, dims: list[int]) -> Tensor:
+def unshard(sharder: SharderLike, tensor: Any, dim: int, sum_grad: bool, dims: list[int]) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
     whole = sharder.unshard(tensor.to_local(), dim, sum_grad=sum_grad)
     return _wrap(DTensor, whole, tensor, dims, Replicate(), dim, sharder.seq_len)
 
 
-def sharded_dims(sharder: Sharder, tensor: Any, dim: int) -> list[int]:
+def sharded_dims(sharder: SharderLike, tensor: Any, dim: int) -> list[int]:
     from torch.distributed.tensor import Shard
 
     return _checked_dims(sharder, tensor, dim, Shard(dim))
 
 
-def _checked_dims(sharder: Sharder, tensor: Any, dim: int, expected: Any) -> list[int]:
+def _checked_dims(sharder: SharderLike, tensor: Any, dim: int, expected: Any) -> list[int]:
     dims = context_dims(tensor, sharder)
     for d, placement in enumerate(tensor.placements):
         if placement != expected if d in dims else placement.is_shard(dim) or placement.is_partial():

@@ -1,4 +1,4 @@
-"""The public sharders."""
+"""What every sharder is: a batch's plan, with the methods that shard and unshard tensors."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -12,16 +12,13 @@ from torch import Tensor
 from ringattn._torch import handles
 from ringattn._torch.private import is_fake, is_faking, may_transform
 from ringattn.comm import Group, Mesh
-from ringattn.masks.reading import pattern_of
 from ringattn.plan.limits import check_ranks, integer
 from ringattn.plan.ranges import Range
 from ringattn.plan.sequence import Sequence
 from ringattn.plan.steps import Placement
 from ringattn.sharders import dtensor, placements, unshard
-from ringattn.sharders.balanced import balanced
 from ringattn.sharders.batch_plan import BatchPlan
 from ringattn.sharders.describe import checked_ranges, describe, flag, replicated_counts
-from ringattn.sharders.halving import Halving
 from ringattn.tensors import protect_tables, upload
 
 
@@ -301,106 +298,6 @@ class Sharder:
             )
 
 
-class EquipartitionSharder(Sharder):
-    """Contiguous shards: rank r of W holds chunk r. It sends the least for sliding windows.
-
-    Args:
-        mesh, seq_len: As for `Sharder`.
-        options: The keywords of `Sharder`.
-
-    Raises:
-        TypeError, ValueError: As for `Sharder`.
-
-    Example:
-        sharder = ringattn.EquipartitionSharder(mesh, 8)
-        assert sharder.indices.tolist() in ([0, 1, 2, 3], [4, 5, 6, 7])
-    """
-
-    def __init__(self, mesh: Mesh, seq_len: int, **options: Unpack[SharderOptions]) -> None:
-        self._build_by_rule(mesh, seq_len, placements.equipartition, options)
-
-
-class ZigzagSharder(Sharder):
-    """Rank r of W holds chunks r and 2W-1-r of 2W, as in Megatron. It balances causal attention.
-
-    Args:
-        mesh, seq_len: As for `Sharder`.
-        per_document: Split each packed document this way, instead of the whole sequence.
-        options: The keywords of `Sharder`.
-
-    Raises:
-        TypeError, ValueError: As for `Sharder`.
-
-    Example:
-        sharder = ringattn.ZigzagSharder(mesh, 8)
-        assert sharder.indices.tolist() in ([0, 1, 6, 7], [2, 3, 4, 5])
-    """
-
-    def __init__(
-        self, mesh: Mesh, seq_len: int, *, per_document: bool = False, **options: Unpack[SharderOptions]
-    ) -> None:
-        rule = placements.zigzag_per_document if flag(per_document, "per_document") else placements.zigzag
-        self._build_by_rule(mesh, seq_len, rule, options)
-
-
-class BalancedSharder(Sharder):
-    """For packed documents, of which it keeps short ones whole, and for block masks.
-
-    The ranks' token counts differ by at most one, their work is nearly equal, and little is sent.
-
-    Args:
-        mesh, seq_len: As for `Sharder`.
-        block_mask: The mask whose visible pairs to even out. It only guides the placement, so give it
-            to `attention` too.
-        options: The keywords of `Sharder`.
-
-    Raises:
-        TypeError, ValueError: As for `Sharder`.
-
-    Example:
-        sharder = ringattn.BalancedSharder(mesh, 100, cu_seqlens=[0, 70, 75, 100])
-        assert sharder.local_len == 50
-    """
-
-    def __init__(
-        self, mesh: Mesh, seq_len: int, *, block_mask: Any = None, **options: Unpack[SharderOptions]
-    ) -> None:
-        self._build_by_rule(mesh, seq_len, _balancing_rule(block_mask), options)
-
-    @staticmethod
-    def ranges(
-        ranks: int,
-        seq_len: int,
-        *,
-        cu_seqlens: Any = None,
-        padding_mask: Any = None,
-        replicated: tuple[int, int] = (0, 0),
-        block_mask: Any = None,
-    ) -> list[list[Range]]:
-        """Compute the balanced placement without a mesh, as in a data loader's worker.
-
-        Args:
-            ranks: The number of ranks.
-            seq_len, cu_seqlens, padding_mask, replicated: As for `Sharder`.
-            block_mask: As for `BalancedSharder`.
-
-        Returns:
-            Each rank's `(start, stop)` token ranges, for `Sharder.from_ranges`.
-
-        Raises:
-            TypeError, ValueError: As for `Sharder`, or `ranks` is below 1.
-
-        Example:
-            ranges = ringattn.BalancedSharder.ranges(2, 100, cu_seqlens=[0, 70, 75, 100])
-            same = ringattn.Sharder.from_ranges(mesh, ranges, cu_seqlens=[0, 70, 75, 100])
-            assert torch.equal(same.indices, sharder.indices)
-        """
-        if integer(ranks, "ranks") < 1:
-            raise ValueError(f"ranks is {ranks}; expected at least 1.")
-        sequence = describe(seq_len, cu_seqlens, padding_mask, replicated).sequence
-        return _balancing_rule(block_mask)(sequence, ranks)
-
-
 def plan_of(sharder: Sharder) -> BatchPlan:
     return sharder._plan
 
@@ -431,12 +328,6 @@ def handles_of(sharder: object) -> Handles:
 
 _NO_HANDLES = Handles()
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
-
-def _balancing_rule(block_mask: Any) -> Callable[[Sequence, int], Placement]:
-    if block_mask is None:
-        return balanced
-    return Halving(pattern_of(block_mask))
 
 
 @lru_cache(maxsize=8)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ringattn
-from ringattn.cli import link, main
+from ringattn.cli import link_speed, main
 from ringattn.cli.picture import pixels
 from ringattn.kernels import registry
 from ringattn.plan.sequence import Sequence, Visibility
@@ -122,7 +122,7 @@ def test_check_fails_if_the_link_cannot_be_measured(capsys, alone, monkeypatch):
     def hang(ranks, timeout):
         raise TimeoutError("hung on ranks [1]")
 
-    monkeypatch.setattr(link, "report", hang)
+    monkeypatch.setattr(link_speed, "report", hang)
     assert main(f"check --ranks 2 --kernels math --strategies ring {SMALL}".split()) == 1
     assert capsys.readouterr().out.endswith("measuring the link: hung on ranks [1]\n1 passed, 1 failed.\n")
 
@@ -135,10 +135,12 @@ def pretend_machines(mesh, sizes):
     ("sizes", "grid"), [((2, 2, 2, 2), True), ((3, 3, 3, 1), False), ((1, 1, 1, 1), False), ((4,) * 4, False)]
 )
 def test_the_link_is_measured_within_and_between_machines_that_form_a_grid(alone, monkeypatch, sizes, grid):
-    monkeypatch.setattr(link, "_LARGE", link._SMALL)  # The pretence hides that ranks may share a GPU.
+    monkeypatch.setattr(
+        link_speed, "_LARGE", link_speed._SMALL
+    )  # The pretence hides that ranks may share a GPU.
     run_on_ranks(pretend_machines, 4, sizes)
     try:
-        text = link.report(4, timeout=180)
+        text = link_speed.report(4, timeout=180)
     finally:
         run_on_ranks(pretend_machines, 4, (4,) * 4)
     assert "among all ranks:" in text
@@ -147,15 +149,15 @@ def test_the_link_is_measured_within_and_between_machines_that_form_a_grid(alone
 
 def test_link_speed_is_the_median_of_the_slowest_rank():
     sent = 10**9
-    assert link.speed([link.Timing(sent, [1, 4, 1]), link.Timing(sent, [2, 1, 50])]) == 0.25
+    assert link_speed.speed([link_speed.Timing(sent, [1, 4, 1]), link_speed.Timing(sent, [2, 1, 50])]) == 0.25
 
 
 def test_link_advice():
-    speeds = link.Speeds(overall=51.23, between=40.04, within=1234.5)
-    text = link.describe(speeds, shared_gpu=False)
+    speeds = link_speed.Speeds(overall=51.23, between=40.04, within=1234.5)
+    text = link_speed.describe(speeds, shared_gpu=False)
     assert "link_speed=51.2 " in text
     assert "link_speed=(40, 1230)" in text
-    text = link.describe(speeds, shared_gpu=True)
+    text = link_speed.describe(speeds, shared_gpu=True)
     assert "means nothing" in text
     assert "link_speed=" not in text
 

@@ -260,7 +260,7 @@ def last_trial_of_the_self_check():
     with triton_on_the_cpu():
         kernel.load()
         *_, trial = conformance._trials(kernel, problem)
-        conformance._run(kernel, trial, trials.Inputs(problem))
+        conformance._run(kernel, trial, trials.RandomInputs(problem))
     return trial.options
 
 

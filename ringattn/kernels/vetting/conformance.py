@@ -12,7 +12,7 @@ from torch import Tensor
 from ringattn.kernels.contract import Kernel, Problem
 from ringattn.kernels.launches import Launch, launches
 from ringattn.kernels.modifiers import Modifiers, chosen_keys
-from ringattn.kernels.vetting.trials import Fault, Inputs, run_trial, tolerance
+from ringattn.kernels.vetting.trials import Fault, RandomInputs, run_trial, tolerance
 from ringattn.plan.blocks import Block, tight
 from ringattn.tensors import TokenIndex, accum_dtype, merge_stacked
 
@@ -78,7 +78,7 @@ def _token_tables() -> tuple[np.ndarray, np.ndarray]:
     return q, k
 
 
-def _run(kernel: Kernel, trial: _Trial, draws: Inputs) -> None:
+def _run(kernel: Kernel, trial: _Trial, draws: RandomInputs) -> None:
     problem, (heads, key_heads) = draws.problem, kernel._trial_heads
 
     def random(count: int, tokens: int, size: int) -> Tensor:
@@ -128,7 +128,7 @@ def _run(kernel: Kernel, trial: _Trial, draws: Inputs) -> None:
             _compare("attn_mask's gradient", modifiers.mask_grad, grads[3], limit)
 
 
-def _modifiers(options: tuple[str, ...], heads: int, draws: Inputs) -> Modifiers:
+def _modifiers(options: tuple[str, ...], heads: int, draws: RandomInputs) -> Modifiers:
     problem, uniform = draws.problem, draws.uniform
     given: dict[str, Any] = {}
     if "indices" in problem.options:  # Half of the keys, and some entries that are out of range.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.contract import Kernel, Problem
-from ringattn.kernels.vetting.trials import Fault, Inputs, reordered_tolerance, run_trial
+from ringattn.kernels.vetting.trials import Fault, RandomInputs, reordered_tolerance, run_trial
 from ringattn.kernels.vetting.verdicts import remembered
 
 _SHORT = 64
@@ -43,26 +43,26 @@ class _Trials:
     def __init__(self, kernel: Kernel, problem: Problem) -> None:
         self.kernel, self.problem = kernel, problem
 
-    def apart(self, batch: int, heads: int, dim: int, is_causal: bool, inputs: Inputs) -> None:
+    def apart(self, batch: int, heads: int, dim: int, is_causal: bool, inputs: RandomInputs) -> None:
         qkv = inputs.qkv(_SHORT, _SHORT, heads, batch)
         for *own, out in zip(
             *(t.split(1, dim) for t in (*qkv, self.attend(*qkv, causal=is_causal))), strict=True
         ):
             self.compare(self.attend(*own, causal=is_causal), out)
 
-    def queries_shuffled(self, queries: int, inputs: Inputs) -> None:
+    def queries_shuffled(self, queries: int, inputs: RandomInputs) -> None:
         (q, k, v), order = inputs.qkv(queries, _SHORT), inputs.uniform(queries).argsort()
         self.compare(self.attend(q[:, :, order], k, v), self.attend(q, k, v)[:, :, order])
 
-    def keys_shuffled(self, keys: int, inputs: Inputs) -> None:
+    def keys_shuffled(self, keys: int, inputs: RandomInputs) -> None:
         (q, k, v), order = inputs.qkv(_SHORT, keys), inputs.uniform(keys).argsort()
         self.compare(self.attend(q, k[:, :, order], v[:, :, order]), self.attend(q, k, v))
 
-    def keys_doubled(self, inputs: Inputs) -> None:
+    def keys_doubled(self, inputs: RandomInputs) -> None:
         q, k, v = inputs.qkv(_SHORT, _SHORT)
         self.compare(self.attend(q, k.repeat(1, 1, 2, 1), v.repeat(1, 1, 2, 1)), self.attend(q, k, v))
 
-    def causal_last_queries(self, tokens: int, inputs: Inputs) -> None:
+    def causal_last_queries(self, tokens: int, inputs: RandomInputs) -> None:
         """They see every key. A long call has one short side, which depends on how the kernel aligns it."""
         q, k, v = inputs.qkv(_SHORT, tokens)
         square = self.attend(q, k[:, :, :_SHORT], v[:, :, :_SHORT], causal=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.contract import Kernel, Problem
-from ringattn.kernels.vetting.trials import REPEATED, Fault, Inputs, run_trial
+from ringattn.kernels.vetting.trials import REPEATED, Fault, RandomInputs, run_trial
 
 OWN_PARAMETERS = "its own parameters would get no gradient; apply them outside it, or freeze them"
 _TOKENS, _HALF = 32, 16
@@ -27,7 +27,7 @@ def probe(function: Callable[..., Any], problem: Problem) -> Findings:
         result = function(*qkv, is_causal=is_causal, scale=gain * problem.head_size**-0.5)
         return tuple(result) if isinstance(result, tuple | list) else (result,)
 
-    def reason(trial: Callable[[Attend, Inputs], None]) -> str | None:
+    def reason(trial: Callable[[Attend, RandomInputs], None]) -> str | None:
         if (failure := run_trial(partial(trial, attend), problem)) and failure.raised:
             return f"calling it as f(q, k, v, is_causal=..., scale=...) {failure.reason}"
         return failure.reason if failure else None
@@ -42,7 +42,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return torch.allclose(a, b, rtol=REPEATED, atol=REPEATED)
 
 
-def _is_a_function_of_its_inputs(attend: Attend, inputs: Inputs) -> None:
+def _is_a_function_of_its_inputs(attend: Attend, inputs: RandomInputs) -> None:
     qkv, backward = inputs.qkv(_TOKENS, _TOKENS), inputs.problem.backward
     copies = [tensor.clone() for tensor in qkv]
     first = attend(*copies)
@@ -61,20 +61,20 @@ def _is_a_function_of_its_inputs(attend: Attend, inputs: Inputs) -> None:
         raise Fault("its output has no gradient; call it under torch.no_grad()")
 
 
-def _applies_is_causal(attend: Attend, inputs: Inputs) -> None:
+def _applies_is_causal(attend: Attend, inputs: RandomInputs) -> None:
     q, k, v = inputs.qkv(_TOKENS, _TOKENS)
     changed = torch.cat([v[:, :, :_HALF], -v[:, :, _HALF:]], dim=2)
     if not _same(*(attend(q, k, values, is_causal=True)[0][:, :, :_HALF] for values in (v, changed))):
         raise Fault("early queries see later keys")
 
 
-def _applies_scale(attend: Attend, inputs: Inputs) -> None:
+def _applies_scale(attend: Attend, inputs: RandomInputs) -> None:
     qkv = inputs.qkv(_TOKENS, _TOKENS)
     if _same(attend(*qkv)[0], attend(*qkv, gain=3)[0]):
         raise Fault("scale changes nothing")
 
 
-def _has_lse(attend: Attend, inputs: Inputs) -> None:
+def _has_lse(attend: Attend, inputs: RandomInputs) -> None:
     q, k, v = (tensor.requires_grad_(inputs.problem.backward) for tensor in inputs.qkv(_TOKENS, _TOKENS))
     if len(result := attend(q, k, v)) == 1:
         raise Fault(Kernel.no_lse_reason)

@@ -32,7 +32,7 @@ class Failure(NamedTuple):
     raised: bool  # Whether the kernel raised, rather than gave a wrong result.
 
 
-class Inputs:
+class RandomInputs:
     """Random tensors for a problem. Every trial gets the same sequence of them."""
 
     def __init__(self, problem: Problem) -> None:
@@ -50,7 +50,7 @@ class Inputs:
         return [self.normal(batch, heads, *size) for size in sizes]
 
 
-def run_trial(trial: Callable[[Inputs], None], problem: Problem) -> Failure | None:
+def run_trial(trial: Callable[[RandomInputs], None], problem: Problem) -> Failure | None:
     """On a new thread, which is free of the caller's modes and checkpoint hooks. Random state is kept."""
     device, on_gpu = problem.device, problem.device.type == "cuda"
     index = -1 if not on_gpu else torch.cuda.current_device() if device.index is None else device.index
@@ -63,7 +63,7 @@ def run_trial(trial: Callable[[Inputs], None], problem: Problem) -> Failure | No
             torch.autograd.set_multithreading_enabled(False),
         ):
             try:
-                trial(Inputs(problem))
+                trial(RandomInputs(problem))
             except Fault as fault:
                 return Failure(str(fault), raised=False)
             except Exception as error:

@@ -16,12 +16,12 @@ from torch import Tensor
 from ringattn.integrations.dropout import with_own_generator
 from ringattn.integrations.transformers.attention import Attention
 from ringattn.integrations.transformers.context import ATTEND, Context, Shard, TokensAlone, step_of
-from ringattn.integrations.transformers.indexed.functions import CALL, Call, hook_functions
+from ringattn.integrations.transformers.indexed.functions import CALL, LayerCall, hook_functions
 from ringattn.integrations.transformers.indexed.keys import KeysAlone, keys_in
 from ringattn.integrations.transformers.known_models import namespace_of
 from ringattn.layers.neighbours import Window
 from ringattn.memory.stages import mix_at_once
-from ringattn.memory.tiles import Tiling, Tokens
+from ringattn.memory.tiles import Tokens, TokenTiling
 from ringattn.plan.ranges import Range
 from ringattn.sharders import plan_of
 
@@ -40,7 +40,7 @@ def compressed_attention_forward(layer: Any, context: Context, forward: Any, giv
     return forward(**given | {"attention_mask": masks, "cache": call, CALL: call, ATTEND: call.attend})
 
 
-class _AttentionCall(Call):
+class _AttentionCall(LayerCall):
     chosen: Tensor | None = None  # Of the pooled keys, if the layer has an indexer.
 
     def __init__(self, layer: Any, context: Context) -> None:
@@ -79,7 +79,7 @@ class _AttentionCall(Call):
             return [Tokens(out, 1)]
 
         tile = INDICES_AT_ONCE // candidates.most() if chosen is None else len(rows)
-        run = Tiling(queries, tile, ()).run
+        run = TokenTiling(queries, tile, ()).run
         if options["dropout_p"] and isinstance(shard, Shard):  # The call knows only this rank's rows.
             run = partial(with_own_generator, shard.groups[0].rank, key.device, run)
         (out,) = run(attend_tile, inputs)

@@ -20,7 +20,7 @@ from ringattn.memory import tiles
 from ringattn.memory.layers import around, layers_of, without_other_checkpoints
 from ringattn.memory.recipe import Memory, run_layer
 from ringattn.memory.stages import Mix, Stages
-from ringattn.memory.tiles import Tiling, Tokens
+from ringattn.memory.tiles import Tokens, TokenTiling
 from ringattn.plan.ranges import Range
 from ringattn.sharders import plan_of
 
@@ -109,7 +109,7 @@ class _TiledLayer:
         self._stages = Stages(self._on_tile)
 
     def __call__(self, hidden: Tensor) -> Any:
-        tiling = Tiling(hidden, tiles.TILE_TOKENS, self._layer.parameters())
+        tiling = TokenTiling(hidden, tiles.TILE_TOKENS, self._layer.parameters())
         if (outputs := self._stages.run(tiling, [Tokens(hidden, 1), *self._inputs])) is None:
             return None
         on_tile = self._on_tile

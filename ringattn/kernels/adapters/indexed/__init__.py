@@ -4,7 +4,8 @@ Every pass starts by turning the indices into rows of this step's keys. Backward
 probability and score gradient. From those it sums dq, and adds the keys' gradients, a few columns at a time.
 
 The adds are atomic. Inverting the indices, so that each key sums its own gradient, instead reads all of a
-query's heads for each pair. That pays only for few heads and keys that are chosen in groups: see `runs.py`.
+query's heads for each pair. That pays only for few heads, and keys that are chosen in groups:
+see `inversion.py`.
 """
 
 from importlib import import_module
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.adapters.base import Adapter
-from ringattn.kernels.adapters.indexed.runs import RUN, Runs
+from ringattn.kernels.adapters.indexed.inversion import RUN, Runs
 from ringattn.kernels.adapters.indexed.tables import lookup_tables
 from ringattn.kernels.adapters.indexed.tilings import ROW_TILE, SMALL, Tiling, Tilings, tilings_for
 from ringattn.kernels.adapters.triton.tilings import width

@@ -15,7 +15,7 @@ from ringattn.strategies.job import Job
 from ringattn.strategies.reshard import on_zigzag_shards, reshards
 
 
-def check_cuts(kernel: Kernel, problem: Problem, job: Job, choice: Choice) -> None:
+def check_user_kernel(kernel: Kernel, problem: Problem, job: Job, choice: Choice) -> None:
     ulysses_ranks = job.links.shape[-1] if choice.strategy in ("ulysses", "hybrid") else 1
     plan = on_zigzag_shards(job.plan, job.links) if reshards(choice.strategy, job) else job.plan
     plan = plan.pooled(ulysses_ranks) if ulysses_ranks > 1 else plan
