@@ -14,3 +14,12 @@ if "param_dtype_override_fn" not in inspect.signature(fsdp.MixedPrecisionPolicy)
         _initialize(self, *args, **options)
 
     fsdp.MixedPrecisionPolicy.__init__ = _with_one_dtype
+
+_PREFETCHING = {"max_active_stages", "unshard_lookahead", "defer_reduce_grad_wait", "max_outstanding_sends"}
+_schedule = pipelining.ScheduleInterleaved1F1B.__init__
+if _missing := _PREFETCHING - inspect.signature(_schedule).parameters.keys():
+
+    def _with_default_prefetching(self, *args, **options):
+        _schedule(self, *args, **{name: value for name, value in options.items() if name not in _missing})
+
+    pipelining.ScheduleInterleaved1F1B.__init__ = _with_default_prefetching

@@ -30,7 +30,7 @@ from ringattn.testing import reference
 from scripts.benchmark.__main__ import main as benchmark
 from tests.cases import DEVICE, assert_equal, on_ranks, random_qkv
 
-LENGTH, BLOCK, MICRO_BATCHES = 64, 8, 3
+LENGTH, BLOCK, MICRO_BATCHES = 64, 8, 4
 convert = ContextParallelTransform(inner_attention_map=ours.INNER_ATTENTION).transform
 
 
@@ -72,18 +72,19 @@ def context_of(cp, tp, pp):
     return parallelism_context.ParallelismContext(1, -1, cp, tp, pp, 1, dist.get_world_size(), tp > 1)
 
 
-def build(family, backend, cp, tp=1, pp=1, balancer=None, change=None):
+def build(family, backend, cp, tp=1, pp=1, balancer=None, change=None, schedule="1F1B"):
     """The whole model, its layout over the ranks, and the other arguments that parallelize it."""
     parallelism = ParallelismConfig(
         context_parallel_degree=cp,
         tensor_parallel_degree=tp,
         pipeline_parallel_degree=pp,
+        pipeline_parallel_schedule=schedule,
         num_pp_microbatches=MICRO_BATCHES if pp > 1 else 1,
         enable_sequence_parallel=tp > 1,
         context_parallel_load_balancer=balancer and balancer.Config(),
     )
     config = family.build_model_config("debugmodel", parallelism=parallelism, attn_backend=backend)
-    config.layers = config.layers[: 1 if family is deepseek_v3 else 2]  # Its first has no experts.
+    config.layers = config.layers[: 1 if family is deepseek_v3 else 2 * pp]  # Its first has no experts.
     config = convert(config) if cp > 1 else config
     for layer in config.layers if change else ():
         layer.attention.inner_attention = change(layer.attention.inner_attention)
@@ -101,7 +102,7 @@ def build(family, backend, cp, tp=1, pp=1, balancer=None, change=None):
 def batch_for(number):
     """Each has a pack of its own."""
     ids = torch.randint(2000, (LENGTH + 1,), generator=torch.Generator().manual_seed(number)).to(DEVICE)
-    positions = torch.cat([torch.arange(n, device=DEVICE) for n in (5 + 9 * number, 3, 56 - 9 * number)])
+    positions = torch.cat([torch.arange(n, device=DEVICE) for n in (5 + 7 * number, 3, 56 - 7 * number)])
     return {"input": ids[:-1], "labels": ids[1:], "positions": positions}
 
 
@@ -125,24 +126,25 @@ def train(family, backend, cp, tp=1, typechecking=False, **settings):
     return losses, [parameter.full_tensor() for parameter in model.parameters()]
 
 
-def train_in_two_stages(backend, cp, balancer=None):
-    """Two steps' losses, and then this stage's weights. The split and the 1F1B schedule are torchtitan's."""
-    model, layout, options = build(llama3, backend, cp, pp=2, balancer=balancer)
+def train_in_a_pipeline(schedule, backend, cp, balancer=None):
+    """Two steps' losses, and then this rank's weights. The split and the schedule are torchtitan's."""
+    model, layout, options = build(llama3, backend, cp, pp=2, balancer=balancer, schedule=schedule)
 
     def loss_fn(logits, labels):
         return cross_entropy_loss(logits, labels, global_vocab_size=2048) * cp / (2 * LENGTH), {}
 
-    schedule, (stage,), is_first, is_last = model.pipeline(
+    pipeline, stages, is_first, is_last = model.pipeline(
         **layout, **options, device=torch.device(DEVICE), model_config=model.config, loss_fn=loss_fn
     )
-    optimizer, losses = torch.optim.SGD(stage.parameters(), lr=0.02), []
+    parameters = [parameter for stage in stages for parameter in stage.parameters()]
+    optimizer, losses = torch.optim.SGD(parameters, lr=0.02), []
     for step in range(2):
         batches, own = [batch_for(step * MICRO_BATCHES + i) for i in range(MICRO_BATCHES)], []
         with layout["parallelism_context"].activate_spmd():
             ids, labels, keywords, _ = zip(
-                *(stage.preprocess_inputs(b, **layout) for b in batches), strict=True
+                *(stages[0].preprocess_inputs(b, **layout) for b in batches), strict=True
             )
-            schedule.step(
+            pipeline.step(
                 arg_mbs=[(x,) for x in ids] if is_first else None,
                 kwarg_mbs=list(keywords),
                 target_mbs=list(labels) if is_last else None,
@@ -153,7 +155,7 @@ def train_in_two_stages(backend, cp, balancer=None):
         optimizer.zero_grad()
         losses.append(torch.stack(own).detach() if is_last else torch.zeros(MICRO_BATCHES, device=DEVICE))
         dist.all_reduce(losses[-1])
-    return losses, [parameter.full_tensor() for parameter in stage.parameters()]
+    return losses, [parameter.full_tensor() for parameter in parameters]
 
 
 def assert_close(actual, expected):
@@ -172,11 +174,12 @@ def test_training_equals_cp_1(mesh, name):
 
 
 @on_ranks(4)
-def test_a_pipeline_whose_micro_batches_have_different_packs_equals_cp_1(mesh):
+@pytest.mark.parametrize("schedule", ["1F1B", "Interleaved1F1B"])
+def test_a_pipeline_whose_micro_batches_have_different_packs_equals_cp_1(mesh, schedule):
     with on_this_device():
-        expected = train_in_two_stages("flex", 1)
-        assert_close(train_in_two_stages("flex", 2, PTRRFlexAttentionCPLoadBalancer), expected)
-        assert_close(train_in_two_stages("varlen", 2, HeadTailCPLoadBalancer), expected)
+        expected = train_in_a_pipeline(schedule, "flex", 1)
+        assert_close(train_in_a_pipeline(schedule, "flex", 2, PTRRFlexAttentionCPLoadBalancer), expected)
+        assert_close(train_in_a_pipeline(schedule, "varlen", 2, HeadTailCPLoadBalancer), expected)
 
 
 @on_ranks(2)
