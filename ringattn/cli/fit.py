@@ -43,7 +43,8 @@ class Setup(NamedTuple):
         return (self.gpu * _GIB - self.state) * (1 - SPARE) - LEAST_SPARE, self.host * _GIB * (1 - SPARE)
 
     def batch(self, tokens: int) -> Batch:
-        return Batch(-(-tokens // self.ranks), min(self.document or tokens, tokens) / 2)
+        own, document = -(-tokens // self.ranks), min(self.document or tokens, tokens)
+        return Batch(own, document / 2, min(document, tokens - own))
 
     def best(self, tokens: int) -> Prediction | None:
         (device, host), predictions = self.free, ranked(self.model, self.batch(tokens), RECIPES)

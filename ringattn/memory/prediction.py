@@ -5,8 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ringattn.kernels.adapters.indexed import SCRATCH_BYTES
 from ringattn.memory import tiles
 from ringattn.memory.recipe import Memory
+from ringattn.strategies.choice import ALLGATHER_LIMIT
 from ringattn.strategies.cost import FLOPS, FORWARD_SHARE, MEMORY
 
 GROUP_BYTES = 256 << 20  # Of the queries that attention takes at a time, under `tile`.
@@ -14,6 +16,8 @@ HOST_LINK = 25e9  # Bytes a second to pinned memory.
 _MATMUL_FLOPS = 650e12
 _SCORING_FLOPS = 350e12  # Of an indexer, with its top-k.
 _ATTENTION_COPIES = 6  # What a call holds at its peak besides its inputs and output, in sizes of its queries.
+# The same where its keys are most, as on many ranks: those that it gathers, and their gradients.
+_GATHERED_COPIES = 3
 _SCAN_SHARE = 0.5  # What a scan's backward holds besides what its forward saved, as a share of that.
 _LOGIT_BYTES = 12  # Of the copies that cross-entropy and its backward make of each logit.
 _PASSES = 5  # How often a forward moves each byte that it saves.
@@ -35,6 +39,7 @@ class Layer(NamedTuple):
     mixing: float  # What attention and the scans take, give and save. Tiles cannot shrink that.
     mixed: float  # What they give.
     queries: float
+    gathered: float  # The keys and values, unless a window needs only a few of other ranks'.
     kept: float  # Attention's output and LSE.
     key_heads: int
     constant: float  # Bytes that it saves whatever the tokens, such as autocast's copies of its weights.
@@ -44,6 +49,7 @@ class Layer(NamedTuple):
     flops_per_pair: float  # Of attention, forward and backward.
     window: float  # The most keys that a query sees.
     scoring_flops: float  # Of its indexer, for each pair whatever the window.
+    is_indexed: bool
     can_tile: bool
 
 
@@ -57,6 +63,7 @@ class Model(NamedTuple):
 class Batch(NamedTuple):
     tokens: int  # On the rank with most.
     keys: float  # How many a query sees on average, without a window.
+    others: int  # The most tokens of other ranks whose keys it needs.
     logits: int = 0  # For how many tokens all logits are built at once.
 
 
@@ -79,7 +86,7 @@ def predict(model: Model, batch: Batch, recipe: Memory) -> Prediction:
     resident = list(itertools.accumulate(stored))
     if recipe.offload:
         resident = [*map(sum, itertools.pairwise([0, *stored])), stored[-1]]
-    working = [_working(layer, batch.tokens, recipe) for layer in model.layers]
+    working = [_working(layer, batch, recipe) for layer in model.layers]
     head = _head(model, batch.tokens, recipe) + _LOGIT_BYTES * batch.logits * model.vocabulary
     peak = max(*map(sum, zip(resident, working, strict=False)), resident[-1] + head)
     host = sum(stored) if recipe.offload else 0
@@ -105,7 +112,9 @@ def ranks_that_would_fit(
 ) -> int | None:
     """With as much free memory on each as now."""
     for more in (ranks * factor for factor in (2**power for power in range(1, 11))):
-        shard = Batch(math.ceil(batch.tokens * ranks / more), batch.keys, batch.logits * ranks // more)
+        tokens = math.ceil(batch.tokens * ranks / more)
+        others = batch.others + batch.tokens - tokens
+        shard = Batch(tokens, batch.keys, others, batch.logits * ranks // more)
         if any(p.device <= device and p.host <= host for p in (predict(model, shard, r) for r in recipes)):
             return more
     return None
@@ -124,11 +133,10 @@ def _stored(layer: Layer, tokens: int, recipe: Memory) -> float:
     return tokens * layer.saved + layer.constant
 
 
-def _working(layer: Layer, tokens: int, recipe: Memory) -> float:
+def _working(layer: Layer, batch: Batch, recipe: Memory) -> float:
     """What its backward holds besides that."""
-    hidden, queries = tokens * layer.hidden, tokens * layer.queries
-    groups = head_groups(queries, layer.key_heads) if recipe.tile else 1
-    mixing = _ATTENTION_COPIES * queries / groups if queries else _SCAN_SHARE * tokens * layer.mixing
+    tokens, hidden = batch.tokens, batch.tokens * layer.hidden
+    mixing = _attention(layer, batch, recipe) if layer.queries else _SCAN_SHARE * tokens * layer.mixing
     again = tokens * recipe.keep_attention * layer.kept  # Kept attention is stored already.
     if not _is_tiled(layer, tokens, recipe):
         recomputed = tokens * layer.saved + layer.constant - again if recipe.checkpoint else 0
@@ -138,6 +146,15 @@ def _working(layer: Layer, tokens: int, recipe: Memory) -> float:
     recomputed = tokens * layer.mixing - again if recipe.checkpoint else 0
     tile = tiles.TILE_TOKENS * (layer.saved + 2 * layer.widest) + layer.constant + 2 * layer.trained_bytes
     return recomputed + hidden + tokens * layer.mixed + max(hidden + tile, mixing)
+
+
+def _attention(layer: Layer, batch: Batch, recipe: Memory) -> float:
+    """What one call holds at its peak, besides its inputs and output."""
+    queries = batch.tokens * layer.queries
+    groups = head_groups(queries, layer.key_heads) if recipe.tile else 1
+    gathered = min(batch.others * layer.gathered / groups, ALLGATHER_LIMIT)
+    copies = max(_ATTENTION_COPIES * queries / groups, _GATHERED_COPIES * (queries / groups + gathered))
+    return copies + SCRATCH_BYTES * layer.is_indexed
 
 
 def _head(model: Model, tokens: int, recipe: Memory) -> float:

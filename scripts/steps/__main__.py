@@ -23,11 +23,11 @@ from transformers import AutoModelForCausalLM
 
 from ringattn import Memory
 from ringattn.cli.common import length
-from ringattn.cli.fit import training_state
+from ringattn.cli.fit import Setup, training_state
 from ringattn.comm import Group
 from ringattn.integrations.transformers.memory import choice
 from ringattn.memory import budget
-from ringattn.memory.prediction import Batch, predict
+from ringattn.memory.prediction import predict
 from scripts.benchmark.cell import DEVICE, ON_GPU
 from scripts.benchmark.link import Link, emulate
 from scripts.benchmark.ranks import clock
@@ -130,7 +130,7 @@ def _measure(given: argparse.Namespace, name: str) -> Any:
                 "reserved": torch.cuda.max_memory_reserved() / GIB,
             }
         if isinstance(recipe, Memory):
-            predicted = predict(profile, Batch(tokens // RANKS, (given.document or tokens) / 2), recipe)
+            predicted = predict(profile, Setup(*whole, RANKS, document=given.document).batch(tokens), recipe)
             row |= {"recipe": str(recipe), "predicted": (state + predicted.device) / GIB}
             row |= {"predicted seconds": predicted.seconds, "host": predicted.host / GIB}
         yield {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}

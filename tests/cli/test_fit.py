@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from ringattn import Memory
 from ringattn.cli import main
 
 pytest.importorskip("transformers")
@@ -11,6 +12,7 @@ pytest.importorskip("transformers")
 import transformers
 
 from ringattn.integrations.transformers.refusals import HAS_TESTED_CACHES
+from ringattn.memory.prediction import Batch, predict
 from scripts.steps.__main__ import main as steps
 from scripts.steps.models import SHAPES, config_of, profile_of
 
@@ -67,6 +69,16 @@ def test_compressed_attention_and_its_indexer_are_counted():
     assert min(with_indexer.kept, without.kept) > 2 * config.num_attention_heads * config.head_dim
     scoring = 2 * config.index_n_heads * config.index_head_dim / config.compress_rates[kinds[0]]
     assert (with_indexer.scoring_flops, without.scoring_flops) == (scoring, 0)
+
+
+@pytest.mark.parametrize("window", [None, 1024])
+def test_the_keys_of_other_ranks_are_counted_unless_a_window_hides_them(window):
+    widths = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 100, "head_dim": 128}
+    config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=window, **widths)
+    model, tokens, others = profile_of(config)[0], 4096, 63 * 4096
+    alone, among_64 = (predict(model, Batch(tokens, 1, n), Memory()).device for n in (0, others))
+    keys_and_values = others * 2 * config.num_key_value_heads * config.head_dim * 2
+    assert among_64 == alone if window else among_64 > alone + 2 * keys_and_values
 
 
 def test_the_benchmark_runs():

@@ -114,4 +114,5 @@ def _agree(
 def _batch(shard: Shard) -> Batch:
     plan, samples = plan_of(shard.sharder), len(shard.valid)
     lengths = [stop - start for edges in plan.boundaries for start, stop in pairwise(edges)]
-    return Batch(samples * max(plan.counts), sum(n * n for n in lengths) / 2 / sum(lengths))
+    others = samples * min(max(lengths), sum(plan.counts) - max(plan.counts))
+    return Batch(samples * max(plan.counts), sum(n * n for n in lengths) / 2 / sum(lengths), others)

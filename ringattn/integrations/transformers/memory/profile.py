@@ -100,7 +100,7 @@ class _Record:
         self.tokens, self._weights = tokens, _storages(layer.parameters())
         self.saved: list[Tensor] = []
         self.mixing: list[Tensor] = []
-        self.bytes = dict.fromkeys(("saved", "mixing", "mixed", "queries", "kept"), 0.0)
+        self.bytes = dict.fromkeys(("saved", "mixing", "mixed", "queries", "gathered", "kept"), 0.0)
         self.bytes["hidden"] = hidden.nbytes
         # Each weight's size, and the number of experts that it holds.
         sizes = [(p.numel(), p.dim() == 3 and len(p)) for p in layer.parameters()]
@@ -112,6 +112,7 @@ class _Record:
             "key_heads": 1,
             "flops_per_pair": 0.0,
             "window": math.inf,
+            "is_indexed": False,
             "can_tile": can_tile,
         }
 
@@ -132,8 +133,10 @@ class _Record:
         heads = q.shape[2]
         if window := operation.options.get("window_size"):
             self.facts["window"] = sum(window) + 1
+        else:
+            self.bytes["gathered"] += sum(given[name].nbytes for name in ("key", "value") if name in given)
         if "indices" in given:
-            self.facts["window"] = given["indices"].shape[-1]
+            self.facts |= {"window": given["indices"].shape[-1], "is_indexed": True}
             self.bytes["kept"] += given["indices"].nbytes
             heads = _INDEXED_SLOWDOWN * max(heads, _INDEXED_GROUP * k.shape[2])
         self.facts["flops_per_pair"] += 7.0 * heads * (q.shape[3] + out.shape[3])
