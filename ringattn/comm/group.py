@@ -47,6 +47,9 @@ class Group:
         for axis in axes:
             self.rank = self.rank * len(axis.members) + axis.rank
 
+    def __deepcopy__(self, memo: object) -> "Group":
+        return self
+
     @staticmethod
     def of(mesh: "Mesh | Group") -> "Group":
         if mesh is None:

@@ -32,7 +32,8 @@ class KVCache:
     """One attention layer's keys and values, in pages that are dealt over the ranks, for inference.
 
     Every rank makes the same calls. The first `append` allocates the pages, and later ones copy only
-    their own tokens. A decoding step plans nothing after the first, and never waits for the GPU.
+    their own tokens. A decoding step plans nothing after the first, and never waits for the GPU. To ask one
+    prompt several questions, `copy.deepcopy` its cache.
 
     Args:
         mesh: As for `Sharder`.

@@ -1,5 +1,6 @@
 """A sharded KV cache gives each sample what causal attention over its own tokens gives."""
 
+import copy
 from functools import partial
 from random import Random
 from unittest.mock import patch
@@ -249,3 +250,22 @@ def test_mistakes_raise_on_every_rank_and_change_nothing(mesh):
     with pytest.raises(ValueError, match="would have 12 tokens"):
         cache.append(k.repeat(1, 1, 2, 1), v.repeat(1, 1, 2, 1))
     assert_equal(cache.attend(q), reference(q, k, v, is_causal=True))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("max_length", [None, 20])
+def test_a_deep_copy_goes_its_own_way(mesh, max_length):
+    (q, k, v), sharder = random_qkv(13), ringattn.ZigzagSharder(mesh, 10)
+    cache = KVCache(mesh, max_length, page_size=2)
+    cache.append(*(sharder.shard(x[:, :, :10], 2) for x in (k, v)), sharder)
+
+    def step(own, token, earlier):
+        own.append(k[:, :, token, None], v[:, :, token, None])
+        seen = [*range(earlier), token]
+        expected = ringattn.attention(q[:, :, -1:], k[:, :, seen], v[:, :, seen])
+        torch.testing.assert_close(own.attend(q[:, :, -1:]), expected)
+
+    for length in (10, 11):  # After shards, and after a step.
+        twin = copy.deepcopy(cache)
+        step(cache, length, length)
+        step(twin, 12, length)

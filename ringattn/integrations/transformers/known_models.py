@@ -27,6 +27,8 @@ class Table(TypedDict):
 TABLE: Table = json.loads(files(__package__).joinpath("known_models.json").read_text("utf-8"))
 # The last three only wrap a `forward`: to offload it, to offer it a kernel, or to shard it.
 _STOCK_PACKAGES = {"builtins", "abc", "typing", "torch", "transformers", "accelerate", "kernels", "ringattn"}
+# Their layers keep no activation, and their losses depend on no data but the labels.
+_LIBRARIES = {*_STOCK_PACKAGES, "peft", "trl", "deepspeed", "liger_kernel"}
 
 
 def is_known(model: Any) -> bool:
@@ -45,6 +47,14 @@ def is_stock(module: nn.Module) -> bool:
         all(_is_stock_code(each) for each in (*type(module).__mro__, *functions))
         and functions[-1] is list(_unwrapped(type(module).forward))[-1]
     )
+
+
+def is_library_code(module: nn.Module) -> bool:
+    """Whether its `forward`, and any loss that it calls, come from libraries that ringattn is tested with."""
+    code = [type(module).forward, *_unwrapped(module.forward)]
+    if hasattr(type(module), "loss_function"):
+        code += _loss_functions(module)
+    return all(_package_of(each) in _LIBRARIES for each in code)
 
 
 def has_stock_loss(model: Any) -> bool:

@@ -28,6 +28,10 @@ class LayerMask:
         """How many earlier tokens a later query can see, or -1 for all."""
         return -1 if self.window_size is None else self.window_size[0]
 
+    def is_causal_after(self, tokens: int) -> bool:
+        """Whether each query after so many tokens sees all earlier keys in its reach, and no others."""
+        return self.is_causal and type(self) is LayerMask
+
     def __getitem__(self, index: tuple[slice, ...]) -> "LayerMask | None":
         """Gemma 4 takes a slice of every query for the layers that share keys."""
         return self if all(part in (slice(None), slice(0, None)) for part in index) else None
@@ -113,6 +117,9 @@ class ImagesMask(_SparseMask):
     @property
     def reach(self) -> int:
         return -1 if self.window is None else self._left
+
+    def is_causal_after(self, tokens: int) -> bool:
+        return all(image < 0 for ids in self.ids for image in ids[tokens:])
 
     def _blocks(self, shard: Shard, sample: int) -> Iterator[Block | None]:
         if not shard.is_multimodal or self.shape[-1] != shard.seq_len:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -105,8 +106,7 @@ def test_smollm2(mesh):
 @on_ranks(2)
 def test_a_later_turn_computes_only_its_own_tokens_and_a_long_one_in_chunks(mesh):
     reference, model, cp = pair(mesh, "llama")
-    shapes = computed_shapes(model)
-    with small_steps():
+    with small_steps(), computed_shapes(model) as shapes:
         converse(reference, cp, prompts(mesh, 80), (7, 81))
     steps = [(2, 1)] * 2
     assert shapes == [(2, 20), (2, 20), *steps, (2, 8), *steps, (2, 2), (2, 20), (2, 20), *steps]
@@ -125,17 +125,95 @@ def test_a_history_with_padding_between_its_turns_needs_no_cache(mesh):
 def test_samples_of_one_prompt_share_its_prefill_and_its_pages(mesh):
     for name in ("llama", "Qwen3NextForCausalLM"):
         reference, model, cp = pair(mesh, name)
-        inputs, shapes = {name: t[1:] for name, t in prompts(mesh, 2040).items()}, computed_shapes(model)
-        outputs = []
+        inputs, outputs = {name: t[1:] for name, t in prompts(mesh, 2040).items()}, []
         for each, samples in ((reference, 8), (cp, 8), (cp, 1)):
             torch.manual_seed(0)
-            outputs.append(
-                each.generate(**inputs, **SHORT | {"do_sample": True}, num_return_sequences=samples)
-            )
+            with computed_shapes(model) as shapes:
+                outputs.append(
+                    each.generate(**inputs, **SHORT | {"do_sample": True}, num_return_sequences=samples)
+                )
+            assert each is reference or shapes[0] == (1, 1020)
         assert torch.equal(outputs[0].sequences, outputs[1].sequences)
-        assert len(outputs[1].sequences.unique(dim=0)) > 4 and shapes[0] == (1, 1020)
+        assert len(outputs[1].sequences.unique(dim=0)) > 4
         eight, one = (stores(output)[0].pages.stored[0].numbers.shape[1] for output in outputs[1:])
         assert eight <= one + 7 * 2 * 64  # Each sample has its last two pages to itself.
+
+
+@on_ranks(2)
+def test_equal_prompts_stay_apart_if_a_hook_or_dropout_tells_them_apart(mesh):
+    reference, model, cp = pair(mesh, "llama")
+    inputs = {name: tensor[[1, 1]] for name, tensor in prompts(mesh).items()}
+
+    def steer_the_last(_, __, out):
+        return torch.cat([out[:-1], out[-1:] + 1])
+
+    for each in (reference, model):
+        each.model.layers[0].mlp.register_forward_hook(steer_the_last)
+    assert_same(reference, cp, inputs)
+    model = zoo.build("gpt2", mesh.device_type, resid_pdrop=0.5).train()
+    torch.manual_seed(0)
+    assert not torch.equal(*ringattn.parallelize(model, mesh).generate(**inputs, **SHORT).logits[0])
+
+
+@on_ranks(2)
+def test_the_history_is_checked_after_a_turn_of_only_its_new_tokens(mesh):
+    (reference, _, cp), first = pair(mesh, "llama"), prompts(mesh)
+    output = cp.generate(**first, **SHORT)
+    second, cache = next_turn(first, output, 4), {CACHE: cache_of(output)}
+    cp.generate(**second | {"input_ids": second["input_ids"][:, 43:]}, **SHORT, **cache)
+    third = next_turn(second, reference.generate(**second, **SHORT), 3)
+    changed = third["input_ids"].clone()
+    changed[1, 20] += 1
+    with pytest.raises(ValueError, match="must begin with"):
+        cp.generate(**third | {"input_ids": changed}, **SHORT, **cache)
+    actual, expected = cp.generate(**third, **SHORT, **cache), reference.generate(**third, **SHORT)
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+def test_samples_of_a_later_turn_with_the_cache_repeated_or_not(mesh):
+    (reference, _, cp), first = pair(mesh, "llama"), prompts(mesh)
+    output = cp.generate(**first, **SHORT)
+    options = next_turn(first, output, 4) | SHORT | {"do_sample": True, "num_return_sequences": 2}
+    (repeated := copy.deepcopy(cache_of(output))).batch_repeat_interleave(2)
+    results = []
+    for each, cache in ((reference, None), (cp, cache_of(output)), (cp, repeated)):
+        torch.manual_seed(0)
+        results.append(each.generate(**options, **{CACHE: cache}).sequences)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["Gemma3ForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration"])
+def test_text_after_images_with_the_whole_historys_token_types(mesh, name):
+    reference, _, cp = pair(mesh, name)
+    batch, _ = make_batches(reference, "plain", make_images(reference))
+    first = {key: batch[key] for key in batch.keys() - {"labels"}}
+    for tokens in (4, 70):
+        outputs = [each.generate(**first, **SHORT) for each in (cp, reference)]
+        inputs = next_turn(first, outputs[0], tokens)
+        for key in {"token_type_ids", "mm_token_type_ids"} & first.keys():
+            inputs[key] = torch.nn.functional.pad(first[key], (0, 3 + tokens))
+        with small_steps():
+            actual, expected = (
+                each.generate(**inputs, **SHORT, **{CACHE: cache_of(output)})
+                for each, output in zip((cp, reference), outputs, strict=True)
+            )
+        torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+def test_a_logits_processor_calls_the_model_unsharded(mesh):
+    (reference, model, cp), inputs = pair(mesh, "llama"), prompts(mesh)
+
+    def guide(own, ids, scores):
+        return scores - own(ids[:, -4:]).logits[:, -1]
+
+    with pytest.raises(ValueError, match=r"inside cp.disabled\(\)"):
+        cp.generate(**inputs, **SHORT, logits_processor=[partial(guide, model)])
+    actual = cp.generate(**inputs, **SHORT, logits_processor=[cp.disabled()(partial(guide, model))])
+    expected = reference.generate(**inputs, **SHORT, logits_processor=[partial(guide, reference)])
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
 
 
 @on_ranks(2)
@@ -235,6 +313,12 @@ def test_a_wrong_cache_raises_on_every_rank_and_changes_nothing(mesh):
             cp.generate(**inputs | SHORT | {CACHE: cache} | changes)
     with pytest.raises(ValueError, match="serves only its model's"):
         reference.generate(**inputs, **SHORT, **{CACHE: cache})
+    with torch.autocast(mesh.device_type, torch.bfloat16), pytest.raises(ValueError, match="was filled in"):
+        cp.generate(**inputs, **SHORT, **{CACHE: cache})
+    other = cache_of(cp.generate(**first | {"input_ids": first["input_ids"].flip(0)}, **SHORT))
+    with pytest.raises(ValueError, match="disagree on the cache"):
+        new = {"input_ids": inputs["input_ids"][:, 43:], CACHE: other if mesh.get_rank() else cache}
+        cp.generate(**inputs | SHORT | new)
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(cache)
     kept = copy.deepcopy(cache)

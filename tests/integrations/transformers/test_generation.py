@@ -1,6 +1,7 @@
 """`cp.generate` gives one process's tokens, from a sharded prefill and a sharded cache."""
 
 import copy
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -38,10 +39,17 @@ def prompts(mesh, tokens=41):
     return {"input_ids": ids.to(mesh.device_type), "attention_mask": mask.to(mesh.device_type)}
 
 
+@contextmanager
 def computed_shapes(model):
+    """By a global hook, since one on the model would keep equal samples from being computed once."""
     shapes = []
-    model.model.layers[0].register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape[:2])))
-    return shapes
+
+    def record(module, args):
+        if module is model.model.layers[0]:
+            shapes.append(tuple(args[0].shape[:2]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        yield shapes
 
 
 def cache_of(output):
@@ -79,8 +87,8 @@ def test_more_families_and_prompts_too_short_to_shard(mesh):
 @on_ranks(3)
 def test_the_prompt_and_the_cache_are_sharded(mesh):
     _, model, cp = pair(mesh, "llama")
-    shapes = computed_shapes(model)
-    output = cp.generate(**prompts(mesh, 600), **WITH_LOGITS)
+    with computed_shapes(model) as shapes:
+        output = cp.generate(**prompts(mesh, 600), **WITH_LOGITS)
     assert shapes == [(2, 200), *[(2, 1)] * 5]
     assert stores(output)[0].pages.stored[0].numbers.shape[1] <= (400 + 600) / 3 + 4 * 16
 

@@ -65,7 +65,9 @@ def generate(model: Any, ordinary: Callable[..., Any], /, *args: Any, **options:
             raise ValueError("A cache was given, but use_cache is False. Pass use_cache=True.")
         conversation = Conversation.of(given, model, group, is_eight_bit)
         prompts = (*args, *(options.get(name) for name in ("inputs", "input_ids")))
-        conversation.check_prompt(next((ids for ids in prompts if ids is not None), None), options)
+        prompt = next((ids for ids in prompts if ids is not None), None)
+        samples = setting("num_return_sequences") or 1
+        conversation.check_prompt(prompt, options.get("attention_mask"), samples)
         fields["the cache"] = str(conversation)
     if setting("do_sample"):
         generator = default_generator(device)
@@ -78,7 +80,7 @@ def generate(model: Any, ordinary: Callable[..., Any], /, *args: Any, **options:
         config.disable_compile = True
     with (
         parallelism.asking(generation=conversation.forward),
-        conversation.turn(given, setting("num_return_sequences") or 1),
+        conversation.turn(given, samples),
         _ending_steps_together(model, group, conversation.end_step),
     ):
         return ordinary(*args, **options)

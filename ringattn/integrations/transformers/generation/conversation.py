@@ -9,12 +9,14 @@ part they still share their full pages.
 
 import copy
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache
 
@@ -27,6 +29,7 @@ from ringattn.integrations.transformers.whole_batches import shard_in_group
 
 CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # Its name differs between releases.
 _CONVERSATION = "ringattn_conversation"  # The attribute of transformers' cache.
+_UNKNOWN = -1  # The id of a token that came as an embedding.
 # A layer calls one of these before it changes the cache. Between turns they raise.
 _FOR_LAYERS = ["update", "update_compressed_states", "update_conv_state", "update_recurrent_state"]
 _FOR_LAYERS += ["get_conv_state", "get_recurrent_state", "has_previous_state", "increase_count"]
@@ -35,6 +38,7 @@ _FOR_LAYERS += ["get_conv_state", "get_recurrent_state", "has_previous_state", "
 class Conversation:
     def __init__(self, model: Any, group: Group, is_eight_bit: bool) -> None:
         self._model, self._layers = weakref.ref(model), Layers(group, is_eight_bit)
+        self._dtype = _dtype_of(model)
         self._rows = np.zeros(0, dtype=np.int64)  # Each sample's.
         self._ids: Tensor | None = None  # Each sample's tokens, and the newest, which is not cached yet.
         self._rope_deltas: Tensor | None = None  # Each sample's. A model keeps only its last prompt's.
@@ -57,19 +61,23 @@ class Conversation:
             raise ValueError(
                 "The cache is from a call that failed, or that synced_gpus kept going. Leave it out."
             )
+        if own._dtype != (dtype := _dtype_of(model)):
+            raise ValueError(f"The cache was filled in {own._dtype}, and the model now runs in {dtype}.")
         if is_eight_bit and not own._layers.is_eight_bit:
             raise ValueError("cache_dtype differs from that of the cache. Leave one of them out.")
         return own
 
-    def check_prompt(self, ids: Any, options: dict[str, Any]) -> None:
+    def check_prompt(self, ids: Any, mask: Any, samples_a_prompt: int) -> None:
         """transformers would skip the cache's number of tokens, whatever they were."""
-        mask, length = options.get("attention_mask"), self._layers.length
+        length = self._layers.length
         if self._ids is None or ids is None or (mask is not None and mask.shape != ids.shape):
             return
-        fits = len(ids) == len(self._ids) and ids.shape[1] > length
-        if fits and self._ids.shape[1] > length:
-            differs = ids[:, :length].to(self._ids.device) != self._ids[:, :length]
-            fits = not (differs if mask is None else differs & mask[:, :length].to(differs)).any()
+        # The cache has a sample for each prompt, or as transformers would have it, for each answer.
+        fits = len(self._ids) in (len(ids), len(ids) * samples_a_prompt) and ids.shape[1] > length
+        if fits:
+            cached = self._ids[:, :length].unflatten(0, (len(ids), -1))
+            differs = (ids[:, None, :length].to(cached.device) != cached) & (cached != _UNKNOWN)
+            fits = not (differs if mask is None else differs & mask[:, None, :length].to(differs)).any()
         if not fits:
             raise ValueError(
                 f"The prompt must begin with the cache's {len(self._ids)} x {length} tokens, and go on. "
@@ -82,6 +90,7 @@ class Conversation:
         if self._layers.length:
             self._adopt(cache)
         backbone = cast(Any, self._model()).base_model
+        earlier = None if self._ids is None else self._ids[:, : self._layers.length]
         if self._rope_deltas is not None:
             backbone.rope_deltas = self._rope_deltas
         try:
@@ -93,8 +102,8 @@ class Conversation:
             hf_cache, self._hf_cache = self._hf_cache, None
             if hf_cache is not None:
                 vars(hf_cache).update(dict.fromkeys(_FOR_LAYERS, self._refuse))
-            if self._ids is not None:  # The caller gets the same tensor, and may edit it.
-                self._ids = self._ids.clone()
+            if self._ids is not None and not self._is_in_step:
+                self._ids = _with_history(self._ids, earlier, self._layers.length + 1)
 
     def end_step(self, ids: Tensor) -> None:
         self._ids, self._is_in_step = ids, False
@@ -104,6 +113,8 @@ class Conversation:
         parallelism = parallelism_of(model)
         assert parallelism is not None
         cache = {name: batch.pop(name) for name in CACHE_KEYS if batch.get(name) is not None}
+        if self._is_in_step and not any(own is self._hf_cache for own in cache.values()):
+            raise ValueError("A logits processor has called the model. Let it do so inside cp.disabled().")
         if not cache and batch.get("use_cache"):
             raise ValueError(
                 "The model has dropped its cache, as Phi-3 does where LongRoPE changes its frequencies, and "
@@ -133,20 +144,21 @@ class Conversation:
         return sum(store.pages.nbytes for store in self._layers.stores)
 
     def __str__(self) -> str:
-        return f"{len(self._rows)} x {self._layers.length} tokens" + " in float8" * self._layers.is_eight_bit
+        digest = 0 if self._ids is None else zlib.crc32(self._ids.numpy(force=True).tobytes())
+        dtype = "float8" if self._layers.is_eight_bit else self._dtype
+        return f"{len(self._rows)} x {self._layers.length} tokens in {dtype}, whose digest is {digest:08x}"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A sharded cache belongs to its ranks, and cannot be pickled.")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Conversation":
         twin = object.__new__(Conversation)
-        memo[id(self._layers.group)] = self._layers.group
         vars(twin).update(vars(self), _layers=copy.deepcopy(self._layers, memo))
         return twin
 
     def _check(self, prompt: Prompt, is_first: bool) -> None:
         layers, rows = self._layers, self._rows
-        if is_first and layers.length:
+        if is_first and len(rows) * self._samples_a_prompt == prompt.samples:
             rows = rows.repeat(self._samples_a_prompt)
         if layers.length and len(rows) != prompt.samples:
             raise ValueError(f"The cache has {len(self._rows)} samples, and the prompt {prompt.samples}.")
@@ -161,7 +173,7 @@ class Conversation:
         elif prompt.valid is None and np.array_equal(self._rows, np.arange(len(layers.valid))):
             return prompt
         before = self._rows.repeat(prompt.samples // len(self._rows))
-        firsts, self._rows = distinct_samples(prompt, before)
+        firsts, self._rows = distinct_samples(cast(Any, self._model()), prompt, before)
         prompt, sources = prompt.of_samples(firsts), before[firsts]
         if layers.length:
             if not np.array_equal(sources, np.arange(len(layers.valid))):
@@ -196,6 +208,21 @@ class Conversation:
         raise ValueError(
             "A sharded cache serves only its model's cp.generate, and cannot be cropped or reset."
         )
+
+
+def _with_history(ids: Tensor, earlier: Tensor | None, length: int) -> Tensor:
+    """A copy, since the caller gets `ids` too. They may lack earlier turns, and what came as embeddings."""
+    missing = max(length - ids.shape[1], 0)
+    known = ids[:, :0] if earlier is None else earlier[:, :missing]
+    known = F.pad(
+        known.repeat_interleave(len(ids) // len(known), dim=0), (0, missing - known.shape[1]), value=_UNKNOWN
+    )
+    return torch.cat([known, ids], dim=1)
+
+
+def _dtype_of(model: Any) -> torch.dtype:
+    kind = model.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
 
 
 def _is_used(cache: Any) -> bool:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ringattn.integrations.transformers.anatomy import language_model_of, recurrent_layers
 from ringattn.integrations.transformers.batch import MEDIA
-from ringattn.integrations.transformers.known_models import mixing_functions
+from ringattn.integrations.transformers.known_models import is_library_code, mixing_functions, users_hooks
 
 CHUNK_TOKENS = 32_768  # The most that a rank computes at once, over all samples.
 SHARDED_FROM = 512  # Tokens a rank. A shorter turn is faster whole, since no key then moves.
@@ -122,7 +122,18 @@ def drops_its_state(model: Any) -> bool:
     return any(own and "mamba_selective_scan" in own[0] for own in functions)
 
 
-def distinct_samples(prompt: Prompt, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _may_tell_samples_apart(model: nn.Module) -> bool:
+    """As by a hook that steers one of them, an adapter for each, or dropout."""
+    parts = [part for part in model.modules() if part is not model]
+    rates = (getattr(part, name, 0) for part in parts if part.training for name in ("p", "attention_dropout"))
+    return (
+        bool(users_hooks(parts))
+        or not all(map(is_library_code, (model, *parts)))
+        or any(isinstance(rate, float) and rate for rate in rates)
+    )
+
+
+def distinct_samples(model: nn.Module, prompt: Prompt, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first sample of each kind, and each sample's kind. Alike samples come from one row of the cache."""
     by_token = prompt.by_token()
     has_more = sum(isinstance(value, Tensor) for value in prompt.batch.values()) > len(by_token)
@@ -131,6 +142,7 @@ def distinct_samples(prompt: Prompt, rows: np.ndarray) -> tuple[np.ndarray, np.n
         or has_more
         or "inputs_embeds" in prompt.batch
         or len(set(rows.tolist())) == len(rows)
+        or _may_tell_samples_apart(model)
     ):
         return np.arange(len(rows)), np.arange(len(rows))
     # A decoding step's mask is as long as the cache, and alike in samples that were alike.

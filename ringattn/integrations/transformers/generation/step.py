@@ -114,8 +114,11 @@ class Step:
     ) -> Tensor:
         """Cache the keys, and return `[batch, tokens, heads, size]`. `indices` count valid tokens."""
         layers, is_opening = self._layers, on_shard and not self._layers.length and indices is None
-        if not is_opening and (type(mask) is not LayerMask or not mask.is_causal):
-            raise ValueError(f"{name_of(module)} cannot attend to a sharded KV cache, which is causal only.")
+        if not is_opening and not mask.is_causal_after(layers.length_for_the_model):
+            raise ValueError(
+                f"{name_of(module)} cannot attend to a sharded KV cache, which is causal only. If this turn "
+                "has images whose tokens see each other, pass the whole history without a cache."
+            )
         query, key = autocast(query), autocast(key)
         stored = value.size if isinstance(value, Latent) else autocast(value)
         if not layers.length:
@@ -246,10 +249,10 @@ def _needs_one_piece(model: Any, prompt: Prompt) -> bool:
 def _sharded(parallelism: Parallelism, model: Any, batch: dict[str, Any], tokens: int, past: int) -> Any:
     """The model's keywords on this rank, or None if the tokens must run whole."""
     recurrent = recurrent_layers(language_model_of(model))
-    if past and _needs_one_piece(model, Prompt(batch, past)):
+    prompt = Prompt(batch, past)
+    if past and _needs_one_piece(model, prompt):
         return None
-    if (mask := batch.get("attention_mask")) is not None:
-        batch = batch | {"attention_mask": mask[:, -tokens:]}
+    batch = batch | {name: t.narrow(dim + 1, -tokens, tokens) for name, t, dim in prompt.by_token()}
     if (positions := batch.get("position_ids")) is not None and positions.dim() == 3 and len(positions) == 1:
         batch = batch | {"position_ids": positions[0]}  # In a later turn, M-RoPE's axes come as one.
     inputs = shard_in_group(parallelism, model, batch | {"use_cache": False})
