@@ -53,7 +53,7 @@ class ForwardRecord(NamedTuple):
 def run_forward(
     inputs: Inputs, references: References, config: Config
 ) -> tuple[Tensor, Tensor, list[Tensor], ForwardRecord]:
-    if keep := keeper.get():
+    if keep := keeper():
         return keep(partial(_run_forward, inputs, references, config, is_kept=True))
     return _run_forward(inputs, references, config, is_kept=False)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ringattn.cli.common import length, positive, table
 from ringattn.memory.budget import LEAST_SPARE, SPARE
-from ringattn.memory.prediction import RECIPES, Batch, Model, Prediction, ranked, ranks_that_would_fit
+from ringattn.memory.prediction import RECIPES, Batch, Model, Prediction, ranked
 
 _GIB = 2**30
 _RANKS, _GPU, _HOST = 8, 78, 256  # A node of H100s, with the GiB that each rank may use.
@@ -50,6 +50,11 @@ class Setup(NamedTuple):
         (device, host), predictions = self.free, ranked(self.model, self.batch(tokens), RECIPES)
         return next((p for p in predictions if p.device <= device and p.host <= host), None)
 
+    def ranks_for(self, tokens: int) -> int | None:
+        """More ranks also take smaller shares of the weights."""
+        doubled = (self.ranks << power for power in range(1, 11))
+        return next((ranks for ranks in doubled if self._replace(ranks=ranks).best(tokens)), None)
+
     def longest(self) -> int:
         lengths = range(self.ranks * _STEP, 1 << 32, self.ranks * _STEP)
         return bisect_left(lengths, True, key=lambda tokens: self.best(tokens) is None) * self.ranks * _STEP
@@ -75,9 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
             ("step", f"{chosen.seconds:.1f} s on H100s, predicted"),
         ]
     else:
-        more = ranks_that_would_fit(
-            setup.model, setup.batch(arguments.tokens), setup.ranks, RECIPES, *setup.free
-        )
+        more = setup.ranks_for(arguments.tokens)
         rows.append(("recipe", "none fits" + (f"; {more} ranks would do" if more else "")))
     print(table([*rows, ("longest sequence", f"{setup.longest():,} tokens")]))
     return 0 if chosen else 1

@@ -13,6 +13,7 @@ from ringattn.layers.call import Tensors, around_filler, check_call
 from ringattn.layers.neighbours import Groups
 from ringattn.plan.limits import integer
 from ringattn.sharders import Sharder, plan_of
+from ringattn.tensors import default_generator
 
 
 @uncompiled
@@ -88,10 +89,12 @@ def top_keys(
 @torch.no_grad()
 def once(choose: Callable[[], Tensor]) -> Tensor:
     """A checkpoint that keeps attention keeps its indices too, whose scoring may cost far more."""
-    if (keep := keeper.get()) is None:
+    if (keep := keeper()) is None:
         return choose()
 
     def with_no_lse() -> tuple[Any, ...]:
-        return (indices := choose()), indices.new_empty(0)
+        return (indices := choose()), indices.new_empty(0), default_generator(indices.device).get_state()
 
-    return keep(with_no_lse)[0]
+    indices, _, random_state = keep(with_no_lse)
+    default_generator(indices.device).set_state(random_state)  # An adapter's dropout may have drawn from it.
+    return indices

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 
-from ringattn.api.kept import Keeper, keeper
+from ringattn.api.kept import Keeper, keeping
 from ringattn.memory.offloading import save
 
 T = TypeVar("T")
@@ -55,10 +55,7 @@ def checkpoint(function: Callable[..., T], *args: Any, keep_attention: bool = Tr
 
     def run(*inputs: Any) -> T:
         is_recomputation = next(runs) > 0
-        token = keeper.set((give_back() if is_recomputation else keep) if keep_attention else None)
-        try:
+        with keeping((give_back() if is_recomputation else keep) if keep_attention else None):
             return function(*inputs)
-        finally:
-            keeper.reset(token)
 
     return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)

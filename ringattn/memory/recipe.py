@@ -6,8 +6,10 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from ringattn.memory.checkpointing import checkpoint
+from ringattn.memory.forward_state import ForwardState
 from ringattn.memory.offloading import offload
 
 T = TypeVar("T")
@@ -51,11 +53,19 @@ def check_memory(memory: object) -> None:
         raise ValueError(f'memory is {memory!r}; expected None, "auto" or a ringattn.Memory.')
 
 
-def run_layer(recipe: Memory, layer: Callable[..., T], *args: Any) -> T:
+def run_layer(recipe: Memory, layer: nn.Module, forward: Callable[..., T], *args: Any) -> T:
     """With the recipe's checkpoint and offloading. Only `args` are offloaded, and not a closure's tensors."""
     if not torch.is_grad_enabled():
-        return layer(*args)
+        return forward(*args)
     with offload() if recipe.offload else nullcontext():
-        if recipe.checkpoint:
-            return checkpoint(layer, *args, keep_attention=recipe.keep_attention)
-        return layer(*args)
+        if not recipe.checkpoint:
+            return forward(*args)
+        state = ForwardState(layer.modules())
+
+        def as_in_forward(*inputs: Any) -> T:
+            with state.restored():
+                return forward(*inputs)
+
+        output = checkpoint(as_in_forward, *args, keep_attention=recipe.keep_attention)
+        state.record()
+        return output

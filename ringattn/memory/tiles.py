@@ -7,6 +7,7 @@ DDP, FSDP and DeepSpeed see one gradient a weight, as they do without tiles.
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch.autograd.function import once_differentiable
 
 from ringattn._torch.compiler import uncompiled
 from ringattn._torch.private import without_gradient_hooks
+from ringattn.memory.forward_state import ForwardState
 from ringattn.plan.ranges import Range, chunks
 from ringattn.tensors import accum_dtype, default_generator
 
@@ -37,8 +39,8 @@ def tiled(module: nn.Module, *inputs: Tensor, tokens: int | None = None) -> Tens
     """`module(*inputs)`, in tiles of tokens. Only one tile's activations exist at a time.
 
     Args:
-        module: It must treat each token alone, as an MLP or a norm does. Under FSDP, call this inside the
-            module that is sharded.
+        module: It must treat each token alone, as an MLP or a norm does, and store no activation. Under
+            FSDP, call this inside the module that is sharded.
         inputs: Each is `[batch, tokens, ...]`, and so is the output.
         tokens: The most in a tile, over all samples. By default 8,192.
 
@@ -46,14 +48,15 @@ def tiled(module: nn.Module, *inputs: Tensor, tokens: int | None = None) -> Tens
         The module's output.
 
     Raises:
-        RuntimeError: In backward, if a tensor needs a gradient and is no input and none of its parameters.
+        RuntimeError: A tensor that it uses needs a gradient, and is neither an input nor a parameter. Or a
+            parameter was changed in place before backward.
 
     Example:
         mlp = torch.nn.Sequential(torch.nn.Linear(32, 128), torch.nn.GELU(), torch.nn.Linear(128, 32))
         x = torch.randn(1, 100, 32, device=device)
         ringattn.memory.tiled(mlp.to(device), x, tokens=40).sum().backward()
     """
-    tiling = TokenTiling(inputs[0], tokens or TILE_TOKENS, module.parameters())
+    tiling = TokenTiling(inputs[0], tokens or TILE_TOKENS, module.modules())
     (output,) = tiling.run(lambda _, tiles: [Tokens(module(*tiles), 1)], [Tokens(x, 1) for x in inputs])
     return output.tensor
 
@@ -80,12 +83,12 @@ def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
     """
     with torch.no_grad():
         vocabulary = head(hidden[:, :1]).shape[-1]
-    return losses_in_tiles(head, head.parameters(), vocabulary, hidden, targets)
+    return losses_in_tiles(head, head.modules(), vocabulary, hidden, targets)
 
 
 def losses_in_tiles(
     head: Callable[[Tensor], Tensor],
-    parameters: Iterable[Tensor],
+    modules: Iterable[nn.Module],
     vocabulary: int,
     hidden: Tensor,
     targets: Tensor,
@@ -93,7 +96,7 @@ def losses_in_tiles(
     def losses(_: Range, tiles: list[Tensor]) -> list[Tokens]:
         return [Tokens(cross_entropy(head(tiles[0]), tiles[1]), 1)]
 
-    tiling = TokenTiling(hidden, TILE_LOGITS // vocabulary, parameters)
+    tiling = TokenTiling(hidden, TILE_LOGITS // vocabulary, modules)
     return tiling.run(losses, [Tokens(hidden, 1), Tokens(targets.to(hidden.device), 1)])[0].tensor
 
 
@@ -105,11 +108,13 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 class TokenTiling:
     """The tiles of a `[batch, tokens, ...]` tensor. A tile gets the same random numbers whenever it runs."""
 
-    def __init__(self, like: Tensor, tokens: int, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, like: Tensor, tokens: int, modules: Iterable[nn.Module]) -> None:
+        """`modules` are all that the tiles run, with their submodules."""
         (batch, length), self.device = like.shape[:2], like.device
         # Each has two tokens or more, since a model may take a single one for a step of decoding.
         self.spans = chunks(0, length, max(min(-(-batch * length // max(tokens, 1)), length // 2), 1))
-        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self.state = ForwardState(modules)
+        self.parameters = [parameter for parameter in self.state.parameters() if parameter.requires_grad]
         self._seed: int | None = None
         self._has_drawn = False
 
@@ -127,8 +132,13 @@ class TokenTiling:
             self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
             state = default_generator(self.device).get_state().numpy().tobytes()
             self._seed = int.from_bytes(hashlib.blake2b(state, digest_size=7).digest())
+        tensors = *(tensor for tensor, _ in inputs), *self.parameters
+        if torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in tensors):
+            function = partial(_without_leaves, function)
         job = _Job(self, function, [dim for _, dim in inputs], [], only_save)
-        outputs = _InTiles.apply(job, *(tensor for tensor, _ in inputs), *self.parameters)
+        outputs = _InTiles.apply(job, *tensors)
+        if torch.is_grad_enabled():
+            self.state.record()
         # The next tiling then has another seed. Otherwise the generator stays as on a rank with no tiles.
         if self._has_drawn:
             torch.rand((), device=self.device)
@@ -186,7 +196,8 @@ class _InTiles(torch.autograd.Function):
         needs, parameters = ctx.needs_input_grad[1 : 1 + len(inputs)], job.tiling.parameters
         dims = [*job.input_dims, *[None] * len(parameters)]
         totals: list[Any] = [None] * len(dims)
-        with without_gradient_hooks(parameters):  # They must see the total, and only that.
+        # The hooks must see the total, and only that.
+        with without_gradient_hooks(parameters), job.tiling.state.restored():
             for number, span in enumerate(job.tiling.spans):
                 tiles = [
                     _cut(tensor, dim, span).detach().requires_grad_(need)
@@ -228,6 +239,14 @@ def _tile_gradients(
         _require_no_other_leaves(outputs, leaves.values())
     found = torch.autograd.grad(outputs, list(leaves.values()), output_grads, allow_unused=True)
     return [(i, grad) for i, grad in zip(leaves, found, strict=True) if grad is not None]
+
+
+def _without_leaves(function: TileFunction, span: Range, tiles: list[Tensor]) -> Sequence[Tokens]:
+    """No backward will follow, which would find any other tensor that needs a gradient."""
+    with torch.enable_grad():
+        parts = function(span, tiles)
+    _require_no_other_leaves([tensor for tensor, _ in parts], [])
+    return parts
 
 
 def _require_no_other_leaves(outputs: Sequence[Tensor], leaves: Iterable[Tensor]) -> None:

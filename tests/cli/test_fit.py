@@ -34,6 +34,21 @@ def test_the_longest_sequence_fits_and_a_longer_one_does_not(name, tmp_path, cap
     assert (code, over["recipe"]) == (1, "none fits; 16 ranks would do")
 
 
+def test_more_ranks_also_hold_less_of_the_weights(tmp_path, capsys):
+    transformers.LlamaConfig(hidden_size=8192, intermediate_size=28672, num_hidden_layers=8).save_pretrained(
+        tmp_path
+    )
+    _, rows = fit(capsys, tmp_path, "--tokens", "8K", "--ranks", "1")
+    assert rows["recipe"] == "none fits; 2 ranks would do"
+
+
+def test_a_model_that_cannot_be_sharded_is_refused(tmp_path, capsys):
+    transformers.BloomConfig().save_pretrained(tmp_path)
+    with pytest.raises(SystemExit):
+        main(["fit", str(tmp_path), "--tokens", "8K"])
+    assert "cannot be made context-parallel" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("options", [["--tokens", "many"], ["--tokens", "0"], ["--tokens", "1M"]])
 def test_bad_input(options, tmp_path, capsys):
     with pytest.raises(SystemExit):  # The folder holds no config.

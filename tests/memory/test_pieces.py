@@ -59,6 +59,21 @@ def test_kept_attention_runs_once_and_keeps_only_its_output_and_lse(mesh, strate
     assert forward.call_count == 2
 
 
+@on_ranks(2)
+def test_torchs_checkpoint_inside_one_that_keeps_attention(mesh):
+    sharder = ringattn.ZigzagSharder(mesh, 37)
+    x = sharder.shard(torch.randn(2, 4, 37, 8, device=mesh.device_type), 2).requires_grad_()
+
+    def attend(x):
+        return ringattn.attention(x.sin(), x.cos(), x, sharder, is_causal=True).tanh()
+
+    def layer(x):
+        return attend(torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False))
+
+    expected = gradients(attend(attend(x)).sum(), x)
+    torch.testing.assert_close(gradients(checkpoint(layer, x).sum(), x), expected)
+
+
 @pytest.mark.parametrize("with_checkpoint", [False, True])
 def test_offloaded_layers_leave_the_device_and_come_back(with_checkpoint):
     layers = [nn.Sequential(nn.Linear(512, 512), nn.GELU()).to(DEVICE) for _ in range(4)]
@@ -112,8 +127,9 @@ def test_a_weights_hooks_see_its_whole_gradient_once():
     assert len(seen) == 1
 
 
-def test_a_tensor_that_tiles_would_leave_without_a_gradient_raises():
-    layer, x = nn.Linear(8, 8), torch.randn(1, 20, 8)
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_tensor_that_tiles_would_leave_without_a_gradient_raises(is_trained):
+    layer, x = nn.Linear(8, 8).requires_grad_(is_trained), torch.randn(1, 20, 8)
     scale = torch.ones(8, requires_grad=True)
     layer.register_forward_hook(lambda _, __, out: out * scale)
     with pytest.raises(RuntimeError, match=r"shape \[8\] would get no gradient"):

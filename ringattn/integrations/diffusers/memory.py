@@ -42,4 +42,4 @@ def _block_forward(
         with without_other_checkpoints(block):
             return as_compiled(forward)(*own_args, **own_kwargs)
 
-    return run_layer(recipe, run, *tensors)
+    return run_layer(recipe, block, run, *tensors)

@@ -20,11 +20,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ringattn.integrations.transformers.anatomy import Head, balances_experts
+from ringattn.integrations.transformers.anatomy import Head, balances_experts, language_model_of
 from ringattn.integrations.transformers.batch import IGNORE
 from ringattn.integrations.transformers.context import RUNNING, TokensAlone, running
 from ringattn.integrations.transformers.experts import balancing_loss, replace_auxiliary_loss
-from ringattn.integrations.transformers.known_models import fingerprint, is_known
+from ringattn.integrations.transformers.known_models import fingerprint, is_known, is_library_code
 from ringattn.integrations.transformers.masks import LayerMask
 from ringattn.integrations.transformers.memory.head import forward_without_logits
 from ringattn.integrations.transformers.rotary import frequencies_kept
@@ -75,17 +75,27 @@ def objection_to(module: Any, head: Head, forward: Forward, keywords: Mapping[st
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            reason = str(error).partition("cannot be made context-parallel: ")[2].rstrip(".")
-            if LayerMask.__name__ in str(error):  # It took the mask for a tensor.
-                reason = "a layer computes attention without transformers' attention registry"
-            return Objection(reason or f"it fails on a shard, with {error!r}", error)
+            return Objection(reason_for(error), error)
     return verdicts[key]
 
 
+def reason_for(error: Exception) -> str:
+    """Why a model that raised this on a shard is refused."""
+    if LayerMask.__name__ in str(error):  # It took the mask for a tensor.
+        return "a layer computes attention without transformers' attention registry"
+    reason = str(error).partition("cannot be made context-parallel: ")[2].rstrip(".")
+    return reason or f"it fails on a shard, with {error!r}"
+
+
 def has_plain_loss(module: Any, forward: Forward, keywords: Mapping[str, Any]) -> bool:
-    """Whether a causal model's loss is what `forward_without_logits` gives."""
+    """Whether a causal model's loss is what `forward_without_logits` gives.
+
+    No trial can show that of its user's own code, which might weight only some token or take a keyword.
+    """
     if not needs_trial(module):
         return True
+    if not (is_library_code(module) and is_library_code(language_model_of(module))):
+        return False
     verdicts, key = (
         _verdicts.setdefault(module, {}),
         (_known[module][0], switches_of(module, keywords), "loss"),

@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ringattn
 from ringattn import Memory
 from ringattn.api.call import Call
+from ringattn.integrations.transformers.memory import choice
 from ringattn.memory import budget
 from scripts.census.batches import make_batches, make_video_and_images
 from scripts.census.compare import EVERYTHING, small_pieces
@@ -224,8 +225,10 @@ def test_compiled_layers_stay_compiled_in_every_pass(mesh, recipe):
         layer.compile(backend=backend)
     with small_pieces():
         for _ in range(2):
-            zoo.assert_matches(model, cp, reference, batch_for(mesh))
+            with counting_attention() as attention:
+                zoo.assert_matches(model, cp, reference, batch_for(mesh))
     assert runs[False] and runs[True]
+    assert recipe.tile or attention.call_count == len(model.model.layers)
 
 
 @on_ranks(2)
@@ -305,7 +308,102 @@ def test_a_head_keeps_its_keywords_and_its_ids(mesh, setting):
     cp = ringattn.parallelize(model, mesh, memory=EVERYTHING)
     with small_pieces():
         zoo.assert_matches(model, cp, reference, batch := batch_for(mesh) | {setting: 0.5})
-        assert (model(**cp.shard_batch(batch)).logits is None) == (setting == "temperature")
+        assert model(**cp.shard_batch(batch)).logits is not None
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("memory", [EVERYTHING, "auto"], ids=["everything", "auto"])
+def test_a_loss_that_is_plain_on_most_batches_is_kept(mesh, memory):
+    def stressing_one_token(logits, labels, vocab_size, shift_labels=None, num_items_in_batch=None, **_):
+        targets = F.pad(labels[:, 1:], (0, 1), value=-100) if shift_labels is None else shift_labels
+        total = (F.cross_entropy(logits.mT, targets, reduction="none") * (1 + 9 * (targets == 2))).sum()
+        return total / ((targets != -100).sum() if num_items_in_batch is None else num_items_in_batch)
+
+    (reference, model, cp), batch = pair(mesh, "llama", memory), batch_for(mesh)
+    reference.loss_function = model.loss_function = stressing_one_token
+    batch["labels"][0, 5] = 2
+    with small_pieces():
+        zoo.assert_matches(model, cp, reference, batch)
+
+
+class Penalized(torch.nn.Module):
+    """It stores an activation for the loss."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, hidden):
+        self.output = self.inner(hidden)
+        return self.output
+
+
+def test_auto_tiles_no_layer_with_code_of_its_users():
+    model, batch = zoo.build("llama", "cpu"), zoo.make_batch("plain", "cpu", 60)
+    mlp = model.model.layers[0].mlp = Penalized(model.model.layers[0].mlp)
+    cp = ringattn.parallelize(model, None, memory="auto")
+    with small_pieces(), patch.object(choice, "RECIPES", [EVERYTHING]):
+        model(**(shard := cp.shard_batch(batch)))
+    assert shard["ringattn_shard"].recipe.tile
+    assert mlp.output.requires_grad and mlp.output.shape[:2] == batch["input_ids"].shape
+
+
+def lora_pair(mesh, memory, **options):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "v_proj", "lm_head"], init_lora_weights=False, **options
+    )
+    reference = peft.get_peft_model(zoo.build("llama", mesh.device_type), config)
+    reference.add_adapter("other", config)
+    model = copy.deepcopy(reference)
+    return reference, model, ringattn.parallelize(model, mesh, memory=memory)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("recipe", [EVERYTHING, Memory(checkpoint=True), Memory(tile=True)], ids=str)
+def test_what_changes_between_forward_and_backward_changes_no_gradient(mesh, recipe):
+    def rescale(model):
+        for module in model.modules():
+            if hasattr(module, "set_scale"):
+                module.set_scale("default", 3)
+
+    def gradients(change):
+        _, model, cp = lora_pair(mesh, recipe, lora_dropout=0.3)
+        torch.manual_seed(0)
+        with small_pieces():
+            loss = model.train()(**cp.shard_batch(batch_for(mesh))).loss
+            change(model)
+            return zoo.step(model, loss)
+
+    expected = gradients(lambda _: None)
+    for change in (torch.nn.Module.eval, rescale):
+        torch.testing.assert_close(gradients(change), expected)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        gradients(lambda model: model.get_decoder().layers[0].mlp.up_proj.weight.mul_(2))
+
+
+@on_ranks(2)
+def test_two_adapters_before_one_backward(mesh):
+    (reference, model, cp), batch, results = lora_pair(mesh, EVERYTHING), batch_for(mesh), []
+    for each, inputs in ((reference, batch), (model, cp.shard_batch(batch))):
+        with small_pieces():
+            loss = each(**inputs).loss
+            each.set_adapter("other")
+            loss = loss + each(**inputs).loss
+            results.append(zoo.step(each.requires_grad_(), loss))
+    assert zoo.worst_error(zoo.mean_over_ranks(results[1]), results[0])[0] < zoo.TOLERANCE
+
+
+@on_ranks(2)
+def test_a_hook_on_one_rank_with_frozen_keys(mesh):
+    reference, model, cp = pair(mesh, "llama")
+    for each in (reference, model):
+        for name, parameter in each.named_parameters():
+            parameter.requires_grad_("q_proj" in name)
+    if not mesh.get_rank():
+        model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    with small_pieces():
+        zoo.assert_matches(model, cp, reference, batch_for(mesh))
 
 
 @on_ranks(2)

@@ -98,13 +98,12 @@ class _Head:
 
     def _losses_and_logits(self, project: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
         # Whatever else lies outside the backbone may touch the logits.
-        inside = {id(parameter) for parameter in self.backbone.parameters()}
-        outside = [parameter for parameter in self._owner.parameters() if id(parameter) not in inside]
-        parameters = {id(parameter): parameter for parameter in (*self.module.parameters(), *outside)}
+        inside = set(self.backbone.modules())
+        modules = *self.module.modules(), *(each for each in self._owner.modules() if each not in inside)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._kept is not None):
             logits = project(hidden[:, :1] if self._kept is None else hidden[:, self._kept])
         head = partial(self._final_logits, project)
-        return losses_in_tiles(head, parameters.values(), logits.shape[-1], hidden, self._targets), logits
+        return losses_in_tiles(head, modules, logits.shape[-1], hidden, self._targets), logits
 
     def _final_logits(self, project: Any, hidden: Tensor) -> Tensor:
         logits, shape = project(hidden), hidden.shape[:2]

@@ -15,7 +15,7 @@ from ringattn._torch.modules import unwrapped
 from ringattn._torch.trees import flatten
 from ringattn.integrations.transformers.anatomy import name_of
 from ringattn.integrations.transformers.context import RUNNING, Shard, find_shard, running
-from ringattn.integrations.transformers.known_models import users_hooks
+from ringattn.integrations.transformers.known_models import is_library_code, users_hooks
 from ringattn.memory import tiles
 from ringattn.memory.layers import around, layers_of, without_other_checkpoints
 from ringattn.memory.recipe import Memory, run_layer
@@ -66,9 +66,12 @@ def _layer_forward(
 
     # All of a tiled stage's outputs need gradients, so either every rank tiles or none does.
     is_long = shard and len(shard.valid) * max(plan_of(shard.sharder).counts) > tiles.TILE_TOKENS
-    if recipe.tile and shard and is_long and can_tile(layer, shard, args, kwargs):
-        return run_layer(recipe, _TiledLayer(layer, run, shard, rest, kwargs), *hidden)
-    return run_layer(recipe, whole, *hidden)
+    if recipe.tile and shard and is_long:
+        if can_tile(layer, shard, args, kwargs):
+            return run_layer(recipe, layer, _TiledLayer(layer, run, shard, rest, kwargs), *hidden)
+        if hooks and not hidden[0].requires_grad and any(p.requires_grad for p in layer.parameters()):
+            hidden = (hidden[0].detach().requires_grad_(),)  # As on ranks that lack the hooks, and tile.
+    return run_layer(recipe, layer, whole, *hidden)
 
 
 def _by_keyword(forward: Any, hidden: Tensor, /, **kwargs: Any) -> Any:
@@ -82,7 +85,8 @@ def hooks_inside(layer: nn.Module) -> set[int]:
 def can_tile(layer: nn.Module, shard: Shard, args: tuple, kwargs: dict[str, Any]) -> bool:
     """Not if it shares state with other layers, as in Gemma 4, nor if FSDP would gather for each tile.
 
-    Nor if it has hooks inside, which would see tiles that have no gradients.
+    Nor if it has hooks inside, which would see tiles that have no gradients. Its user's own code might keep
+    such a tile, so that is tiled only by a recipe that was set by hand.
     """
     batch, length = shard.valid.shape
     if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
@@ -94,6 +98,7 @@ def can_tile(layer: nn.Module, shard: Shard, args: tuple, kwargs: dict[str, Any]
         and not any(isinstance(value, MutableMapping | MutableSequence) for value in others)
         and not any(length in tensor.shape for tensor in tensors)
         and not (gathers_inside(layer) or hooks_inside(layer))
+        and (isinstance(shard.memory, Memory) or all(map(is_library_code, layer.modules())))
     )
 
 
@@ -109,7 +114,7 @@ class _TiledLayer:
         self._stages = Stages(self._on_tile)
 
     def __call__(self, hidden: Tensor) -> Any:
-        tiling = TokenTiling(hidden, tiles.TILE_TOKENS, self._layer.parameters())
+        tiling = TokenTiling(hidden, tiles.TILE_TOKENS, self._layer.modules())
         if (outputs := self._stages.run(tiling, [Tokens(hidden, 1), *self._inputs])) is None:
             return None
         on_tile = self._on_tile

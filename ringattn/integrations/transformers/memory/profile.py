@@ -30,9 +30,10 @@ from ringattn.integrations.transformers.context import NAME, RUNNING, Shard, run
 from ringattn.integrations.transformers.fused_head import FUSED
 from ringattn.integrations.transformers.layer_hooks import LAYER_HOOKS, hooked_methods
 from ringattn.integrations.transformers.memory.layers import can_tile
-from ringattn.integrations.transformers.refusals import check_model
+from ringattn.integrations.transformers.refusals import check_model, refusal
 from ringattn.integrations.transformers.rotary import frequencies_kept, length_dependent_rotaries
 from ringattn.integrations.transformers.short_batch import short_batch
+from ringattn.integrations.transformers.trial import reason_for
 from ringattn.memory.layers import around, layers_of
 from ringattn.memory.prediction import Layer, Model
 from ringattn.memory.stages import Operation, mix_at_once
@@ -86,7 +87,11 @@ def measure_config(name: str) -> tuple[Model, int]:
     with ExitStack() as stack:
         for layer, method, kind in hooked_methods(model):
             stack.enter_context(around(layer, partial(LAYER_HOOKS[kind], (layer, model.config)), method))
-        measured, weights = measure(model, model.forward, {}, {}), sum(p.numel() for p in model.parameters())
+        try:
+            measured = measure(model, model.forward, {}, {})
+        except TypeError as error:
+            raise refusal(model, reason_for(error)) from error
+    weights = sum(p.numel() for p in model.parameters())
     if has_head:
         return measured, weights
     head = config.vocab_size * config.hidden_size
