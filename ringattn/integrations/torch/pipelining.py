@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ringattn._torch.trees import register_container
+from ringattn.sharders import Sharder, plan_of
+from ringattn.sharders.sharder import multiple_in
 
 
 def microbatches(items: Iterable[Any]) -> Any:
@@ -24,8 +26,8 @@ def microbatches(items: Iterable[Any]) -> Any:
         What to pass to `step`. For dicts it is a dict, to pass with `**`.
 
     Raises:
-        ValueError: There is no item, or the dicts' keys differ. `step` raises if its schedule has
-            another number of micro-batches.
+        ValueError: There is no item, the dicts' keys differ, or sharders of one length give a rank unequal
+            shares. `step` raises if its schedule has another number of micro-batches.
 
     Example:
         from torch.distributed.pipelining.microbatch import split_args_kwargs_into_chunks
@@ -38,10 +40,22 @@ def microbatches(items: Iterable[Any]) -> Any:
     if not (items := list(items)):
         raise ValueError("microbatches got no item; expected one for each micro-batch.")
     if not all(isinstance(item, Mapping) for item in items):
+        _check_shares([getattr(item, "sharder", item) for item in items])
         return _Microbatches(items, torch.arange(len(items), device="cpu"))
     if any(item.keys() != items[0].keys() for item in items):
         raise ValueError(f"The micro-batches' keys differ: {[sorted(item) for item in items]}.")
     return {key: microbatches([item[key] for item in items]) for key in items[0]}
+
+
+def _check_shares(items: list[Any]) -> None:
+    """A stage expects one shape, and only some ranks would find that it gets another."""
+    sharders = [item for item in items if isinstance(item, Sharder)]
+    shares = {tuple(count + -count % multiple_in(s) for count in plan_of(s).counts) for s in sharders}
+    if len(shares) > 1 and len({sharder.seq_len for sharder in sharders}) == 1:
+        raise ValueError(
+            f"The micro-batches give the ranks different numbers of tokens: {sorted(shares)}. Use one kind "
+            "of sharder for all, as with parallelize(..., sharder=ringattn.BalancedSharder)."
+        )
 
 
 class _Microbatches:

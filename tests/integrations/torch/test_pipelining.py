@@ -10,7 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+from torch.distributed.pipelining import (
+    PipelineStage,
+    Schedule1F1B,
+    ScheduleInterleaved1F1B,
+    ScheduleInterleavedZeroBubble,
+)
 from torch.distributed.pipelining.microbatch import split_args_kwargs_into_chunks
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -26,7 +31,11 @@ from tests.cases import DEVICE, grid, on_ranks, summed
 from tests.integrations import zoo
 
 PACKS = [[0, 5, 24], [0, 20, 21, 24], [0, 24], [0, 9, 14, 24]]
-SCHEDULES = {"1F1B": (Schedule1F1B, 2), "interleaved": (ScheduleInterleaved1F1B, 4)}
+SCHEDULES = {
+    "1F1B": (Schedule1F1B, 2),
+    "interleaved": (ScheduleInterleaved1F1B, 4),
+    "zero-bubble": (ScheduleInterleavedZeroBubble, 4),
+}
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
 
@@ -47,6 +56,11 @@ class Block(nn.Module):
 
     def forward(self, x, sharder):
         return x + self.attention(self.norm(x), sharder)
+
+
+@cache
+def named_mesh(device_type, **sizes):
+    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def schedule_for(name, modules, axes, loss):
@@ -103,11 +117,11 @@ class Stage(nn.Module):
 @on_ranks(4)
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_after_shard_batch(mesh, name):
-    axes, count = grid(mesh.device_type, names=("pp", "cp")), SCHEDULES[name][1]
+    axes, count = named_mesh(mesh.device_type, pp=2, dp=1, cp=2), SCHEDULES[name][1]
     reference = zoo.build("llama", DEVICE, num_hidden_layers=count)
     stages = [Stage(reference, i, count) for i in range(count)]
     schedule, own = schedule_for(name, stages, axes, lambda loss, _: loss.sum())
-    cp, *_ = [ringattn.parallelize(stages[i].model, axes["cp"]) for i in own]
+    cp, *_ = handles = [ringattn.parallelize(stages[i].model, axes["cp"], dp_mesh=axes["dp"]) for i in own]
 
     ids = torch.randint(3, 40, (4, 1, 24), generator=torch.Generator().manual_seed(0)).to(DEVICE)
     batches = []
@@ -124,9 +138,23 @@ def test_after_shard_batch(mesh, name):
     sum(expected).backward()
     if count - 1 in own:
         close([cp.global_loss(loss) for loss in losses], expected)
+    optimizer = torch.optim.SGD([parameter for i in own for parameter in stages[i].parameters()])
+    if name == "zero-bubble":  # It sets the weights' gradients without their hooks.
+        with pytest.raises(ValueError, match="average_gradients"):
+            optimizer.step()
+        for handle in handles:
+            handle.average_gradients()
+    optimizer.step()
     for i in own:
         layers = stages[i].model.base_model.layers[0], reference.model.layers[i]
         close(*([parameter.grad for parameter in layer.parameters()] for layer in layers))
+
+
+@on_ranks(2)
+def test_sharders_with_unequal_shares_raise_on_every_rank(mesh):
+    uneven = ringattn.Sharder.from_ranges(mesh, [[(0, 11)], [(11, 24)]])
+    with pytest.raises(ValueError, match="different numbers of tokens"):
+        ringattn.microbatches([ringattn.ZigzagSharder(mesh, 24), uneven])
 
 
 def test_the_counts_must_fit():
@@ -139,14 +167,9 @@ def test_the_counts_must_fit():
     ]
 
 
-@cache
-def three_dimensions(device_type):
-    return init_device_mesh(device_type, (2, 2, 2), mesh_dim_names=("dp", "cp", "tp"))
-
-
 @on_ranks(8)
 def test_fsdp_tensor_and_sequence_parallelism_on_ragged_lengths(mesh):
-    axes = three_dimensions(mesh.device_type)
+    axes = named_mesh(mesh.device_type, dp=2, cp=2, tp=2)
     torch.manual_seed(0)
     model, tp = Block().to(DEVICE), axes["tp"]
     reference = copy.deepcopy(model)
