@@ -29,5 +29,9 @@ def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return {**module._forward_pre_hooks, **module._forward_hooks}
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_pre_hooks or module._backward_hooks)
+
+
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)

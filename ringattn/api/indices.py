@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ringattn.api.shapes import check_mask
 from ringattn.kernels.modifiers import chosen_keys, indices_by_head
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -30,6 +31,7 @@ def as_rows(indices: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, int]:
 
 def into_mask(mask: Tensor, rows: Tensor, index_heads: int, heads: int, keys: int) -> Tensor:
     """`attn_mask`, narrowed to the chosen keys."""
+    check_mask(mask, [len(rows), heads, rows.shape[2], keys])
     chosen = chosen_keys(indices_by_head(rows, index_heads), keys)
     if index_heads > 1:
         chosen = chosen.repeat_interleave(heads // index_heads, dim=1)

@@ -88,18 +88,7 @@ def _check_options(inputs: Inputs, keys: int, config: Config) -> None:
     batch, heads, queries, _ = inputs.query.shape
     mask, sinks, alibi = inputs[3:6]
     if mask is not None and not config.index_heads:
-        if mask.dtype not in (torch.bool, *FLOATS):
-            raise TypeError(
-                f"attn_mask is {mask.dtype}; expected bool (true is visible) or a float to add. Try .bool()."
-            )
-        full = [batch, heads, queries, keys]
-        if mask.dim() > 4 or any(
-            size not in (1, n) for size, n in zip(mask.shape[::-1], full[::-1], strict=False)
-        ):
-            raise ValueError(
-                f"attn_mask has shape {list(mask.shape)}; expected one that broadcasts to [batch, heads, "
-                f"local queries, all keys] = {full}. Shard it along the queries only."
-            )
+        check_mask(mask, [batch, heads, queries, keys])
     for name, tensor, shapes in (
         ("sinks", sinks, [[heads]]),
         ("alibi_slopes", alibi, [[heads], [1, heads], [batch, heads]]),
@@ -113,6 +102,20 @@ def _check_options(inputs: Inputs, keys: int, config: Config) -> None:
     if config.needs_gradient("alibi_slopes"):
         raise ValueError(
             "alibi_slopes requires grad, but gets none. Detach it, or pass a learned bias as attn_mask."
+        )
+
+
+def check_mask(mask: Tensor, full: list[int]) -> None:
+    if mask.dtype not in (torch.bool, *FLOATS):
+        raise TypeError(
+            f"attn_mask is {mask.dtype}; expected bool (true is visible) or a float to add. Try .bool()."
+        )
+    if mask.dim() > 4 or any(
+        size not in (1, n) for size, n in zip(mask.shape[::-1], full[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"attn_mask has shape {list(mask.shape)}; expected one that broadcasts to [batch, heads, "
+            f"local queries, all keys] = {full}. Shard it along the queries only."
         )
 
 

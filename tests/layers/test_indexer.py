@@ -98,6 +98,7 @@ def test_bad_arguments_raise_on_every_rank(mesh):
         ({"indices": good[:, :4]}, "indices has shape"),
         ({"indices": good.expand(1, 3, 5, 1)}, "indices has shape"),
         ({"indices": good.expand(1, 5, 2)}, "disagree on indices"),
+        ({"attn_mask": torch.ones(3, 3, dtype=torch.bool, device=DEVICE)}, "attn_mask has shape"),
         ({"value": 9}, "a size from 1 to the keys' 8"),
         ({"kernel": "torch_flash"}, "cannot take this call"),
     ]:

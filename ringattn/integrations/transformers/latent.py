@@ -12,8 +12,10 @@ from einops import einsum
 from torch import Tensor, nn
 
 from ringattn._torch.compiler import uncompiled
+from ringattn._torch.modules import has_backward_hooks
 from ringattn.integrations.transformers.context import NAME, find_context, step_of
 from ringattn.integrations.transformers.known_models import is_stock, users_hooks
+from ringattn.sharders.dtensor import is_dtensor
 
 
 class Latent(NamedTuple):
@@ -57,7 +59,9 @@ def _is_linear(layer: Any) -> bool:
         is_stock(layer)
         and all(map(_is_linear_part, parts))
         and not any(name.endswith(spoilers) for name, _ in layer.kv_b_proj.named_parameters())
-        and not users_hooks(parts)
+        and not (users_hooks(parts) or any(map(has_backward_hooks, parts)))
+        # Under tensor parallelism, its backward sums the latent's gradient over the ranks.
+        and not any(map(is_dtensor, layer.kv_b_proj.parameters()))
     )
 
 

@@ -1,11 +1,13 @@
 """Models with a sparse indexer. The census runs every type; these are the paths that it does not take."""
 
 import copy
+from collections import Counter
 from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ringattn
@@ -193,10 +195,55 @@ def test_pooled_attentions_dropout_differs_between_ranks_and_leaves_their_genera
     assert (summed(mesh, own) == 2 * own).tolist() == [False, True]
 
 
-def test_another_score_is_refused():
+@on_ranks(2)
+def test_kept_indices_leave_later_dropout_its_masks(mesh):
+    peft, results = pytest.importorskip("peft"), []
+    config = peft.LoraConfig(target_modules=["wq_b", "o_proj"], init_lora_weights=False, lora_dropout=0.3)
+    reference = peft.get_peft_model(tiny_model(FAMILIES[0], DEVICE), config).base_model.model.train()
+    batch, _ = make_batches(reference, "plain", None, 41)
+    for recipe in (ringattn.Memory(), ringattn.Memory(checkpoint=True, keep_attention=True)):
+        cp = ringattn.parallelize(model := copy.deepcopy(reference), mesh, memory=recipe)
+        model(**cp.shard_batch(batch))  # Its trial run.
+        torch.manual_seed(0)
+        results.append(step(model, cp.shard_batch(batch)))
+    assert worst_error(*results)[0] < TOLERANCE
+
+
+@on_ranks(4)
+def test_the_latents_expansion_under_tensor_parallelism(mesh):
+    axes, reference = grid(mesh.device_type, names=("cp", "tp")), tiny_model(FAMILIES[0], DEVICE)
+    model = copy.deepcopy(reference)
+    for layer in model.model.layers:
+        plan = {"q_b_proj": ColwiseParallel(), "kv_b_proj": ColwiseParallel(), "o_proj": RowwiseParallel()}
+        parallelize_module(layer.self_attn, axes["tp"], plan)
+    cp, (batch, alone) = ringattn.parallelize(model, axes["cp"]), make_batches(reference, "plain", None, 41)
+    actual, expected = step(model, cp.shard_batch(batch)), step(reference, alone)
+    names = [name for name in expected if "kv_a_layernorm" in name and "layers.3" in name]
+    assert names
+    torch.testing.assert_close([actual[n] for n in names], [expected[n] for n in names], rtol=1e-3, atol=1e-5)
+
+
+@on_ranks(2)
+def test_a_block_indexers_projections_run_once_whatever_its_chunks(mesh):
+    """FSDP and ZeRO-3 gather their weights in each call."""
+    reference, calls = tiny_model(FAMILIES[3], DEVICE), []
+    cp = ringattn.parallelize(model := copy.deepcopy(reference), mesh)
+    indexer = next(module for name, module in model.named_modules() if name.endswith("indexer"))
+    for child in (children := list(indexer.children())):
+        child.register_forward_pre_hook(lambda module, _: calls.append(module))
+    with patch.object(scoring, "SCORES_AT_ONCE", 300):
+        assert_exact(reference, model, cp, "packed")
+    assert Counter(calls) == Counter(children)
+
+
+@pytest.mark.parametrize("change", ["forward", "hook"])
+def test_another_score_is_refused(change):
     model = tiny_model(FAMILIES[1], DEVICE)
     scorer = model.model.layers[1].self_attn.compressor.indexer.scorer
-    scorer.forward = lambda q, keys, _: torch.matmul(q, keys).sum(2)
+    if change == "forward":
+        scorer.forward = lambda q, keys, _: torch.matmul(q, keys).sum(2)
+    else:
+        scorer.register_forward_hook(lambda _, __, scores: scores.clamp(max=100))
     with pytest.raises(ValueError, match="not a weighted sum of ReLUs"):
         cp = ringattn.parallelize(model, None)
         model(**cp.shard_batch(make_batches(model, "plain", None)[0]))

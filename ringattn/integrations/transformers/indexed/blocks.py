@@ -1,11 +1,13 @@
 """Run an indexer that chooses blocks, as MiniMax-M3's does, by its own scoring.
 
 It first computes this rank's keys. It then scores a few queries at a time, as it would in a prefill in chunks
-whose cache held their document's keys.
+whose cache held their document's keys. Its projections run only the first time: FSDP and ZeRO-3 gather their
+weights in each call, and the ranks' numbers of chunks differ.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,11 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ringattn._torch.modules import CALL_METHODS
 from ringattn._torch.trees import flatten
 from ringattn.integrations.transformers.context import Context, Shard, TokensAlone, step_of
 from ringattn.integrations.transformers.indexed.indexer import on_whole_shard
 from ringattn.integrations.transformers.indexed.keys import indexable_shard
 from ringattn.layers import scoring
+from ringattn.memory.layers import around
 from ringattn.sharders import plan_of
 
 
@@ -26,6 +30,13 @@ def block_indexer_forward(layer: Any, context: Context, forward: Any, given: dic
     """It returns indices of tokens where the model would return those of blocks."""
 
     def choose(**inputs: Any) -> Tensor:
+        projections = _Projections()
+        with ExitStack() as stack:
+            for child in layer.children():
+                stack.enter_context(around(child, partial(projections.call, child), *CALL_METHODS))
+            return in_chunks(projections, inputs)
+
+    def in_chunks(projections: _Projections, inputs: dict[str, Any]) -> Tensor:
         hidden, cache = inputs["hidden_states"], _Cache()
         with suppress(_HasKeys):
             forward(**inputs, attention_mask=given["attention_mask"], cache=cache)
@@ -40,6 +51,7 @@ def block_indexer_forward(layer: Any, context: Context, forward: Any, given: dic
         tensors, rebuild = flatten(inputs)
         for sample, rows, first, stop in _chunks(own, firsts, layer.num_heads):
             cache.keys, seen = keys[sample, None, first:stop], counts[sample, None, first : stop + 1]
+            projections.chunk = sample, None, rows
             chunk = rebuild([tensor[sample % len(tensor), None, rows] for tensor in tensors])
             blocks = forward(**chunk, attention_mask=seen - seen[0, 0], cache=cache)[0][0].transpose(0, 1)
             tokens = blocks[..., None] * layer.block_size + torch.arange(layer.block_size, device=keys.device)
@@ -56,6 +68,20 @@ def block_indexer_forward(layer: Any, context: Context, forward: Any, given: dic
 
 class _HasKeys(BaseException):
     """It leaves the indexer before that scores anything."""
+
+
+class _Projections:
+    """The results of the indexer's modules for the whole shard, of which each chunk is given its rows."""
+
+    def __init__(self) -> None:
+        self.chunk: tuple[int, None, slice] | None = None
+        self._results: dict[Any, Tensor] = {}
+
+    def call(self, module: Any, call: Any, /, *args: Any) -> Tensor:
+        if self.chunk is not None:
+            return self._results[module][self.chunk]
+        self._results[module] = call(*args)
+        return self._results[module]
 
 
 class _Cache:
