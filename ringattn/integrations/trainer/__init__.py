@@ -86,7 +86,9 @@ class ContextParallelTrainer(Trainer):
             self.cp = cp
         super().__init__(*args, **kwargs)
         model = hooked_model(self.model)
-        hook_outermost(model)
+        hook_outermost(model)  # TRL has replaced its `forward`, and its reference model's.
+        if isinstance(reference := getattr(self, "ref_model", None), nn.Module):
+            hook_outermost(hooked_model(reference))
         self._share_seed()
         self._tp_size = 1  # TRL divides its gathered counts of tokens by this, but they hold no copies.
         # With no loss of another trainer's, the step's labels all weigh the same, whatever the head.

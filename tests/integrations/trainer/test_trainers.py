@@ -265,6 +265,24 @@ def test_resuming(one_process, tmp_path):
         assert resumed["DPO"][1][-2]["loss"] == pytest.approx(logs[-2]["loss"], rel=1e-3)
 
 
+def _shapes_of_policy_and_reference(mesh, folder):
+    shapes = [], []
+    with _as_torchrun(mesh):
+        trainer = build_trainer(mesh, "DPO", 1, folder)
+        for model, own in zip((trainer.model, trainer.ref_model), shapes, strict=True):
+            model.get_input_embeddings().register_forward_hook(
+                lambda _, args, __, own=own: None if is_short_run() else own.append(args[0].shape)
+            )
+        trainer.evaluate()
+    return shapes
+
+
+def test_a_reference_runs_as_its_policy_from_the_first_call(tmp_path):
+    """Otherwise they round differently, and an untrained policy has rewards."""
+    for policy, reference in run_on_ranks(_shapes_of_policy_and_reference, 2, str(tmp_path)):
+        assert policy and reference == policy
+
+
 def _logs_on_a_stack(mesh, stack, groups, folder):
     logs = {}
     for run in ("SFT, packing", "SFT, DFT, LoRA", "DPO", "GRPO"):
