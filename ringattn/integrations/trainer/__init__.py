@@ -86,9 +86,7 @@ class ContextParallelTrainer(Trainer):
             self.cp = cp
         super().__init__(*args, **kwargs)
         model = hooked_model(self.model)
-        hook_outermost(model)  # TRL has replaced its `forward`, and its reference model's.
-        if isinstance(reference := getattr(self, "ref_model", None), nn.Module):
-            hook_outermost(hooked_model(reference))
+        hook_outermost(model)
         self._share_seed()
         self._tp_size = 1  # TRL divides its gathered counts of tokens by this, but they hold no copies.
         # With no loss of another trainer's, the step's labels all weigh the same, whatever the head.
@@ -249,6 +247,7 @@ class ContextParallelTrainer(Trainer):
             return
         if own := _context_parallel_model_in(model):
             own.parallelism.whole_batches = True
+            hook_outermost(hooked_model(model))  # TRL replaces its `forward`, and then assigns it again.
         else:
             ours = self.cp.parallelism
             options: dict[str, Any] = ours.options | {"sharder": ours.sharder, "link_speed": ours.link_speed}
