@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ringattn.cli.common import length, positive, table
 from ringattn.memory.budget import LEAST_SPARE, SPARE
-from ringattn.memory.prediction import RECIPES, Batch, Model, Prediction, ranked
+from ringattn.memory.prediction import RECIPES, Batch, Model, Prediction, larger_groups, ranked
 
 _GIB = 2**30
 _RANKS, _GPU, _HOST = 8, 78, 256  # A node of H100s, with the GiB that each rank may use.
@@ -52,8 +52,7 @@ class Setup(NamedTuple):
 
     def ranks_for(self, tokens: int) -> int | None:
         """More ranks also take smaller shares of the weights."""
-        doubled = (self.ranks << power for power in range(1, 11))
-        return next((ranks for ranks in doubled if self._replace(ranks=ranks).best(tokens)), None)
+        return next((n for n in larger_groups(self.ranks) if self._replace(ranks=n).best(tokens)), None)
 
     def longest(self) -> int:
         lengths = range(self.ranks * _STEP, 1 << 32, self.ranks * _STEP)

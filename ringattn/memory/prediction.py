@@ -107,11 +107,16 @@ def ranked(model: Model, batch: Batch, recipes: Sequence[Memory]) -> list[Predic
     return order
 
 
+def larger_groups(ranks: int) -> list[int]:
+    """The numbers of ranks that may be suggested when nothing fits."""
+    return [ranks * 2**power for power in range(1, 11)]
+
+
 def ranks_that_would_fit(
     model: Model, batch: Batch, ranks: int, recipes: Sequence[Memory], device: float, host: float
 ) -> int | None:
     """With as much free memory on each as now."""
-    for more in (ranks * factor for factor in (2**power for power in range(1, 11))):
+    for more in larger_groups(ranks):
         tokens = math.ceil(batch.tokens * ranks / more)
         others = batch.others + batch.tokens - tokens
         shard = Batch(tokens, batch.keys, others, batch.logits * ranks // more)

@@ -57,6 +57,11 @@ def is_library_code(module: nn.Module) -> bool:
     return all(_package_of(each) in _LIBRARIES for each in code)
 
 
+def has_users_code(owner: nn.Module, parts: list[nn.Module]) -> bool:
+    """Whether a user has replaced the code of the owner or a part, or put a forward hook on a part."""
+    return bool(users_hooks(parts)) or not all(map(is_library_code, (owner, *parts)))
+
+
 def has_stock_loss(model: Any) -> bool:
     return all(map(_is_stock_code, _loss_functions(model)))
 

@@ -394,12 +394,17 @@ def test_two_adapters_before_one_backward(mesh):
     assert zoo.worst_error(zoo.mean_over_ranks(results[1]), results[0])[0] < zoo.TOLERANCE
 
 
-@on_ranks(2)
-def test_a_hook_on_one_rank_with_frozen_keys(mesh):
+def pair_that_trains_only_queries(mesh):
     reference, model, cp = pair(mesh, "llama")
     for each in (reference, model):
         for name, parameter in each.named_parameters():
             parameter.requires_grad_("q_proj" in name)
+    return reference, model, cp
+
+
+@on_ranks(2)
+def test_a_hook_on_one_rank_with_frozen_keys(mesh):
+    reference, model, cp = pair_that_trains_only_queries(mesh)
     if not mesh.get_rank():
         model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
     with small_pieces():
@@ -427,10 +432,7 @@ def test_hooks_see_whole_shards_with_gradients_and_must_outlast_a_checkpoint(mes
 
 @on_ranks(2)
 def test_frozen_keys_on_ranks_with_one_tile_and_with_two(mesh):
-    reference, model, cp = pair(mesh, "llama")
-    for each in (reference, model):
-        for name, parameter in each.named_parameters():
-            parameter.requires_grad_("q_proj" in name)
+    reference, model, cp = pair_that_trains_only_queries(mesh)
     batch = {name: tensor[:1] for name, tensor in zoo.make_batch("plain", mesh.device_type, 25).items()}
     with small_pieces():
         zoo.assert_matches(model, cp, reference, batch)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ringattn.integrations.transformers.anatomy import language_model_of, recurrent_layers
 from ringattn.integrations.transformers.batch import MEDIA
-from ringattn.integrations.transformers.known_models import is_library_code, mixing_functions, users_hooks
+from ringattn.integrations.transformers.known_models import has_users_code, mixing_functions
 
 CHUNK_TOKENS = 32_768  # The most that a rank computes at once, over all samples.
 SHARDED_FROM = 512  # Tokens a rank. A shorter turn is faster whole, since no key then moves.
@@ -126,11 +126,7 @@ def _may_tell_samples_apart(model: nn.Module) -> bool:
     """As by a hook that steers one of them, an adapter for each, or dropout."""
     parts = [part for part in model.modules() if part is not model]
     rates = (getattr(part, name, 0) for part in parts if part.training for name in ("p", "attention_dropout"))
-    return (
-        bool(users_hooks(parts))
-        or not all(map(is_library_code, (model, *parts)))
-        or any(isinstance(rate, float) and rate for rate in rates)
-    )
+    return has_users_code(model, parts) or any(isinstance(rate, float) and rate for rate in rates)
 
 
 def distinct_samples(model: nn.Module, prompt: Prompt, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

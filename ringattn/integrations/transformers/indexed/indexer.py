@@ -13,7 +13,7 @@ from ringattn.integrations.transformers.context import Context, Shard
 from ringattn.integrations.transformers.indexed.functions import CALL, LayerCall, hook_functions
 from ringattn.integrations.transformers.indexed.keys import Keys, KeysAlone, keys_in
 from ringattn.integrations.transformers.indexed.scores import StandInKeys, is_sum_of_relus, weights_in
-from ringattn.integrations.transformers.known_models import is_library_code, namespace_of, users_hooks
+from ringattn.integrations.transformers.known_models import has_users_code, namespace_of
 from ringattn.integrations.transformers.refusals import refusal
 from ringattn.layers.indexer import once
 from ringattn.memory.tiles import Tokens
@@ -23,8 +23,7 @@ def indexer_forward(layer: nn.Module, context: Context, forward: Any, given: dic
     # Inside DeepSeek-V4's attention, the pooled keys that it chooses are themselves attended to.
     outer = given.get(CALL)
     scorer = list(layer.get_submodule("scorer").modules()) if hasattr(layer, "scorer") else []
-    if users_hooks(scorer) or not all(map(is_library_code, (layer, *scorer))):
-        # ringattn's scorer takes the place of that code.
+    if has_users_code(layer, scorer):  # ringattn scores the keys itself, and would skip that code.
         raise refusal(layer, "its indexer's score was changed, and so is not a weighted sum of ReLUs")
 
     def choose(**inputs: Any) -> Tensor:
