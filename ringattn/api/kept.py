@@ -23,6 +23,6 @@ def keeping(keep: Keeper | None) -> Iterator[None]:
 
 
 def keeper() -> Keeper | None:
-    """None inside a further checkpoint of torch's, whose own recomputation would find no keeper."""
+    """None inside a nested `torch.utils.checkpoint`, whose recomputation would run without the keeper."""
     keep, depth = _keeper.get()
     return keep if keep and len(open_checkpoints()) == depth else None

@@ -16,7 +16,7 @@ HOST_LINK = 25e9  # Bytes a second to pinned memory.
 _MATMUL_FLOPS = 650e12
 _SCORING_FLOPS = 350e12  # Of an indexer, with its top-k.
 _ATTENTION_COPIES = 6  # What a call holds at its peak besides its inputs and output, in sizes of its queries.
-# The same where its keys are most, as on many ranks: those that it gathers, and their gradients.
+# On many ranks the gathered keys dominate instead, and it holds this many copies of them and the queries.
 _GATHERED_COPIES = 3
 _SCAN_SHARE = 0.5  # What a scan's backward holds besides what its forward saved, as a share of that.
 _LOGIT_BYTES = 12  # Of the copies that cross-entropy and its backward make of each logit.

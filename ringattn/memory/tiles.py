@@ -242,7 +242,7 @@ def _tile_gradients(
 
 
 def _without_leaves(function: TileFunction, span: Range, tiles: list[Tensor]) -> Sequence[Tokens]:
-    """No backward will follow, which would find any other tensor that needs a gradient."""
+    """Raise if a tile uses a tensor that needs a gradient. Backward checks that, but none will run here."""
     with torch.enable_grad():
         parts = function(span, tiles)
     _require_no_other_leaves([tensor for tensor, _ in parts], [])

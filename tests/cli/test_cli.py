@@ -135,9 +135,8 @@ def pretend_machines(mesh, sizes):
     ("sizes", "grid"), [((2, 2, 2, 2), True), ((3, 3, 3, 1), False), ((1, 1, 1, 1), False), ((4,) * 4, False)]
 )
 def test_the_link_is_measured_within_and_between_machines_that_form_a_grid(alone, monkeypatch, sizes, grid):
-    monkeypatch.setattr(
-        link_speed, "_LARGE", link_speed._SMALL
-    )  # The pretence hides that ranks may share a GPU.
+    # The pretence hides that ranks may share a GPU.
+    monkeypatch.setattr(link_speed, "_LARGE", link_speed._SMALL)
     run_on_ranks(pretend_machines, 4, sizes)
     try:
         text = link_speed.report(4, timeout=180)

@@ -48,7 +48,7 @@ def microbatches(items: Iterable[Any]) -> Any:
 
 
 def _check_shares(items: list[Any]) -> None:
-    """A stage expects one shape, and only some ranks would find that it gets another."""
+    """A stage needs one shape for all micro-batches. torch would raise only on the ranks where it differs."""
     sharders = [item for item in items if isinstance(item, Sharder)]
     shares = {tuple(count + -count % multiple_in(s) for count in plan_of(s).counts) for s in sharders}
     if len(shares) > 1 and len({sharder.seq_len for sharder in sharders}) == 1:

@@ -90,7 +90,7 @@ def reason_for(error: Exception) -> str:
 def has_plain_loss(module: Any, forward: Forward, keywords: Mapping[str, Any]) -> bool:
     """Whether a causal model's loss is what `forward_without_logits` gives.
 
-    No trial can show that of its user's own code, which might weight only some token or take a keyword.
+    A user's own loss never counts as plain, since it might differ only on tokens that a trial lacks.
     """
     if not needs_trial(module):
         return True

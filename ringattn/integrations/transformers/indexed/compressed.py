@@ -16,7 +16,7 @@ from torch import Tensor
 from ringattn.integrations.dropout import with_own_generator
 from ringattn.integrations.transformers.attention import Attention
 from ringattn.integrations.transformers.context import ATTEND, Context, Shard, TokensAlone, step_of
-from ringattn.integrations.transformers.indexed.functions import CALL, LayerCall, hook_functions
+from ringattn.integrations.transformers.indexed.functions import CALL, SparseCall, hook_functions
 from ringattn.integrations.transformers.indexed.keys import KeysAlone, keys_in
 from ringattn.integrations.transformers.known_models import namespace_of
 from ringattn.layers.neighbours import Window
@@ -40,7 +40,7 @@ def compressed_attention_forward(layer: Any, context: Context, forward: Any, giv
     return forward(**given | {"attention_mask": masks, "cache": call, CALL: call, ATTEND: call.attend})
 
 
-class _AttentionCall(LayerCall):
+class _AttentionCall(SparseCall):
     chosen: Tensor | None = None  # Of the pooled keys, if the layer has an indexer.
 
     def __init__(self, layer: Any, context: Context) -> None:

@@ -10,12 +10,12 @@ from ringattn.integrations.transformers.context import NAME
 from ringattn.integrations.transformers.indexed.keys import Keys
 from ringattn.integrations.transformers.masks import LayerMask
 
-CALL = "ringattn_indexer"  # The keyword that carries a `LayerCall`. The models pass their keywords on.
+CALL = "ringattn_indexer"  # The keyword that carries a `SparseCall`. The models pass their keywords on.
 SELECTIONS = ("select_indexer_tokens", "select_compression_indices")
 _MASK = "build_attention_mask_from_topk"
 
 
-class LayerCall:
+class SparseCall:
     """One call of a layer. It is also the layer's cache.
 
     A method that is named as one of the functions takes its place, and is given the original first.
@@ -51,6 +51,6 @@ class _Hooked:
 
 def hook_functions(namespace: dict[str, Any]) -> None:
     """On every call, since the model may have been unpickled."""
-    for name in namespace.keys() & {*SELECTIONS, _MASK, *(own for own in vars(LayerCall) if own[0] != "_")}:
+    for name in namespace.keys() & {*SELECTIONS, _MASK, *(own for own in vars(SparseCall) if own[0] != "_")}:
         if not isinstance(namespace[name], _Hooked):
             namespace[name] = _Hooked(name, namespace[name])

@@ -10,7 +10,7 @@ from ringattn._torch.trees import flatten
 from ringattn.api.attention import autocast
 from ringattn.integrations.transformers.anatomy import named_arguments
 from ringattn.integrations.transformers.context import Context, Shard
-from ringattn.integrations.transformers.indexed.functions import CALL, LayerCall, hook_functions
+from ringattn.integrations.transformers.indexed.functions import CALL, SparseCall, hook_functions
 from ringattn.integrations.transformers.indexed.keys import Keys, KeysAlone, keys_in
 from ringattn.integrations.transformers.indexed.scores import StandInKeys, is_sum_of_relus, weights_in
 from ringattn.integrations.transformers.known_models import has_users_code, namespace_of
@@ -57,7 +57,7 @@ def on_whole_shard(
     return context.mix(operation, [Tokens(tensor.detach(), 1) for tensor in tensors])[0]
 
 
-class _IndexerCall(LayerCall):
+class _IndexerCall(SparseCall):
     chosen: Tensor | None = None
     flops_per_pair = 0.0
 

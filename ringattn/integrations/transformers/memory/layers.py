@@ -70,7 +70,8 @@ def _layer_forward(
         if can_tile(layer, shard, args, kwargs):
             return run_layer(recipe, layer, _TiledLayer(layer, run, shard, rest, kwargs), *hidden)
         if hooks and not hidden[0].requires_grad and any(p.requires_grad for p in layer.parameters()):
-            hidden = (hidden[0].detach().requires_grad_(),)  # As on ranks that lack the hooks, and tile.
+            # Ranks without the hooks tile, and so compute the keys' gradients. This one must join in.
+            hidden = (hidden[0].detach().requires_grad_(),)
     return run_layer(recipe, layer, whole, *hidden)
 
 
@@ -85,8 +86,8 @@ def hooks_inside(layer: nn.Module) -> set[int]:
 def can_tile(layer: nn.Module, shard: Shard, args: tuple, kwargs: dict[str, Any]) -> bool:
     """Not if it shares state with other layers, as in Gemma 4, nor if FSDP would gather for each tile.
 
-    Nor if it has hooks inside, which would see tiles that have no gradients. Its user's own code might keep
-    such a tile, so that is tiled only by a recipe that was set by hand.
+    Nor if it has hooks inside, which would see tiles that have no gradients. A user's own module might
+    store such a tile, so "auto" never tiles one.
     """
     batch, length = shard.valid.shape
     if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
