@@ -76,6 +76,17 @@ def test_code_outside_the_graph_can_hand_work_back_to_the_compiler():
     assert torch.compile(lambda x: outside(x + 1), backend="eager")(torch.zeros(())) == (False, 2)
 
 
+def test_a_modules_hooks_are_found():
+    layer = nn.Linear(2, 2)
+    for register in (layer.register_forward_pre_hook, layer.register_forward_hook):
+        with register(print):
+            assert list(modules.forward_hooks(layer).values()) == [print]
+    for register in (layer.register_full_backward_pre_hook, layer.register_full_backward_hook):
+        with register(print):
+            assert modules.has_backward_hooks(layer)
+    assert not (modules.forward_hooks(layer) or modules.has_backward_hooks(layer))
+
+
 def test_gradient_hooks_can_be_paused():
     weight, seen = torch.ones(1, requires_grad=True), []
     weight.register_hook(seen.append)
