@@ -136,7 +136,9 @@ def _with_given_indices(
 
 def _layer(family: Family, count: int, cell: Cell, mesh: DeviceMesh) -> Attention:
     sharder = _sharder(cell, mesh)
-    inputs = _indexers_inputs(family, sharder.local_len, sharder.local_len)
+    query, key, weights = _indexers_inputs(family, sharder.local_len, sharder.local_len)
+    # A group's mean must be as large as the emulated link's noise, or a rank would never choose its own keys.
+    inputs = query, key * family.group_size**0.5, weights
     indices = partial(ringattn.layers.top_keys, *inputs, sharder, count, group_size=family.group_size)
     return _attend(cell, sharder.local_len, indices, sharder=sharder, is_causal=True)
 

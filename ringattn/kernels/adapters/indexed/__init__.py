@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ringattn.kernels.adapters.base import Adapter
-from ringattn.kernels.adapters.indexed.inversion import RUN, Runs
-from ringattn.kernels.adapters.indexed.tables import lookup_tables
+from ringattn.kernels.adapters.indexed.inversion import Runs
+from ringattn.kernels.adapters.indexed.tables import lookup_tables, strided
 from ringattn.kernels.adapters.indexed.tilings import ROW_TILE, SMALL, Tiling, Tilings, tilings_for
 from ringattn.kernels.adapters.triton.tilings import width
 from ringattn.kernels.contract import HALF, Problem, Support
@@ -127,7 +127,7 @@ class Indexed(Adapter):
         counts = k.new_empty(shape, dtype=torch.int32)
         tables = queries[span], bounds[span], row_of, m.valid_queries, m.valid_keys
         self._programs.select[(counts.numel(),)](
-            *map(_strided, (m.indices, rows, counts, *tables)),
+            *map(strided, (m.indices, rows, counts, *tables)),
             *(*shape[1:], m.indices.shape[3], row_of.shape[1], bounds.shape[1]),
             BLOCK=min(width(m.indices.shape[3]), 1024),
         )
@@ -149,23 +149,23 @@ class Indexed(Adapter):
         for keys, grad in ((v, dq[..., :shared]), (k, dq[..., shared:])):
             self._launch("dq", tilings.dq, q, k, [grad, *chosen, ds, keys], grad.shape[3:], grad.shape[3])
         if tilings.add_runs and q.shape[1] // k.shape[1] <= tilings.add_runs.heads and _may_add_atomically():
-            runs = Runs.of(*chosen, k.shape[2])
+            runs = Runs(self._programs, tilings.add_runs, *chosen, k.shape[2])
         else:
             runs = None
-        self._add(dv, chosen, runs, tilings, p, grad_out, *((ds, q[..., :shared]) if shared else ()))
+        self._add(dv, chosen, runs, tilings.add, p, grad_out, *((ds, q[..., :shared]) if shared else ()))
         if size > shared:
-            self._add(dk, chosen, runs, tilings, ds, q[..., shared:])
+            self._add(dk, chosen, runs, tilings.add, ds, q[..., shared:])
 
     def _add(
-        self, total: Tensor, chosen: _Chosen, runs: Runs | None, tilings: Tilings, *factors: Tensor
+        self, total: Tensor, chosen: _Chosen, runs: Runs | None, tiling: Tiling, *factors: Tensor
     ) -> None:
         """For each pair of `factors`, add its weights times its queries' vectors to the chosen rows."""
-        (rows, counts), (keys, size), tiling = chosen, total.shape[2:], tilings.add
+        (rows, counts), (keys, size) = chosen, total.shape[2:]
         batch, key_heads, queries, n = rows.shape
         target, parts = total, 1
-        if runs and tilings.add_runs:
+        if runs:
             for weights, vectors in zip(factors[::2], factors[1::2], strict=True):
-                self._add_runs(total, runs, tilings.add_runs, weights, vectors)
+                runs.add(total, weights, vectors)
         elif _may_add_atomically():
             # An indexer lists its keys roughly in order, so a part of every list meets a part of the keys.
             parts = min(max(4 * keys * min(size, tiling.columns) // _CACHED_BYTES, 1), n // ROW_TILE)
@@ -180,17 +180,6 @@ class Indexed(Adapter):
             rows = rows.where(torch.arange(n, device=rows.device) < counts[..., None], keys - 1)
             firsts = torch.arange(batch * key_heads, device=rows.device).view(batch, -1, 1, 1) * keys
             total.view(-1, size).index_add_(0, (firsts + rows).flatten(), target.view(-1, size))
-
-    def _add_runs(self, total: Tensor, runs: Runs, tiling: Tiling, weights: Tensor, vectors: Tensor) -> None:
-        (batch, key_heads, _, size), stretches = total.shape, runs.starts.shape[2] // RUN
-        group, columns = weights.shape[1] // key_heads, min(width(size), tiling.columns)
-        self._programs.add_runs[(batch * key_heads * -(-size // columns) * stretches,)](
-            *map(_strided, (total, runs.places, runs.starts, weights, vectors)),
-            *(key_heads, stretches, weights.shape[3] // RUN, size, RUN),
-            *(group, 1 << (group - 1).bit_length(), tiling.keys, columns),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-        )
 
     def _launch(
         self,
@@ -210,7 +199,7 @@ class Indexed(Adapter):
         slices = 1 if sliced is None else -(-sliced // block_d) * parts
         if programs := batch * key_heads * slices * queries * -(-group // block_h):
             getattr(self._programs, name)[(programs,)](
-                *map(_strided, tensors),
+                *map(strided, tensors),
                 *numbers,
                 *(key_heads, queries, group, block_h, tiling.keys, block_d),
                 num_warps=tiling.warps,
@@ -228,7 +217,3 @@ def _may_add_atomically() -> bool:
 def _padded(n: int) -> int:
     """So that every row is aligned, and a tile of keys never straddles two."""
     return n + -n % ROW_TILE
-
-
-def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    return None if tensor is None else (tensor, *tensor.stride())

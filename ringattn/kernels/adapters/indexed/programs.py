@@ -211,6 +211,29 @@ def add(
             _store(_at(total, sample, key_head, pair), held, column, SIZE, part)
 
 
+@triton.jit(do_not_specialize=["key_heads", "queries"])
+def tally(
+    rows, counts, lengths, totals, places, key_heads, queries,
+    RUNS: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Count each of a query's runs at its first row. With `places`, the count so far is where it goes."""
+    program = tl.program_id(0).to(tl.int64)
+    query, program = program % queries, program // queries
+    sample, key_head = program // key_heads, program % key_heads
+    most, members = tl.load(_at(counts, sample, key_head, query)) // RUN, tl.arange(0, RUN)[None, :]
+    runs = most
+    for start in range(0, most, BLOCK):
+        numbers = start + tl.arange(0, BLOCK)
+        entries = _at(rows, sample, key_head, query) + numbers * RUN
+        firsts = _load(entries, numbers < runs, 0, RUN, RUN) - members  # A run's are all equal.
+        first = tl.min(firsts, 1)
+        runs = tl.min(tl.where(first == tl.max(firsts, 1), runs, tl.minimum(numbers, runs)))
+        place = tl.atomic_add(_at(totals, sample, key_head, first), 1, numbers < runs, sem="relaxed")
+        if places is not None:
+            tl.store(places[0] + place, query * RUNS + numbers, numbers < runs)
+    tl.store(_at(lengths, sample, key_head, query), runs * RUN)
+
+
 @triton.jit(do_not_specialize=["key_heads", "stretches"])
 def add_runs(
     total, places, starts, weights, vectors, key_heads, stretches, RUNS: tl.constexpr,
@@ -232,7 +255,7 @@ def add_runs(
             for start in range(first, stop, BLOCK_N // HEADS):
                 own = start + tl.arange(0, BLOCK_N) // HEADS
                 inside = (own < stop) & (within < GROUP)
-                place = tl.load(_at(places, sample, key_head, own), inside, other=0).to(tl.int32)
+                place = tl.load(places[0] + own, inside, other=0)
                 query, entry = (place // RUNS).to(tl.int64), place % RUNS * RUN
                 tile = _load(_at(weights, sample, heads, query) + entry, inside, 0, RUN, 16)
                 theirs = _load(_at(vectors, sample, heads, query), inside, column, SIZE, BLOCK_D)

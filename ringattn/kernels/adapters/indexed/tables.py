@@ -1,6 +1,7 @@
-"""The static tables through which a query's indices become rows of a step's keys."""
+"""What the programs are given: tensors with their strides, and the tables from indices to rows of keys."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,10 @@ from torch import Tensor
 from ringattn.kernels.launches import Blocks
 from ringattn.plan.tokens import INDEX, SAMPLE
 from ringattn.tensors import upload
+
+
+def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    return None if tensor is None else (tensor, *tensor.stride())
 
 
 def lookup_tables(blocks: Blocks, device: torch.device) -> list[Tensor]:
