@@ -234,8 +234,7 @@ def test_compiled_layers_stay_compiled_in_every_pass(mesh, recipe):
 @on_ranks(2)
 def test_auto_takes_the_fastest_recipe_that_fits_on_every_rank(mesh):
     (reference, model, cp), chosen = pair(mesh, "llama", "auto", num_hidden_layers=8), []
-    batch = zoo.make_batch("plain", mesh.device_type, 200)
-    free = budget.device_bytes(torch.device(mesh.device_type))
+    batch, free = zoo.make_batch("plain", mesh.device_type, 200), 1 << 30
     with (
         small_pieces(),
         patch.object(budget, "still_to_come", return_value=(0, 0)),

@@ -25,7 +25,7 @@ from ringattn.kernels.modifiers import Modifiers
 from ringattn.tensors import empty_output, triton_support
 
 SCRATCH_BYTES = 1 << 30  # Backward takes as many queries at a time as fit in it.
-_CACHED_BYTES = 32 << 20  # Of the keys' gradients that stay in the L2 cache while they are added to.
+_CACHED_BYTES = 32 << 20  # What stays in the L2 cache while it is added to, or read again and again.
 _Chosen = tuple[Tensor, Tensor]  # The rows of k that each query has chosen and sees, and how many those are.
 
 
@@ -101,16 +101,10 @@ class Indexed(Adapter):
         blocks: Blocks,
         modifiers: Modifiers,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        assert modifiers.indices is not None
-        (batch, heads, queries, size), n = q.shape, modifiers.indices.shape[3]
         dq = empty_output(q, q.shape)
         # With a spare row, for the entries that are none.
         dk, dv = (x.new_zeros(*x.shape[:2], x.shape[2] + 1, x.shape[3], dtype=torch.float32) for x in (k, v))
-        pair_bytes = 2 * heads * q.element_size()
-        if not _may_add_atomically():
-            pair_bytes += 4 * k.shape[1] * size
-        step = max(SCRATCH_BYTES // (batch * _padded(n) * pair_bytes), 1)
-        lse_grad = modifiers.lse_grad
+        queries, step, lse_grad = q.shape[2], self._queries_at_a_time(q, v, modifiers), modifiers.lse_grad
         for start in range(0, queries, step):
             span = slice(start, min(start + step, queries))
             own = _Queries(
@@ -118,6 +112,17 @@ class Indexed(Adapter):
             )
             self._differentiate(own, k, v, dk, dv, self._select(k, blocks, modifiers, span), modifiers)
         return dq, dk[:, :, :-1], dv[:, :, :-1]
+
+    def _queries_at_a_time(self, q: Tensor, v: Tensor, m: Modifiers) -> int:
+        assert m.indices is not None
+        (batch, heads, _, size), key_heads = q.shape, v.shape[1]
+        pair_bytes = 2 * heads * q.element_size()
+        if not _may_add_atomically():
+            pair_bytes += 4 * key_heads * size
+        most = SCRATCH_BYTES // (batch * _padded(m.indices.shape[3]) * pair_bytes)
+        if self._tilings_for(q, v, m).add_runs:  # Each run reads its query's vectors for one key head.
+            most = min(most, _CACHED_BYTES // (heads // key_heads * size * q.element_size()))
+        return max(most, 1)
 
     def _select(self, k: Tensor, blocks: Blocks, m: Modifiers, span: slice) -> _Chosen:
         assert m.indices is not None
@@ -148,10 +153,7 @@ class Indexed(Adapter):
         shared = value_size * m.is_latent  # How many of a query's columns meet the values.
         for keys, grad in ((v, dq[..., :shared]), (k, dq[..., shared:])):
             self._launch("dq", tilings.dq, q, k, [grad, *chosen, ds, keys], grad.shape[3:], grad.shape[3])
-        if tilings.add_runs and q.shape[1] // k.shape[1] <= tilings.add_runs.heads and _may_add_atomically():
-            runs = Runs(self._programs, tilings.add_runs, *chosen, k.shape[2])
-        else:
-            runs = None
+        runs = Runs(self._programs, tilings.add_runs, *chosen, k.shape[2]) if tilings.add_runs else None
         self._add(dv, chosen, runs, tilings.add, p, grad_out, *((ds, q[..., :shared]) if shared else ()))
         if size > shared:
             self._add(dk, chosen, runs, tilings.add, ds, q[..., shared:])
@@ -207,7 +209,11 @@ class Indexed(Adapter):
             )
 
     def _tilings_for(self, q: Tensor, v: Tensor, m: Modifiers) -> Tilings:
-        return self._tilings or tilings_for(q, v, m.is_latent)
+        """With `add_runs` only where it is used."""
+        tilings = self._tilings or tilings_for(q, v, m.is_latent)
+        if tilings.add_runs and q.shape[1] // v.shape[1] <= tilings.add_runs.heads and _may_add_atomically():
+            return tilings
+        return tilings._replace(add_runs=None)
 
 
 def _may_add_atomically() -> bool:
