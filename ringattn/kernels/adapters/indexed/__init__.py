@@ -24,8 +24,8 @@ from ringattn.kernels.launches import Blocks
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.tensors import empty_output, triton_support
 
-SCRATCH_BYTES = 1 << 30  # Backward takes as many queries at a time as fit in it.
-_CACHED_BYTES = 32 << 20  # What stays in the L2 cache while it is added to, or read again and again.
+SCRATCH_BYTES = 1 << 30  # The most that backward's temporaries for one chunk of queries may take.
+_CACHED_BYTES = 32 << 20  # How much of the L2 cache a program's working set can count on.
 _Chosen = tuple[Tensor, Tensor]  # The rows of k that each query has chosen and sees, and how many those are.
 
 
@@ -120,7 +120,7 @@ class Indexed(Adapter):
         if not _may_add_atomically():
             pair_bytes += 4 * key_heads * size
         most = SCRATCH_BYTES // (batch * _padded(m.indices.shape[3]) * pair_bytes)
-        if self._tilings_for(q, v, m).add_runs:  # Each run reads its query's vectors for one key head.
+        if self._tilings_for(q, v, m).add_runs:  # `add_runs` rereads q and grad_out, so keep them in L2.
             most = min(most, _CACHED_BYTES // (heads // key_heads * size * q.element_size()))
         return max(most, 1)
 
@@ -209,7 +209,7 @@ class Indexed(Adapter):
             )
 
     def _tilings_for(self, q: Tensor, v: Tensor, m: Modifiers) -> Tilings:
-        """With `add_runs` only where it is used."""
+        """The tile sizes. `add_runs` is None for a large GQA group, and in deterministic mode."""
         tilings = self._tilings or tilings_for(q, v, m.is_latent)
         if tilings.add_runs and q.shape[1] // v.shape[1] <= tilings.add_runs.heads and _may_add_atomically():
             return tilings

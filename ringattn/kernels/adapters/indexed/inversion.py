@@ -17,7 +17,7 @@ RUN = 4
 
 
 class Runs:
-    """Some queries' runs, by first row. They are sorted by counting, so an empty entry costs nothing."""
+    """A chunk of queries' runs, grouped by their first key row with a counting sort."""
 
     def __init__(self, programs: ModuleType, tiling: Tiling, rows: Tensor, counts: Tensor, keys: int) -> None:
         self._programs, self._tiling, key_heads = programs, tiling, rows.shape[1]
@@ -32,7 +32,7 @@ class Runs:
         totals = rows.new_zeros(*rows.shape[:2], keys + -keys % RUN + 1)
         tally(totals[..., 1:], None)
         starts = totals.flatten().cumsum(0, dtype=torch.int32).view_as(totals)
-        self._places = rows.new_empty(rows.numel() // RUN)  # Each is `query * runs a query + number`.
+        self._places = rows.new_empty(rows.numel() // RUN)  # A run is stored as `query * RUNS + its number`.
         tally(starts.clone(), self._places)
         self._starts = starts.expand(-1, key_heads, -1)  # Where each row's runs start among the places.
         self.lengths = lengths.expand(-1, key_heads, -1)  # How many of a query's entries lie in runs.

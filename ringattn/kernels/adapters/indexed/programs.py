@@ -216,7 +216,7 @@ def tally(
     rows, counts, lengths, totals, places, key_heads, queries,
     RUNS: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Count each of a query's runs at its first row. With `places`, the count so far is where it goes."""
+    """A pass of the counting sort: a histogram of the runs' first rows, or with `places` the scatter."""
     program = tl.program_id(0).to(tl.int64)
     query, program = program % queries, program // queries
     sample, key_head = program // key_heads, program % key_heads
