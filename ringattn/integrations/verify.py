@@ -55,21 +55,21 @@ def compare_runs(
     loss_error = (_mean(loss, group) - expected_loss).abs().item() / (expected_loss.abs().item() or 1.0)
 
     # Take the worst of all ranks, so that they all raise or none does.
-    worst = torch.tensor([max(tolerances), loss_error, *errors], device=loss.device).nan_to_num(
-        math.inf, math.inf
-    )
+    limits = max(tolerances), max(*tolerances, *map(_rounding_of_sums, model.parameters()))
+    worst = torch.tensor([*limits, loss_error, *errors], device=loss.device).nan_to_num(math.inf, math.inf)
     for ranks in (group, dp_group):
         worst = ranks.all_gather(worst).amax(0)
-    rounding, loss_error, *errors = worst.tolist()
+    loss_limit, limit, loss_error, *errors = worst.tolist()
     error, name = max(zip(errors, parameters, strict=True), default=(0.0, "no parameter"))
 
-    tolerance = rounding if tolerance is None else tolerance
-    if max(loss_error, error) > tolerance:
+    if tolerance is not None:
+        loss_limit = limit = tolerance
+    if loss_error > loss_limit or error > limit:
         raise ValueError(
             f"The sharded model differs from the unsharded one: by {loss_error:.1e} in the loss, and by "
-            f"{error:.1e} in the gradient of {name} (relative; the tolerance is {tolerance:.0e}). Unless "
-            "that is rounding, a layer mixes tokens outside attention or derives positions from its input's "
-            "length."
+            f"{error:.1e} in the gradient of {name} (relative; the tolerances are {loss_limit:.0e} and "
+            f"{limit:.0e}). Unless that is rounding, a layer mixes tokens outside attention or derives "
+            "positions from its input's length."
         )
     return {"loss": loss_error, "gradients": error}
 
@@ -100,6 +100,12 @@ def _multiplies_in_tf32(layer: nn.Module) -> bool:
     is_recurrent = any(isinstance(child, nn.Conv1d) for child in layer.children())
     has_fused_scans = any(name in sys.modules for name in ("fla", "mamba_ssm", "kernels"))
     return torch.backends.cuda.matmul.allow_tf32 or (is_recurrent and has_fused_scans)
+
+
+def _rounding_of_sums(weight: Tensor) -> float:
+    """A GPU sums over a vocabulary in long runs, in an order that depends on the number of tokens."""
+    is_matrix_on_gpu = weight.is_cuda and weight.dim() == 2
+    return len(weight) * torch.finfo(torch.float32).eps if is_matrix_on_gpu else 0.0
 
 
 def _reference(

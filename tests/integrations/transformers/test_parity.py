@@ -1,7 +1,11 @@
 """Loss and every gradient equal one process's. Run with -s to see the errors."""
 
+from pydoc_data.topics import topics
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 import ringattn
 from ringattn.testing import run_on_ranks
@@ -33,18 +37,25 @@ def test_tiny_model(ranks, name):
     assert error < zoo.TOLERANCE
 
 
-def _pretrained(mesh):
-    from pydoc_data.topics import topics
-
-    device = mesh.device_type
+def smollm2_and_text(device):
     model = zoo.transformers.AutoModelForCausalLM.from_pretrained(
         PRETRAINED, dtype=torch.float32, attn_implementation="eager"
     )
-    model.to(device).train()
-    ids = zoo.transformers.AutoTokenizer.from_pretrained(PRETRAINED)(
-        topics["assert"], return_tensors="pt"
-    ).input_ids
-    ids = ids[:, :69].view(3, 23).to(device)
+    tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    ids = tokenizer(topics["assert"], return_tensors="pt").input_ids
+    return model.to(device).train(), ids[:, :69].view(3, 23).to(device)
+
+
+def with_the_head_in_float64(hidden, weight, bias=None, linear=F.linear):
+    """In float32, a GPU's sum over the vocabulary puts one process's own gradients off by 4e-4."""
+    is_head = len(weight) > 10_000
+    return linear(hidden.double(), weight.double()).float() if is_head else linear(hidden, weight, bias)
+
+
+@mock.patch.object(F, "linear", with_the_head_in_float64)
+def _pretrained(mesh):
+    device = mesh.device_type
+    model, ids = smollm2_and_text(device)
     batches = [zoo.make_batch(kind, device) for kind in KINDS]
     batches = [b | {"input_ids": ids, "labels": ids.where(b["labels"] >= 0, -100)} for b in batches]
     # Each batch is judged on one rank, so that the ranks share the work of the unsharded runs.
@@ -73,3 +84,22 @@ def test_pretrained_model(ranks):
     error = max(run_on_ranks(_pretrained, ranks, timeout=600))
     print(f"{PRETRAINED} at CP = {ranks}: {error:.1e}")
     assert 0 < error < zoo.TOLERANCE
+
+
+def _verify_pretrained(mesh):
+    model, ids = smollm2_and_text(mesh.device_type)
+    for name, parameter in model.named_parameters():  # The norms' errors are the largest, and quick to send.
+        parameter.requires_grad_("norm" in name)
+    cp, batch = ringattn.parallelize(model, mesh), {"input_ids": ids, "labels": ids}
+    errors = cp.verify(batch)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out + 0.01 * out.roll(1, dims=1))
+    with pytest.raises(ValueError, match="differs from the unsharded one"):
+        cp.verify(batch)
+    return errors
+
+
+@pytest.mark.slow
+def test_verify_tells_a_real_vocabularys_rounding_from_a_faint_token_shift():
+    errors = run_on_ranks(_verify_pretrained, 4, timeout=600)[0]
+    print(errors)
+    assert errors["loss"] < zoo.TOLERANCE
