@@ -122,16 +122,16 @@ def _natural_logarithm(mesh, strategy):
     dtype, tolerance = (torch.float16, 2e-3) if ON_GPU else (torch.float32, 1e-6)
     sharder = ringattn.EquipartitionSharder(mesh_for(mesh, strategy), 4)
     qkv = torch.zeros(3, 1, 1, 4, 64, dtype=dtype, device=DEVICE)
-    qkv[:, 0, 0, :, 0] = torch.tensor([[1, 1, 1, 1], [0, 0, math.log(3), math.log(3)], [0, 0, 1, 1]])
+    # Even a kernel in eight bits holds these inputs exactly, and their weights of 1 and 4.
+    qkv[:, 0, 0, :, 0] = torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1], [0, 0, 1, 1]])
+    options = {"scale": math.log(4), "strategy": strategy, "return_lse": True}
     kernels = [fit.name for fit in ringattn.list_kernels(dtype=dtype, head_size=64) if fit.fits]
     kernels = [name for name in kernels if ringattn.kernels.registry.built_in(name).supports.lse]
     assert len(kernels) > 1
     for kernel in kernels:
-        out, lse = ringattn.attention(
-            *sharder.shard(qkv, 3), sharder, scale=1, strategy=strategy, kernel=kernel, return_lse=True
-        )
-        assert_equal(out[..., 0], torch.full_like(out[..., 0], 0.75), tolerance)
-        assert_equal(lse, torch.full_like(lse, math.log(8)), tolerance)
+        out, lse = ringattn.attention(*sharder.shard(qkv, 3), sharder, kernel=kernel, **options)
+        assert_equal(out[..., 0], torch.full_like(out[..., 0], 0.8), tolerance)
+        assert_equal(lse, torch.full_like(lse, math.log(10)), tolerance)
 
 
 @every_strategy
