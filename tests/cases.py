@@ -212,7 +212,8 @@ def dropout_factor(case, device):
     return keys * ringattn.attention(q, v[..., :1] * 0, v, dropout_p=case.options["dropout_p"], kernel="math")
 
 
-def expected(case, device=DEVICE):
+def expected(case, device=DEVICE, stored=None):
+    """In float64. Given the output as it was `stored`, backward reads that, as every kernel's does."""
     inputs, grads = make_inputs(case, device)
     options = {name: value for name, value in case.options.items() if name != "dropout_p"}
     for prefix, side in (("", case.queries), ("kv_", case.keys)):
@@ -235,7 +236,11 @@ def expected(case, device=DEVICE):
 
     def attend(**tensors):
         tensors.setdefault("value", tensors["key"][..., : case.sizes[1]])
-        return reference(**tensors, **options, cross=bool(case.keys), return_lse=case.lse)
+        out, lse = reference(**tensors, **options, cross=bool(case.keys), return_lse=True)
+        if stored is not None:  # It enters through `grad . out`, just as the LSE's gradient does.
+            finite = lse.where(lse.isfinite(), 0)[..., None]
+            out = out + (finite - finite.detach()) * (out.detach() - stored)
+        return (out, lse) if case.lse else out
 
     return differentiate(case, inputs, grads, attend)
 
@@ -344,7 +349,7 @@ def check_on_rank(mesh, *cases):
     for case in cases:
         results = actual(mesh, case)
         if mesh is None or mesh.get_rank() == mesh.size() - 1:
-            assert_matches(case, results, expected(case))
+            assert_matches(case, results, expected(case, stored=results["out"]))
 
 
 def check(ranks, *cases):
