@@ -16,7 +16,7 @@ import ringattn
 from ringattn.memory.stages import Stages
 from ringattn.testing import run_on_ranks
 from scripts.census.compare import EVERYTHING, small_pieces
-from tests.cases import ON_GPU, grid
+from tests.cases import grid
 from tests.integrations.trainer import stacks
 
 transformers, ParallelismConfig = stacks.transformers, stacks.accelerate.ParallelismConfig
@@ -156,10 +156,10 @@ def test_three_dimensions_on_eight_ranks(stack, folder):
     assert losses(8, stack, groups) == [pytest.approx(losses(1, "ddp", None)[0], rel=1e-4)] * 8
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("groups", [1, 2])
-@pytest.mark.parametrize("stack", ["fsdp", "fsdp-sharded", "fsdp-meta", "hsdp"])
+@pytest.mark.parametrize("stack", STACKS)
 def test_an_epoch_in_bfloat16(stack, groups, folder, one_process):
+    stacks.needs(stack)
     results = run_on_ranks(_an_epoch, 4, stack, groups, folder, {"bf16": True})
     assert_an_epoch(results, groups, one_process, 3e-2)
 
