@@ -141,7 +141,8 @@ def test_a_rank_does_not_wait_for_a_late_one_that_it_exchanges_nothing_with(mesh
     sharder, finished = ringattn.EquipartitionSharder(mesh, 4096, link_speed=100), tmp_path / "finished"
     shards = leaves(random_qkv(4096, batch=1, size=32, dtype=torch.float32), sharder)
     options = {"window_size": (7, 0), "strategy": strategy}
-    expected = ringattn.attention(*shards, sharder, **options).cpu()  # A first call compares all ranks.
+    for _ in range(2):  # A first call compares all ranks. In a second, NCCL connects them for the stamps.
+        expected = ringattn.attention(*shards, sharder, **options).cpu()
     deadline = time.monotonic() + 30
     while mesh.get_rank() == 3 and not finished.exists() and time.monotonic() < deadline:
         time.sleep(0.02)
