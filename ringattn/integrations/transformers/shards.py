@@ -92,7 +92,7 @@ def call_on_shard(
     if shard.memory is not None and not shard.step:
         forward = partial(forward_in_little_memory, module, forward, shard, tiles_head, kept)
     elif tiles_head:
-        forward = partial(forward_without_logits, module, forward, forward, kept)
+        forward = partial(forward_without_logits, module, forward, kept)
     if shard.draws_per_token:
         forward = partial(with_own_generator, shard.groups[0].rank, shard.valid.device, forward)
     with running(shard):

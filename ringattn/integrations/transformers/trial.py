@@ -171,8 +171,7 @@ class _Trial:
         everything = list(range(_LENGTH))
         with observing_precision(self._module) as tolerances:
             loss = self._run_shard(everything, items=1.0).loss
-        forward = self._forward
-        self._forward = partial(forward_without_logits, self._module, forward, forward, None)
+        self._forward = partial(forward_without_logits, self._module, self._forward, None)
         try:
             plain = float(self._run_shard(everything, items=1.0).token_losses.sum())
         except Exception:  # Of any kind: as when the forward needs its labels, or never calls its head.

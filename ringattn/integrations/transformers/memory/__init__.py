@@ -57,7 +57,7 @@ def forward_in_little_memory(
             stack.enter_context(_embedding_late(module, shard, kwargs))
             run = as_compiled(forward)
         if tiles_head:
-            return forward_without_logits(module, forward, run, kept, *args, **kwargs)
+            return forward_without_logits(module, run, kept, *args, **kwargs)
         output = run(*args, **kwargs)
         return output if shard.is_pooled else with_token_losses(output, kwargs)
 

@@ -18,23 +18,20 @@ from ringattn._torch.data_parallel import gathers_itself
 from ringattn._torch.modules import CALL_METHODS
 from ringattn.integrations.transformers.anatomy import decoder_of, language_model_of
 from ringattn.integrations.transformers.batch import LOSS_KEYS, MEDIA
-from ringattn.integrations.transformers.context import RUNNING
 from ringattn.integrations.transformers.experts import weight_of_balancing_loss
 from ringattn.memory.layers import around
 from ringattn.memory.tiles import cross_entropy, losses_in_tiles
 
 
-def forward_without_logits(
-    model: Any, forward: Any, run: Any, kept: Tensor | None, /, *args: Any, **kwargs: Any
-) -> Any:
-    """`run` is `forward`, with the recipe for its layers."""
+def forward_without_logits(model: Any, run: Any, kept: Tensor | None, /, *args: Any, **kwargs: Any) -> Any:
+    """`run` is the model's `forward`, with the recipe for its layers."""
     inner = language_model_of(model)
     owner = inner if inner.can_generate() else model  # Llama 4's language model has the head.
-    finish = forward if owner is model else partial(type(owner).forward, owner)
     decoder = decoder_of(owner)  # OPT's head calls it, and not the backbone around it.
     settings = {name: value for name, value in kwargs.items() if _is_setting(name, value)}
-    settings[RUNNING] = kwargs[RUNNING]  # A wrapped `forward` holds our hook, which would shard the tile.
-    head = _Head(owner, partial(finish, **settings), kwargs["shift_labels"], kept)
+    # The class's own, since a wrapper must not run within itself: accelerate's would leave autocast on.
+    finish = partial(type(owner).forward, owner, **settings)
+    head = _Head(owner, finish, kwargs["shift_labels"], kept)
     with (
         around(head.backbone, partial(head.note_backbone, head.backbone), *CALL_METHODS),
         around(decoder, partial(head.note_backbone, decoder), *CALL_METHODS),
