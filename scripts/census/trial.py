@@ -111,9 +111,11 @@ def _compare(mesh: Any, reference: Any, with_images: bool) -> Result:
         # One rank has padded text, and the other a pack, which has the images if there are any.
         first_case = first_case or cases[KINDS.index("padded")]
         batch, expected = cases[KINDS.index("packed")] if mesh.get_local_rank() else first_case
-        with pool.no_sync(), eager_splits():
-            actual = mean_over_ranks(step(pooled, batch))
-        errors.append((*worst_error(actual, mean_over_ranks(expected)), "own batches", media))
+        expected = mean_over_ranks(expected)
+        for memory in (None, EVERYTHING):
+            with pool.no_sync(), eager_splits(), small_pieces(), pool.parallelism.asking(memory=memory):
+                actual = mean_over_ranks(step(pooled, batch))
+            errors.append((*worst_error(actual, expected), "own batches", media, "memory" * bool(memory)))
         notes[media] = "with images, and on text alone" if images else "tried on text alone" * with_images
     if not errors:
         return Result(UNTRIED, detail=failure)

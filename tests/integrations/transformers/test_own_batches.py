@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ringattn
 from ringattn.comm import Group, lockstep, transport
+from ringattn.integrations.transformers.known_models import TABLE
 from scripts.census.batches import make_batches, make_images
 from scripts.census.compare import (
     EVERYTHING,
@@ -219,6 +220,15 @@ def test_a_head_that_pools(mesh, name):
         batch["input_ids"] *= batch["attention_mask"]
     with eager_splits():
         assert_like_ddp(model, model(**batch).loss, reference, reference(**batch).loss)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("is_known", [True, False])
+def test_saving_memory_in_a_model_that_does_not_pass_keywords_on(mesh, is_known):
+    batch = own_batch(mesh)
+    with patch.dict(TABLE, {} if is_known else {"layers": {}}), eager_splits(), small_pieces():
+        reference, model, _ = pair(mesh, "StableLmForCausalLM", options={"memory": EVERYTHING})
+        assert_like_ddp(model, model(**batch).loss, reference, alone(reference, batch).loss)
 
 
 @on_ranks(3)

@@ -14,7 +14,7 @@ from ringattn._torch.data_parallel import gathers_inside
 from ringattn._torch.modules import unwrapped
 from ringattn._torch.trees import flatten
 from ringattn.integrations.transformers.anatomy import name_of
-from ringattn.integrations.transformers.context import RUNNING, Shard, find_shard, running
+from ringattn.integrations.transformers.context import RUNNING, Shard, find_context, find_shard, running
 from ringattn.integrations.transformers.known_models import is_library_code, users_hooks
 from ringattn.memory import tiles
 from ringattn.memory.layers import around, layers_of, without_other_checkpoints
@@ -48,7 +48,7 @@ def _layer_forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    shard, run = find_shard(kwargs), as_compiled(forward)
+    context, shard, run = find_context(kwargs), find_shard(kwargs), as_compiled(forward)
     if not args and "hidden_states" in kwargs:  # Only what is passed by position is offloaded.
         args, run = (kwargs.pop("hidden_states"),), partial(_by_keyword, run)
     hidden, rest = args[:1], args[1:]  # Closures keep the rest, and must not keep the hidden states.
@@ -61,7 +61,7 @@ def _layer_forward(
                 f"A forward hook inside {name_of(layer)} was added or removed between its forward and its "
                 "backward, which computes the layer again. Keep the hook until after backward."
             )
-        with without_other_checkpoints(layer), running(shard):
+        with without_other_checkpoints(layer), running(context):
             return run(*hidden, *rest, **kwargs)
 
     # All of a tiled stage's outputs need gradients, so either every rank tiles or none does.

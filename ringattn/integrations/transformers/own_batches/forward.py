@@ -36,6 +36,8 @@ class PooledForward:
     ) -> None:
         self._shard, self._model, self._module, self._forward = shard, model, module, forward
         self._decoder, self._as_compiled, self._device = decoder_of(model), as_compiled, shard.valid.device
+        # Asked now, since a memory recipe will stand in for the layers' own code.
+        self._is_known = not (needs_trial(model) and needs_trial(self._decoder))
         self._is_head_pooled = False  # If so, the decoder's output stays on the shard.
         self._has_reached_decoder = False  # Until then, the other ranks can be told of an error.
         self._router_logits: Any = None  # The backbone's, which TRL's fused head does not return.
@@ -104,12 +106,11 @@ class PooledForward:
         shard, decoder = self._shard, self._decoder
         if find_shard(kwargs) is not shard:  # Its memory is being measured.
             return call(*args, **kwargs)
-        is_known = not (needs_trial(self._model) and needs_trial(decoder))
-        if not is_known and (objection := objection_to(decoder, "none", call, {})):
+        if not self._is_known and (objection := objection_to(decoder, "none", call, {})):
             raise refusal(self._model, objection.reason) from objection.cause
         self._has_reached_decoder = True
         given = by_name(decoder, args, kwargs)
-        inputs = pooled_inputs(shard, self._model, given, is_known)
+        inputs = pooled_inputs(shard, self._model, given, self._is_known)
 
         def embed_at_home(embed: Forward, _: Tensor) -> Tensor:
             return shard.from_owners({"embeddings": embed(given["input_ids"])})["embeddings"]
