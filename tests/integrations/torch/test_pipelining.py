@@ -36,6 +36,12 @@ SCHEDULES = {
     "interleaved": (ScheduleInterleaved1F1B, 4),
     "zero-bubble": (ScheduleInterleavedZeroBubble, 4),
 }
+NEEDS_TORCH_2_13 = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="needs torch 2.13, whose split backward takes more than tensors"
+)
+every_schedule = pytest.mark.parametrize(
+    "name", ["1F1B", "interleaved", pytest.param("zero-bubble", marks=NEEDS_TORCH_2_13)]
+)
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
 
@@ -74,7 +80,7 @@ def schedule_for(name, modules, axes, loss):
 
 
 @on_ranks(4)
-@pytest.mark.parametrize("name", SCHEDULES)
+@every_schedule
 def test_your_own_model(mesh, name):
     axes = grid(mesh.device_type, names=("pp", "cp"))
     torch.manual_seed(0)
@@ -115,7 +121,7 @@ class Stage(nn.Module):
 
 
 @on_ranks(4)
-@pytest.mark.parametrize("name", SCHEDULES)
+@every_schedule
 def test_after_shard_batch(mesh, name):
     axes, count = named_mesh(mesh.device_type, pp=2, dp=1, cp=2), SCHEDULES[name][1]
     reference = zoo.build("llama", DEVICE, num_hidden_layers=count)
