@@ -55,7 +55,7 @@ def compare_runs(
     loss_error = (_mean(loss, group) - expected_loss).abs().item() / (expected_loss.abs().item() or 1.0)
 
     # Take the worst of all ranks, so that they all raise or none does.
-    limits = max(tolerances), max(*tolerances, *map(_rounding_of_sums, model.parameters()))
+    limits = max(tolerances), max(*tolerances, _rounding_in_head(model) if loss.is_cuda else 0.0)
     worst = torch.tensor([*limits, loss_error, *errors], device=loss.device).nan_to_num(math.inf, math.inf)
     for ranks in (group, dp_group):
         worst = ranks.all_gather(worst).amax(0)
@@ -102,10 +102,12 @@ def _multiplies_in_tf32(layer: nn.Module) -> bool:
     return torch.backends.cuda.matmul.allow_tf32 or (is_recurrent and has_fused_scans)
 
 
-def _rounding_of_sums(weight: Tensor) -> float:
-    """A GPU sums over a vocabulary in long runs, in an order that depends on the number of tokens."""
-    is_matrix_on_gpu = weight.is_cuda and weight.dim() == 2
-    return len(weight) * torch.finfo(torch.float32).eps if is_matrix_on_gpu else 0.0
+def _rounding_in_head(model: nn.Module) -> float:
+    """A GPU's backward sums over the vocabulary in an order that depends on the number of tokens."""
+    heads = (
+        cast(Any, m).get_output_embeddings() for m in model.modules() if hasattr(m, "get_output_embeddings")
+    )
+    return getattr(next(heads, None), "out_features", 0) * torch.finfo(torch.float32).eps
 
 
 def _reference(

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import ringattn
+from ringattn.integrations.verify import _rounding_in_head
 from ringattn.testing import run_on_ranks
 from tests.integrations import zoo
 
@@ -91,6 +92,8 @@ def _verify_pretrained(mesh):
     for name, parameter in model.named_parameters():  # The norms' errors are the largest, and quick to send.
         parameter.requires_grad_("norm" in name)
     cp, batch = ringattn.parallelize(model, mesh), {"input_ids": ids, "labels": ids}
+    assert _rounding_in_head(model) == pytest.approx(5.9e-3, rel=0.01)
+    assert _rounding_in_head(model.model) == 0  # A table that is only looked up has no such sum.
     errors = cp.verify(batch)
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out + 0.01 * out.roll(1, dims=1))
     with pytest.raises(ValueError, match="differs from the unsharded one"):
@@ -101,5 +104,4 @@ def _verify_pretrained(mesh):
 @pytest.mark.slow
 def test_verify_tells_a_real_vocabularys_rounding_from_a_faint_token_shift():
     errors = run_on_ranks(_verify_pretrained, 4, timeout=600)[0]
-    print(errors)
     assert errors["loss"] < zoo.TOLERANCE
