@@ -38,7 +38,9 @@ def around(module: nn.Module, wrapper: Callable[..., Any], *names: str) -> Itera
     with ExitStack() as stack:
         for name in names or ["forward"]:
             if method := getattr(module, name):
-                stack.enter_context(replaced(module, name, partial(wrapper, method)))
+                call: Any = partial(wrapper, method)
+                call.__wrapped__ = method  # So that a user's code can still be found under it.
+                stack.enter_context(replaced(module, name, call))
         yield
 
 

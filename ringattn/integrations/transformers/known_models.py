@@ -42,7 +42,7 @@ def is_known(model: Any) -> bool:
 
 def is_stock(module: nn.Module) -> bool:
     """Whether nobody has subclassed it, or replaced its `forward`."""
-    functions = list(_unwrapped(module.forward))
+    functions = _forward_code(module)
     return (
         all(_is_stock_code(each) for each in (*type(module).__mro__, *functions))
         and functions[-1] is list(_unwrapped(type(module).forward))[-1]
@@ -51,7 +51,7 @@ def is_stock(module: nn.Module) -> bool:
 
 def is_library_code(module: nn.Module) -> bool:
     """Whether its `forward`, and any loss that it calls, come from libraries that ringattn is tested with."""
-    code = [type(module).forward, *_unwrapped(module.forward)]
+    code = [type(module).forward, *_forward_code(module)]
     if hasattr(type(module), "loss_function"):
         code += _loss_functions(module)
     return all(_package_of(each) in _LIBRARIES for each in code)
@@ -107,8 +107,16 @@ def fingerprint(model: Any) -> tuple[Any, ...]:
     def code_of(functions: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(getattr(function, "__code__", type(function)) for function in functions)
 
-    layers = ((type(module), code_of(_unwrapped(module.forward))) for module in model.modules())
+    layers = ((type(module), code_of(_forward_code(module))) for module in model.modules())
     return *layers, code_of(_loss_functions(model))
+
+
+def _forward_code(module: nn.Module) -> list[Any]:
+    """All that its `forward` runs, with the innermost last. accelerate's wrapper runs anyone's hooks."""
+    hooks = [vars(module)["_hf_hook"]] if "_hf_hook" in vars(module) else []
+    for hook in hooks:
+        hooks += getattr(hook, "hooks", ())  # A `SequentialHook`'s, which this loop then meets too.
+    return [*hooks, *_unwrapped(module.forward)]
 
 
 def _loss_functions(model: Any) -> Iterable[Any]:

@@ -363,6 +363,34 @@ def test_auto_tiles_no_layer_with_code_of_its_users():
     assert mlp.output.requires_grad and mlp.output.shape[:2] == batch["input_ids"].shape
 
 
+def test_auto_tiles_no_layer_whose_forward_was_replaced():
+    model, batch, outputs = zoo.build("llama", "cpu"), zoo.make_batch("plain", "cpu", 60), []
+    forward = model.model.layers[0].forward
+    model.model.layers[0].forward = lambda *a, **k: outputs.append(forward(*a, **k)) or outputs[-1]
+    cp = ringattn.parallelize(model, None, memory="auto")
+    with small_pieces(), patch.object(choice, "RECIPES", [EVERYTHING]):
+        model(**cp.shard_batch(batch))
+    assert outputs[-1].requires_grad and outputs[-1].shape[:2] == batch["input_ids"].shape
+
+
+@on_ranks(2)
+def test_a_users_accelerate_hook_keeps_its_loss(mesh):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    class Doubling(ModelHook):
+        def post_forward(self, _, output):
+            if output.loss is not None:
+                output.loss = 2 * output.loss
+            return output
+
+    reference, model, cp = pair(mesh, "llama")
+    with small_pieces():
+        for hook in (ModelHook(), Doubling()):  # The second joins the first in a `SequentialHook`.
+            for each in (reference, model):
+                add_hook_to_module(each, hook, append=True)
+            zoo.assert_matches(model, cp, reference, batch_for(mesh))
+
+
 def lora_pair(mesh, memory, **options):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(

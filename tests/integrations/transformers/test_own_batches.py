@@ -231,6 +231,18 @@ def test_saving_memory_in_a_model_that_does_not_pass_keywords_on(mesh, is_known)
         assert_like_ddp(model, model(**batch).loss, reference, alone(reference, batch).loss)
 
 
+@on_ranks(2)
+def test_a_layer_that_is_replaced_later_is_tried_under_a_recipe_too(mesh):
+    _, model, _ = pair(mesh, "llama", options={"memory": ringattn.Memory(checkpoint=True)})
+    layer, batch = model.model.layers[0], own_batch(mesh)
+    forward = layer.forward
+    layer.forward = lambda *args, **kwargs: forward(*args, **kwargs)
+    model(**batch)
+    layer.forward = lambda *args, **kwargs: forward(*args, **kwargs).cumsum(1)
+    with pytest.raises(ValueError, match="mixes tokens"):
+        model(**batch)
+
+
 @on_ranks(3)
 @pytest.mark.parametrize(
     "name", ["Qwen3NextForCausalLM", "Qwen3VLMoeForConditionalGeneration", "Gemma3ForConditionalGeneration"]
