@@ -116,19 +116,20 @@ def test_whole_batches_give_token_losses_and_only_the_logits_asked_for(mesh):
 
 
 @pytest.mark.parametrize("batches", [{}, {"whole_batches": True}, {"own_batches": True}], ids=str)
+@pytest.mark.parametrize(("casts", "tolerance"), [(False, zoo.TOLERANCE), (True, 0.1)])  # As in `verify`.
 @on_ranks(2)
-def test_a_forward_that_is_wrapped_later_as_for_mixed_precision(mesh, batches):
-    """As accelerate's does, the wrapper uses one `autocast` object, which cannot be entered within itself."""
+def test_a_forward_that_is_wrapped_later_as_for_mixed_precision(mesh, batches, casts, tolerance):
+    """As accelerate's does, the wrapper uses one `autocast` object, which is not reentrant."""
     reference, model = (zoo.build("gemma2", device := mesh.device_type) for _ in range(2))
     cp, batch = ringattn.parallelize(model, mesh, memory=EVERYTHING, **batches), batch_for(mesh)
     for each in (reference, model):
-        each.forward = torch.autocast(device, torch.bfloat16)(each.forward)
+        each.forward = torch.autocast(device, torch.bfloat16, enabled=casts)(each.forward)
     expected = zoo.step(reference, reference(**batch).loss)
     with small_pieces():
         for _ in range(2):  # The first call may come round the wrapper.
             actual = zoo.step(model, model(**batch if batches else cp.shard_batch(batch)).loss)
             assert not torch.is_autocast_enabled(device)
-            assert zoo.worst_error(zoo.mean_over_ranks(actual), expected)[0] < 0.1  # `verify`'s, in 16 bits.
+            assert zoo.worst_error(zoo.mean_over_ranks(actual), expected)[0] < tolerance
 
 
 @on_ranks(2)
