@@ -213,7 +213,7 @@ def dropout_factor(case, device):
 
 
 def expected(case, device=DEVICE, stored=None):
-    """In float64. Given the output as it was `stored`, backward reads that, as every kernel's does."""
+    """In float64. With the `stored` output, backward takes delta = rowsum(dO * O) from it, as kernels do."""
     inputs, grads = make_inputs(case, device)
     options = {name: value for name, value in case.options.items() if name != "dropout_p"}
     for prefix, side in (("", case.queries), ("kv_", case.keys)):
@@ -237,7 +237,7 @@ def expected(case, device=DEVICE, stored=None):
     def attend(**tensors):
         tensors.setdefault("value", tensors["key"][..., : case.sizes[1]])
         out, lse = reference(**tensors, **options, cross=bool(case.keys), return_lse=True)
-        if stored is not None:  # It enters through `grad . out`, just as the LSE's gradient does.
+        if stored is not None:  # A change of delta acts as a gradient of the LSE.
             finite = lse.where(lse.isfinite(), 0)[..., None]
             out = out + (finite - finite.detach()) * (out.detach() - stored)
         return (out, lse) if case.lse else out

@@ -262,7 +262,7 @@ class ContextParallelModel(ABC):
             batch: The model's keyword arguments, whole.
             tolerance: The largest relative error: by default 1e-4, or 0.01 with TF32, or 0.1 in 16 bits.
                 On a GPU, a language model's default for gradients is at least 1.2e-7 times the size of its
-                vocabulary, since its own gradients round differently for each size of batch.
+                vocabulary, since the LM head's backward rounds differently on a shard.
 
         Returns:
             The relative errors: `"loss"`, and the worst parameter's as `"gradients"`.

@@ -59,17 +59,17 @@ def compare_runs(
     worst = torch.tensor([*limits, loss_error, *errors], device=loss.device).nan_to_num(math.inf, math.inf)
     for ranks in (group, dp_group):
         worst = ranks.all_gather(worst).amax(0)
-    loss_limit, limit, loss_error, *errors = worst.tolist()
+    loss_limit, gradient_limit, loss_error, *errors = worst.tolist()
     error, name = max(zip(errors, parameters, strict=True), default=(0.0, "no parameter"))
 
     if tolerance is not None:
-        loss_limit = limit = tolerance
-    if loss_error > loss_limit or error > limit:
+        loss_limit = gradient_limit = tolerance
+    if loss_error > loss_limit or error > gradient_limit:
         raise ValueError(
             f"The sharded model differs from the unsharded one: by {loss_error:.1e} in the loss, and by "
             f"{error:.1e} in the gradient of {name} (relative; the tolerances are {loss_limit:.0e} and "
-            f"{limit:.0e}). Unless that is rounding, a layer mixes tokens outside attention or derives "
-            "positions from its input's length."
+            f"{gradient_limit:.0e}). Unless that is rounding, a layer mixes tokens outside attention or "
+            "derives positions from its input's length."
         )
     return {"loss": loss_error, "gradients": error}
 
@@ -103,7 +103,7 @@ def _multiplies_in_tf32(layer: nn.Module) -> bool:
 
 
 def _rounding_in_head(model: nn.Module) -> float:
-    """A GPU's backward sums over the vocabulary in an order that depends on the number of tokens."""
+    """The LM head's backward reduces over the vocabulary, in an order that cuBLAS picks for each shape."""
     heads = (
         cast(Any, m).get_output_embeddings() for m in model.modules() if hasattr(m, "get_output_embeddings")
     )

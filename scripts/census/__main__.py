@@ -31,8 +31,8 @@ _INTRODUCTION = """\
 `python -m scripts.census` writes this page. It builds a tiny random model of every type in transformers
 {version}, with settings such as sliding windows, indexers, shared keys and routers' losses switched on. It
 then compares the loss and every gradient on two ranks with one process's, in float32, for a plain, a padded
-and a packed batch. The last two also run as two ranks' [own batches](own-batches.md), and both ways with all
-of [`Memory`](memory.md) switched on. This page's results are from the {device}.
+and a packed batch. The last two also run as two ranks' [own batches](own-batches.md), and all their runs are
+repeated with all of [`Memory`](memory.md) switched on. This page's results are from the {device}.
 
 *Exact* is within 1e-4. *Untried* means that `parallelize` was not seen to refuse the model, but the script
 could not build it or run it unsharded. Those get a [trial run](models.md#which-models) when they are used."""

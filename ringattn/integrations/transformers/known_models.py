@@ -41,7 +41,7 @@ def is_known(model: Any) -> bool:
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether nobody has subclassed it, or replaced its `forward`."""
+    """Whether nobody has subclassed it, replaced its `forward`, or given it their own accelerate hook."""
     functions = _forward_code(module)
     return (
         all(_is_stock_code(each) for each in (*type(module).__mro__, *functions))
@@ -102,7 +102,7 @@ def _listed_class(module: nn.Module, names: Container[str]) -> Any:
 
 
 def fingerprint(model: Any) -> tuple[Any, ...]:
-    """It changes when a layer, a `forward` or the loss is replaced."""
+    """It changes when a layer, a `forward`, an accelerate hook or the loss is replaced."""
 
     def code_of(functions: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(getattr(function, "__code__", type(function)) for function in functions)
@@ -112,11 +112,15 @@ def fingerprint(model: Any) -> tuple[Any, ...]:
 
 
 def _forward_code(module: nn.Module) -> list[Any]:
-    """All that its `forward` runs, with the innermost last. accelerate's wrapper runs anyone's hooks."""
-    hooks = [vars(module)["_hf_hook"]] if "_hf_hook" in vars(module) else []
-    for hook in hooks:
-        hooks += getattr(hook, "hooks", ())  # A `SequentialHook`'s, which this loop then meets too.
-    return [*hooks, *_unwrapped(module.forward)]
+    """Its accelerate hooks, which a user may have written, and then its `forward` from the outside in."""
+    return [*_accelerate_hooks(vars(module).get("_hf_hook")), *_unwrapped(module.forward)]
+
+
+def _accelerate_hooks(hook: Any) -> Iterator[Any]:
+    if hook is not None:
+        yield hook
+        for inner in getattr(hook, "hooks", ()):  # A `SequentialHook` holds others.
+            yield from _accelerate_hooks(inner)
 
 
 def _loss_functions(model: Any) -> Iterable[Any]:

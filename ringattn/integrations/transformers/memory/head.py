@@ -2,7 +2,7 @@
 
 The model runs with no labels. When it calls its head, that computes each token's loss in tiles, and returns
 only the logits that were asked for. What the model then does to logits, such as scaling or a softcap, a tile
-gets from the model itself: its `forward` runs again, with stand-ins for the backbone and the head.
+gets from the model itself: its class's `forward` runs again, with stand-ins for the backbone and the head.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def forward_without_logits(model: Any, run: Any, kept: Tensor | None, /, *args: 
     owner = inner if inner.can_generate() else model  # Llama 4's language model has the head.
     decoder = decoder_of(owner)  # OPT's head calls it, and not the backbone around it.
     settings = {name: value for name, value in kwargs.items() if _is_setting(name, value)}
-    # The class's own, since a wrapper must not run within itself: accelerate's would leave autocast on.
+    # Not `owner.forward`: accelerate's wrapper around it is not reentrant, and would leave autocast on.
     finish = partial(type(owner).forward, owner, **settings)
     head = _Head(owner, finish, kwargs["shift_labels"], kept)
     with (

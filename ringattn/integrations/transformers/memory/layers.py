@@ -14,7 +14,7 @@ from ringattn._torch.data_parallel import gathers_inside
 from ringattn._torch.modules import unwrapped
 from ringattn._torch.trees import flatten
 from ringattn.integrations.transformers.anatomy import name_of
-from ringattn.integrations.transformers.context import RUNNING, Shard, find_context, find_shard, running
+from ringattn.integrations.transformers.context import RUNNING, Shard, find_context, running
 from ringattn.integrations.transformers.known_models import is_library_code, users_hooks
 from ringattn.memory import tiles
 from ringattn.memory.layers import around, layers_of, without_other_checkpoints
@@ -48,7 +48,8 @@ def _layer_forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    context, shard, run = find_context(kwargs), find_shard(kwargs), as_compiled(forward)
+    context, run = find_context(kwargs), as_compiled(forward)
+    shard = context if isinstance(context, Shard) else None  # A trial run has none.
     if not args and "hidden_states" in kwargs:  # Only what is passed by position is offloaded.
         args, run = (kwargs.pop("hidden_states"),), partial(_by_keyword, run)
     hidden, rest = args[:1], args[1:]  # Closures keep the rest, and must not keep the hidden states.

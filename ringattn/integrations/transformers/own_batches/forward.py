@@ -36,7 +36,7 @@ class PooledForward:
     ) -> None:
         self._shard, self._model, self._module, self._forward = shard, model, module, forward
         self._decoder, self._as_compiled, self._device = decoder_of(model), as_compiled, shard.valid.device
-        # Asked now, while the answer is cached: a memory recipe's wrappers change the fingerprint.
+        # Ask before a memory recipe wraps the layers, which would miss the cache of `needs_trial`.
         self._is_known = not (needs_trial(model) and needs_trial(self._decoder))
         self._is_head_pooled = False  # If so, the decoder's output stays on the shard.
         self._has_reached_decoder = False  # Until then, the other ranks can be told of an error.
