@@ -15,6 +15,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ringattn
+from ringattn.comm import Group
+from ringattn.integrations.replicas import collectives as replicas
 from tests.cases import grid, on_ranks, summed
 from tests.integrations import zoo
 
@@ -81,11 +83,38 @@ def test_accumulating_sends_nothing_more(mesh, wrapper):
             run(**cp.shard_batch(batch)).loss.backward()
         assert not all_reduce.called
         run(**cp.shard_batch(batch)).loss.backward()
-    assert all_reduce.call_count == (len(list(model.parameters())) if wrapper == "none" else 0)
+    assert all_reduce.call_count == (1 if wrapper == "none" else 0)
     torch.optim.SGD(model.parameters(), 0.0).step()
     (2 * reference(**batch).loss).backward()
     actual = {n: g.full_tensor() if "fsdp" in wrapper else g for n, g in zoo.gradients(model).items()}
     assert zoo.worst_error(actual, zoo.gradients(reference))[0] < zoo.TOLERANCE
+
+
+@on_ranks(4)
+def test_small_gradients_travel_together_and_large_ones_in_place(mesh):
+    axes = grid(mesh.device_type, names=("dp", "cp"))
+    lines = [line for name in ("cp", "dp") for line in replicas.lines_of(Group.of(axes[name]))]
+    single, double = torch.float32, torch.float64
+    kinds = [
+        ((3,), single),
+        ((2, 2), double),
+        ((), single),
+        ((8, 5), single),
+        ((0,), single),
+        ((2, 3), single),
+    ]
+    torch.manual_seed(0)
+    values = [torch.randn(shape, dtype=dtype).to(mesh.device_type) for shape, dtype in kinds]
+    parameters = [nn.Parameter(torch.zeros_like(value)) for value in values]
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.grad = value * mesh.get_rank() if mesh.get_rank() or value.dim() else None
+    large = parameters[3].grad.data_ptr()
+    with mock.patch.object(replicas, "BUCKET_BYTES", 64), counting_all_reduces() as all_reduce:
+        replicas.average_gradients(parameters, lines)
+    torch.testing.assert_close([p.grad for p in parameters], [1.5 * value for value in values])
+    messages = [call.args[0] for call in all_reduce.call_args_list[::2]]
+    assert [(m.numel(), m.dtype) for m in messages] == [(4, single), (40, single), (6, single), (4, double)]
+    assert messages[1].data_ptr() == large
 
 
 class Around(nn.Module):

@@ -4,6 +4,9 @@ Each works along *lines*: the ranks that differ from this one in one dimension o
 over for a parameter that FSDP2 has sharded along it.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from ringattn._torch.private import version
 from ringattn.comm import Group
 from ringattn.sharders.dtensor import is_dtensor
 
+BUCKET_BYTES = 25 << 20  # As DDP's. A LoRA has hundreds of gradients, each too small to fill a link.
 _ROUNDING = 1e-3  # Of a tensor's norm.
 _averaged = WeakIdKeyDictionary()  # Each gradient's version when it was last averaged.
 
@@ -46,14 +50,12 @@ def average_gradients(parameters: list[nn.Parameter], lines: list[Group]) -> Non
     # An expert that none of this rank's tokens reached has no gradient here, and may have one elsewhere.
     flags = torch.tensor([_is_new_and_sparse(p.grad) for p in parameters])
     anywhere = _on_any_rank(flags, lines, parameters[0].device)
-    for parameter, (is_new, is_sparse) in zip(parameters, anywhere, strict=True):
-        if is_new:
-            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            grad = (grad.to_dense() if grad.is_sparse else grad).contiguous()
-            for line in lines:
-                if _is_replicated(parameter, line):
-                    line.sum_in_place(_local(grad).div_(line.size))
-            parameter.grad = grad = grad.to_sparse(1) if is_sparse else grad
+    pending = {p: is_sparse for p, (is_new, is_sparse) in zip(parameters, anywhere, strict=True) if is_new}
+    for bucket, its_lines in _buckets(pending, lines):
+        grads = [_dense_gradient(parameter) for parameter in bucket]
+        _average_together([_local(grad) for grad in grads], its_lines)
+        for parameter, grad in zip(bucket, grads, strict=True):
+            parameter.grad = grad = grad.to_sparse(1) if pending[parameter] else grad
             _averaged[grad] = version(grad)
 
 
@@ -77,6 +79,41 @@ def first_to_differ(parameters: list[nn.Parameter], lines: list[Group]) -> nn.Pa
         )
     anywhere = _on_any_rank(differs, lines, parameters[0].device)
     return parameters[anywhere.index(True)] if any(anywhere) else None
+
+
+def _buckets(
+    parameters: Iterable[nn.Parameter], lines: list[Group]
+) -> Iterator[tuple[list[nn.Parameter], list[Group]]]:
+    """Parameters whose gradients travel in one message, and the lines along which it goes."""
+    kinds = defaultdict(list)
+    for parameter in parameters:
+        replicated = tuple(_is_replicated(parameter, line) for line in lines)
+        kinds[replicated, parameter.dtype, parameter.device].append(parameter)
+    for (replicated, *_), alike in kinds.items():
+        its_lines, bucket, size = list(compress(lines, replicated)), [], 0
+        for parameter in alike:
+            if bucket and size + parameter.nbytes > BUCKET_BYTES:
+                yield bucket, its_lines
+                bucket, size = [], 0
+            bucket.append(parameter)
+            size += parameter.nbytes
+        yield bucket, its_lines
+
+
+def _dense_gradient(parameter: nn.Parameter) -> Tensor:
+    grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    return (grad.to_dense() if grad.is_sparse else grad).contiguous()
+
+
+def _average_together(tensors: list[Tensor], lines: list[Group]) -> None:
+    """In place. A single tensor may be large, and is not copied."""
+    if not lines:
+        return
+    flat = torch.cat([t.flatten() for t in tensors]) if len(tensors) > 1 else tensors[0].flatten()
+    for line in lines:
+        line.sum_in_place(flat.div_(line.size))
+    for tensor, mean in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(mean.view_as(tensor))
 
 
 def _is_new_and_sparse(grad: Tensor | None) -> tuple[bool, bool]:
