@@ -13,13 +13,16 @@ from tests.project.test_examples import _as_torchrun
 accelerate, transformers = pytest.importorskip("accelerate"), zoo.transformers
 AcceleratorState, DistributedType = accelerate.state.AcceleratorState, accelerate.DistributedType
 
+SCALE_POWER = 8  # Of float16's first loss scale. At the usual 16, the first steps overflow and are skipped.
+
 
 def _zero(stage):
     optimization = {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True}
     optimization |= dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 10_000)
     sizes = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
     automatic = dict.fromkeys([*sizes, "gradient_clipping"], "auto")
-    return {"deepspeed": {"zero_optimization": optimization, "bf16": {"enabled": "auto"}, **automatic}}
+    halves = {"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto", "initial_scale_power": SCALE_POWER}}
+    return {"deepspeed": {"zero_optimization": optimization, **halves, **automatic}}
 
 
 def _fsdp(**config):
@@ -71,6 +74,8 @@ def launched(mesh, stack="ddp"):
 
                 with mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None):  # It would compile C++.
                     deepspeed.init_distributed("gloo", dist_init_required=False)
+                cpu = deepspeed.get_accelerator()  # It wants float16 instructions, which torch does without.
+                undo.enter_context(mock.patch.object(cpu, "is_fp16_supported", lambda: True))
         if stack == "fsdp-meta":  # As `accelerate launch` sets them.
             variables = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
             undo.enter_context(accelerate.utils.patch_environment(**variables))
@@ -98,6 +103,13 @@ def _init_as_on_a_gpu(state, *args, **kwargs):
         state.deepspeed_plugins, state.distributed_type = plugin, DistributedType.DEEPSPEED
         plugin.select(_from_accelerator_state=True)
     accelerate.PartialState._shared_state["distributed_type"] = state.distributed_type
+
+
+def scale_the_loss(trainer):
+    """As accelerate does for float16 on a GPU. DeepSpeed scales the loss itself."""
+    if not trainer.is_deepspeed_enabled:
+        trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type, 2.0**SCALE_POWER)
+        trainer.accelerator.native_amp = True
 
 
 def save_model(folder):

@@ -87,6 +87,22 @@ def test_on_each_stack(stack, plain_ddp, tmp_path):
     assert_same_logs(run_on_ranks(_train, 2, ON_STACKS, str(tmp_path), True, stack, timeout=600), plain_ddp)
 
 
+def _losses_in(mesh, precision, folder, own_batches):
+    with stacks.launched(mesh), eager_splits():
+        trainer = build_trainer(mesh, "SFT, packing", None, folder, None, own_batches, **{precision: True})
+        if trainer.args.fp16:
+            stacks.scale_the_loss(trainer)
+        trainer.train()
+    return [entry[name] for entry in logged(trainer) for name in ("loss", "grad_norm") if name in entry]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 4e-3)])
+def test_in_mixed_precision(precision, tolerance, tmp_path):
+    own, plain = (run_on_ranks(_losses_in, 2, precision, str(tmp_path), own) for own in (True, False))
+    assert len(plain[0]) > 2
+    assert own == [pytest.approx(logs, rel=tolerance) for logs in plain]
+
+
 def _repeat_the_prompts(prompts, n, max_tokens, **sampling):
     completions = [(prompt * max_tokens)[i:max_tokens] for prompt in prompts for i in range(n)]
     logprobs = [[[-4.0]] * len(completion) for completion in completions]

@@ -1,5 +1,6 @@
 """On every stack, the Trainer sees each sample once, takes one process's steps, and loses no checkpoint."""
 
+import math
 import os
 import shutil
 from collections import Counter
@@ -53,7 +54,10 @@ def build_trainer(mesh, stack, groups, folder, **changes):
     if has_own_mesh:
         axes = grid(device, groups, cp_size, names=("dp", "cp"))
         keywords["cp"] = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"])
-    return (ContextParallelTrainer if groups else transformers.Trainer)(model, args, **keywords)
+    trainer = (ContextParallelTrainer if groups else transformers.Trainer)(model, args, **keywords)
+    if args.fp16:
+        stacks.scale_the_loss(trainer)
+    return trainer
 
 
 def logged(trainer):
@@ -164,6 +168,37 @@ def test_an_epoch_in_bfloat16(stack, groups, folder, one_process):
     assert_an_epoch(results, groups, one_process, 3e-2)
 
 
+@pytest.mark.parametrize("stack", ["ddp", "fsdp", "hsdp", "zero2", "zero3"])
+def test_an_epoch_in_float16(stack, folder, one_process):
+    stacks.needs(stack)
+    # In float16 the stock trainer's last gradient norm is itself 1.6% from float32's.
+    assert_an_epoch(run_on_ranks(_an_epoch, 4, stack, 2, folder, {"fp16": True}), 2, one_process, 3e-2)
+
+
+def _losses_after_each_step(mesh, stack, folder):
+    """One rank's gradients overflow in the second step."""
+    with stacks.launched(mesh, stack):
+        changes = {"save_strategy": "no", "eval_strategy": "steps", "eval_steps": 1, "fp16": True}
+        trainer = build_trainer(mesh, stack, 1, folder, **changes)
+
+        def overflow(_, inputs, output):
+            if trainer.state.global_step == 1 and mesh.get_rank() == 1 and output.requires_grad:
+                output.register_hook(lambda grad: grad * torch.inf)
+
+        trainer.model.get_input_embeddings().register_forward_hook(overflow)
+        trainer.train()
+    return [value for name, value in logged(trainer).items() if "eval" in name]
+
+
+@pytest.mark.parametrize("stack", ["ddp", "fsdp", "zero2", "zero3"])
+def test_all_ranks_skip_a_step_in_which_one_overflows(stack, folder):
+    stacks.needs(stack)
+    results = run_on_ranks(_losses_after_each_step, 2, stack, folder)
+    first, second, third = results[0]
+    assert first == second != third and math.isfinite(third)
+    assert results[1] == results[0]
+
+
 def _losses_in_pieces(mesh, stack, folder):
     with small_pieces(), mock.patch("ringattn.memory.tiles.TILE_TOKENS", 6), stacks.launched(mesh, stack):
         trainer = build_trainer(mesh, stack, 1, folder, save_strategy="no", gradient_checkpointing=True)
@@ -227,6 +262,7 @@ def _refused(mesh, folder):
         ("ddp", {"parallelism_config": ParallelismConfig(cp_size=2, tp_size=2)}, "tp_size of 1"),
         ("ddp", {"parallelism_config": ParallelismConfig(sp_size=2)}, "sp_size"),
         ("fsdp", {"fsdp_config": {"version": 1, "sync_module_states": False}}, "needs FSDP2"),
+        ("tp", {"fp16": True}, "Use bf16"),
     ]:
         with stacks.launched(mesh, stack), pytest.raises(ValueError, match=message):
             build_trainer(mesh, stack, 2, folder, **changes)
