@@ -90,7 +90,8 @@ def _buckets(
         replicated = tuple(_is_replicated(parameter, line) for line in lines)
         kinds[replicated, parameter.dtype, parameter.device].append(parameter)
     for (replicated, *_), alike in kinds.items():
-        its_lines, bucket, size = list(compress(lines, replicated)), [], 0
+        its_lines, size = list(compress(lines, replicated)), 0
+        bucket: list[nn.Parameter] = []
         for parameter in alike:
             if bucket and size + parameter.nbytes > BUCKET_BYTES:
                 yield bucket, its_lines
