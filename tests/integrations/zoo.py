@@ -11,6 +11,7 @@ from scripts.census.compare import TOLERANCE, mean_over_ranks, worst_error
 
 transformers = pytest.importorskip("transformers")
 
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 61
 SMALL = {
     "vocab_size": VOCAB,

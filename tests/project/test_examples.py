@@ -18,7 +18,6 @@ from tests.cases import grid
 from tests.integrations import zoo
 
 ROOT = Path(__file__).parents[2]
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _example(mesh, name, *args):
@@ -37,7 +36,7 @@ def _as_torchrun(mesh):
 def tiny(tmp_path_factory):
     """A folder with SmolLM2's tokenizer and a tiny model, since SmolLM2's own checkpoints are 1.6 GB each."""
     folder = tmp_path_factory.mktemp("tiny")
-    tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(zoo.PRETRAINED)
     tokenizer.save_pretrained(folder)
     options = {"vocab_size": len(tokenizer), "hidden_size": 12, "tie_word_embeddings": True}
     zoo.build("llama", "cpu", **options).save_pretrained(folder)

@@ -23,7 +23,6 @@ from tests.integrations.transformers.test_generation import (
     prompts,
     stores,
 )
-from tests.project.test_examples import PRETRAINED
 
 CACHE = (
     "cache" if "cache" in zoo.transformers.modeling_outputs.CausalLMOutputWithPast.__annotations__ else None
@@ -95,8 +94,8 @@ def test_turns_of_more_families(mesh, name):
 @pytest.mark.slow
 @on_ranks(2, 3, 4)
 def test_smollm2(mesh):
-    reference = zoo.transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
-    tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    reference = zoo.transformers.AutoModelForCausalLM.from_pretrained(zoo.PRETRAINED, dtype=torch.float32)
+    tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(zoo.PRETRAINED)
     texts = ["The capital of Italy is Rome. The capital of France is", "Count: one, two,"]
     inputs = tokenizer(texts, return_tensors="pt", padding=True, padding_side="left").to(mesh.device_type)
     cp = ringattn.parallelize(copy.deepcopy(reference.to(mesh.device_type)), mesh)

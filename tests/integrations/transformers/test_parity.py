@@ -13,7 +13,6 @@ from ringattn.testing import run_on_ranks
 from tests.integrations import zoo
 
 KINDS = ("plain", "padded", "packed")
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _tiny(mesh, name):
@@ -40,9 +39,9 @@ def test_tiny_model(ranks, name):
 
 def smollm2_and_text(device):
     model = zoo.transformers.AutoModelForCausalLM.from_pretrained(
-        PRETRAINED, dtype=torch.float32, attn_implementation="eager"
+        zoo.PRETRAINED, dtype=torch.float32, attn_implementation="eager"
     )
-    tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    tokenizer = zoo.transformers.AutoTokenizer.from_pretrained(zoo.PRETRAINED)
     ids = tokenizer(topics["assert"], return_tensors="pt").input_ids
     return model.to(device).train(), ids[:, :69].view(3, 23).to(device)
 
@@ -83,7 +82,7 @@ def _pretrained(mesh):
 @pytest.mark.slow
 def test_pretrained_model(ranks):
     error = max(run_on_ranks(_pretrained, ranks, timeout=600))
-    print(f"{PRETRAINED} at CP = {ranks}: {error:.1e}")
+    print(f"{zoo.PRETRAINED} at CP = {ranks}: {error:.1e}")
     assert 0 < error < zoo.TOLERANCE
 
 
