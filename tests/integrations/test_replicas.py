@@ -117,6 +117,16 @@ def test_small_gradients_travel_together_and_large_ones_in_place(mesh):
     assert messages[1].data_ptr() == large
 
 
+@on_ranks(2)
+def test_a_gradient_that_is_wider_than_its_weight_and_missing_on_one_rank(mesh):
+    parameter = nn.Parameter(torch.zeros(3, dtype=torch.bfloat16, device=mesh.device_type))
+    parameter.grad_dtype = torch.float32
+    if mesh.get_rank():
+        parameter.grad = torch.full((3,), 2.002, device=mesh.device_type)
+    replicas.average_gradients([parameter], replicas.lines_of(Group.of(mesh)))
+    assert parameter.grad.tolist() == pytest.approx([1.001] * 3)
+
+
 class Around(nn.Module):
     def __init__(self, model, head=None):
         super().__init__()

@@ -57,6 +57,7 @@ def average_gradients(parameters: list[nn.Parameter], lines: list[Group]) -> Non
         for parameter, grad in zip(bucket, grads, strict=True):
             parameter.grad = grad = grad.to_sparse(1) if pending[parameter] else grad
             _averaged[grad] = version(grad)
+        del grads  # A sparse gradient's dense copy is as large as its table.
 
 
 def was_averaged(parameter: nn.Parameter) -> bool:
@@ -88,7 +89,7 @@ def _buckets(
     kinds = defaultdict(list)
     for parameter in parameters:
         replicated = tuple(_is_replicated(parameter, line) for line in lines)
-        kinds[replicated, parameter.dtype, parameter.device].append(parameter)
+        kinds[replicated, _grad_dtype(parameter), parameter.device].append(parameter)
     for (replicated, *_), alike in kinds.items():
         its_lines, size = list(compress(lines, replicated)), 0
         bucket: list[nn.Parameter] = []
@@ -102,8 +103,13 @@ def _buckets(
 
 
 def _dense_gradient(parameter: nn.Parameter) -> Tensor:
-    grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    if (grad := parameter.grad) is None:
+        grad = torch.zeros_like(parameter, dtype=_grad_dtype(parameter))
     return (grad.to_dense() if grad.is_sparse else grad).contiguous()
+
+
+def _grad_dtype(parameter: nn.Parameter) -> torch.dtype:
+    return parameter.grad_dtype or parameter.dtype
 
 
 def _average_together(tensors: list[Tensor], lines: list[Group]) -> None:

@@ -110,7 +110,6 @@ class ContextParallelTrainer(Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         args: Any = self.args
         config, tp_size = requested_config(args), getattr(self.model, "tp_size", None) or 1
-        fsdp_size = getattr(self.model, "fsdp_size", None) or 1
         for name, reason in _REFUSED.items():
             if getattr(args, name, None):
                 raise ValueError(f"{name} does not work with context parallelism: {reason}.")
@@ -124,10 +123,11 @@ class ContextParallelTrainer(Trainer):
             raise ValueError(
                 "For tensor parallelism, load the model with a tp_size in its distributed_config."
             )
-        if self.accelerator.mixed_precision == "fp16" and max(tp_size, fsdp_size) > 1:
+        layout = getattr(getattr(self.model, "config", None), "distributed_config", None)
+        if layout is not None and self.accelerator.mixed_precision == "fp16":
             raise ValueError(
-                "fp16 does not work with a model that a distributed_config has sharded: transformers would "
-                "clip its gradients before it takes the loss's scale out of them. Use bf16."
+                "fp16 does not work with a distributed_config: transformers clips gradients that lie on "
+                "several meshes while they still hold the loss's scale. Use bf16."
             )
 
         if (hooked := hooked_model(self.model)) and settings_of(hooked)["batches"] == "own":
