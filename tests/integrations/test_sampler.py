@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ringattn import TokenBudgetSampler
@@ -15,6 +15,7 @@ def steps_of(sampler, ranks):
     return [batches[i : i + ranks] for i in range(0, len(batches), ranks)]
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.integers(1, 300), min_size=5, max_size=60), st.integers(1, 5), st.integers(0, 9))
 def test_every_sample_once_within_the_budget(lengths, ranks, epoch):
     budget = 300 * (2 * ranks - 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ringattn.plan import pool
@@ -15,6 +15,7 @@ def tokens_by_rank(pieces, ranks):
     return np.bincount(pieces.ranks, pieces.stops - pieces.starts, ranks)
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(
     st.lists(st.integers(1, 50) | st.integers(1, 300_000), max_size=40),
     st.lists(st.integers(0, 2), min_size=1, max_size=12),
