@@ -331,25 +331,33 @@ def deterministic():
         torch.use_deterministic_algorithms(False)
 
 
+def _limit(case, truth):
+    largest = max(1.0, truth.nan_to_num(neginf=0).abs().max().item())
+    return TOLERANCE[case.dtype] * (1 if case.dtype == torch.float64 else largest)
+
+
 def assert_matches(case, results, truth):
     assert results.keys() == truth.keys()
     for name, result in results.items():
-        largest = max(1.0, truth[name].nan_to_num(neginf=0).abs().max().item())
-        limit = TOLERANCE[case.dtype] * (1 if case.dtype == torch.float64 else largest)
         torch.testing.assert_close(
             result.double(),
             truth[name],
             rtol=0,
-            atol=limit,
+            atol=_limit(case, truth[name]),
             msg=lambda m, name=name: f"{name} of {case}: {m}",
         )
 
 
 def check_on_rank(mesh, *cases):
+    """A gradient may be the true one, or the one that follows from the output as it was stored."""
     for case in cases:
         results = actual(mesh, case)
         if mesh is None or mesh.get_rank() == mesh.size() - 1:
-            assert_matches(case, results, expected(case, stored=results["out"]))
+            truth = expected(case)
+            for name, true in truth.items():
+                if not torch.allclose(results[name].double(), true, rtol=0, atol=_limit(case, true)):
+                    truth[name] = expected(case, stored=results["out"])[name]
+            assert_matches(case, results, truth)
 
 
 def check(ranks, *cases):

@@ -225,5 +225,6 @@ def test_a_bias_that_is_the_same_for_every_key_has_no_gradient(strategy):
     for results in run_on_ranks(actual, 4, case):
         assert not results["attn_mask.grad"].any()
     check(4, case.but(queries=Side(400), mask=("learned", (False,) * 4), sinks=True, dtype=torch.float16))
+    check(4, case.but(heads=(24, 3), sizes=(32, 32), mask=("learned", (False, False, True, False))))
     exact = case.but(dtype=torch.float64)
     check(4, exact, exact.but(sinks=True), exact.but(lse=True), exact.but(options={"score_mod": ripple}))
