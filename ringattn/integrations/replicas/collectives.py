@@ -57,7 +57,7 @@ def average_gradients(parameters: list[nn.Parameter], lines: list[Group]) -> Non
         for parameter, grad in zip(bucket, grads, strict=True):
             parameter.grad = grad = grad.to_sparse(1) if pending[parameter] else grad
             _averaged[grad] = version(grad)
-        del grads  # A sparse gradient's dense copy is as large as its table.
+        del grads  # A sparse gradient's dense copy is as large as the whole embedding.
 
 
 def was_averaged(parameter: nn.Parameter) -> bool:

@@ -13,16 +13,14 @@ from tests.project.test_examples import _as_torchrun
 accelerate, transformers = pytest.importorskip("accelerate"), zoo.transformers
 AcceleratorState, DistributedType = accelerate.state.AcceleratorState, accelerate.DistributedType
 
-SCALE_POWER = 8  # Of float16's first loss scale. At the usual 16, the first steps overflow and are skipped.
-
 
 def _zero(stage):
     optimization = {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True}
     optimization |= dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 10_000)
     sizes = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
     automatic = dict.fromkeys([*sizes, "gradient_clipping"], "auto")
-    halves = {"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto", "initial_scale_power": SCALE_POWER}}
-    return {"deepspeed": {"zero_optimization": optimization, **halves, **automatic}}
+    precisions = {"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}}
+    return {"deepspeed": {"zero_optimization": optimization, **precisions, **automatic}}
 
 
 def _fsdp(**config):
@@ -74,7 +72,7 @@ def launched(mesh, stack="ddp"):
 
                 with mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None):  # It would compile C++.
                     deepspeed.init_distributed("gloo", dist_init_required=False)
-                cpu = deepspeed.get_accelerator()  # It wants float16 instructions, which torch does without.
+                cpu = deepspeed.get_accelerator()  # DeepSpeed refuses fp16 on a CPU that only emulates it.
                 undo.enter_context(mock.patch.object(cpu, "is_fp16_supported", lambda: True))
         if stack == "fsdp-meta":  # As `accelerate launch` sets them.
             variables = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
@@ -105,10 +103,10 @@ def _init_as_on_a_gpu(state, *args, **kwargs):
     accelerate.PartialState._shared_state["distributed_type"] = state.distributed_type
 
 
-def scale_the_loss(trainer):
-    """As accelerate does for float16 on a GPU. DeepSpeed scales the loss itself."""
-    if not trainer.is_deepspeed_enabled:
-        trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type, 2.0**SCALE_POWER)
+def scale_loss_as_on_a_gpu(trainer):
+    """accelerate gives fp16 a `GradScaler` only on a GPU. DeepSpeed has its own loss scaling."""
+    if trainer.args.fp16 and trainer.args.use_cpu and not trainer.is_deepspeed_enabled:
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
         trainer.accelerator.native_amp = True
 
 

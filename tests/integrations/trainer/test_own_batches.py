@@ -90,8 +90,7 @@ def test_on_each_stack(stack, plain_ddp, tmp_path):
 def _losses_in(mesh, precision, folder, own_batches):
     with stacks.launched(mesh), eager_splits():
         trainer = build_trainer(mesh, "SFT, packing", None, folder, None, own_batches, **{precision: True})
-        if trainer.args.fp16:
-            stacks.scale_the_loss(trainer)
+        stacks.scale_loss_as_on_a_gpu(trainer)
         trainer.train()
     return [entry[name] for entry in logged(trainer) for name in ("loss", "grad_norm") if name in entry]
 

@@ -55,8 +55,7 @@ def build_trainer(mesh, stack, groups, folder, **changes):
         axes = grid(device, groups, cp_size, names=("dp", "cp"))
         keywords["cp"] = ringattn.parallelize(model, axes["cp"], dp_mesh=axes["dp"])
     trainer = (ContextParallelTrainer if groups else transformers.Trainer)(model, args, **keywords)
-    if args.fp16:
-        stacks.scale_the_loss(trainer)
+    stacks.scale_loss_as_on_a_gpu(trainer)
     return trainer
 
 
