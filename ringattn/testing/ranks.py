@@ -137,9 +137,16 @@ class _Pool:
 
     def stack(self, rank: int) -> str:
         os.kill(self.processes[rank].pid or 0, signal.SIGUSR1)
-        time.sleep(0.2)
         path = Path(self._folder.name, f"stack{rank}")
-        return path.read_text() if path.exists() else "It had not started."
+        if not path.exists():
+            return "It had not started."
+        text = ""
+        for _ in range(25):  # Until the rank has finished writing, which on a busy machine takes a while.
+            time.sleep(0.2)
+            before, text = text, path.read_text()
+            if text and text == before:
+                break
+        return text
 
     def close(self) -> None:
         for process in self.processes:
