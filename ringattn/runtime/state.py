@@ -1,7 +1,7 @@
 """What one run of a schedule holds: its buffers, and the work that is under way in the background."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import cache
 from operator import itemgetter
 from threading import get_ident
 from typing import Any, TypeAlias
@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ringattn._torch.streams import private_stream
 from ringattn.comm import Group
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.runtime.schedule import Buffer
@@ -48,8 +49,8 @@ class State:
     def on_side_stream(self, action: Action, stream: int, name: str) -> None:
         """Run beside the main stream, so that each kernel fills the GPU as the previous one drains.
 
-        Memory that a side stream has allocated is safe to reuse, because each of its actions first
-        waits for the main stream, which is where its results are read.
+        Memory that a side stream has allocated is safe to reuse, because only these actions use that
+        stream, and each first waits for the main one, which is where its results are read.
         """
         if self._main is None:
             action(self)
@@ -111,6 +112,6 @@ def in_turn(actions: list[Action]) -> Action:
     return actions[0] if len(actions) == 1 else run_all
 
 
-@lru_cache(maxsize=64)
+@cache
 def _side_stream(main: torch.Stream, thread: int, number: int) -> torch.Stream:
-    return torch.Stream(main.device)
+    return private_stream(main.device_index)

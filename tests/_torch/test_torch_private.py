@@ -14,8 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import ringattn
 from ringattn._torch import private as torch_private
 from ringattn._torch.recomputation import Scope
+from ringattn._torch.streams import private_stream
 from tests.api.checkpoints import CHECKPOINTS
-from tests.cases import on_ranks
+from tests.cases import ON_GPU, on_ranks
 
 
 def test_each_backward_has_its_own_id():
@@ -316,3 +317,12 @@ def test_a_borrowed_tensor_shares_memory_that_it_does_not_own():
     borrowed += 10
     assert owner[2:5].tolist() == [12, 3, 14]
     assert not borrowed.untyped_storage().resizable()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+def test_a_private_stream_is_none_of_torchs_and_does_not_wait_for_the_default_one():
+    stream = private_stream(torch.cuda.current_device())
+    assert stream not in {torch.Stream("cuda") for _ in range(64)}
+    torch.cuda._sleep(1_000_000_000)
+    stream.record_event().synchronize()
+    assert not torch.cuda.current_stream().query()

@@ -9,6 +9,7 @@ import torch
 
 import ringattn
 from ringattn.api.call import Call
+from ringattn.runtime.state import State
 from ringattn.sharders.batch_plan import forget_recent_batches
 from ringattn.tensors import upload
 from ringattn.testing import reference
@@ -29,6 +30,14 @@ def lag():
 def stream(name):
     """torch has only 32 streams, and then hands out the same ones again."""
     return torch.cuda.Stream()
+
+
+def overwrite_free_memory():
+    """That of each stream which torch may hand to anyone."""
+    for _ in range(32):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            held = [torch.empty(1 << 16, device="cuda") for _ in range(32)]
+            torch._foreach_add_(held, torch.nan)
 
 
 def bf16_qkv(tokens, seed=0):
@@ -112,6 +121,26 @@ def test_calls_on_streams_that_lag_by_turns(mesh, strategy):
     torch.cuda.synchronize()
     for whole, (results, sharder, options) in zip(wholes, runs, strict=True):
         assert_close(results, truth_of(whole, is_causal=True, **options), sharder)
+
+
+@every_strategy
+@on_ranks(2)
+def test_no_other_stream_is_given_a_result_that_is_yet_to_be_read(mesh, strategy):
+    sharder, whole = ringattn.ZigzagSharder(mesh_for(mesh, strategy), 1024), bf16_qkv(1024)
+    shards, wait = leaves(whole, sharder), State.wait
+
+    def step():
+        out = ringattn.attention(*shards, sharder, is_causal=True, strategy=strategy, kernel="triton")
+        overwrite_free_memory()
+        results = with_gradients(out, shards)
+        overwrite_free_memory()
+        return results
+
+    with tuned(head_chunks=2, overlap=True):
+        step()
+        with patch.object(State, "wait", lambda *arguments: wait(*arguments) or torch.cuda._sleep(10**8)):
+            results = step()
+    assert_close(results, truth_of(whole, is_causal=True), sharder)
 
 
 @pytest.mark.parametrize("options", [{"is_causal": True}, WINDOW], ids=["causal", "window"])
