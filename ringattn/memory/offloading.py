@@ -10,7 +10,7 @@ hold it back until the GPU had caught up with the CPU, which runs many layers ah
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from operator import methodcaller
@@ -77,7 +77,8 @@ class Saved:
 
 class _Offloaded(Saved):
     def __init__(self, tensor: Tensor, layer: "_Layer") -> None:
-        self._copying: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
+        self._copying: torch.cuda.Event | None = None
+        self._main = _current_stream(tensor)  # Backward reads it there too, whichever layer fetches it.
         super().__init__(tensor)
         self._layer, self._is_on_host = layer, False
         self._layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
@@ -91,6 +92,7 @@ class _Offloaded(Saved):
             own is not None
             and (own.data_ptr(), version(own)) == (tensor.data_ptr(), self._version)
             and self._layout == (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            and self._main == _current_stream(tensor)
         )
 
     def leave_device(self) -> None:
@@ -101,7 +103,8 @@ class _Offloaded(Saved):
     def fetch(self) -> None:
         if self._is_on_host:
             shape, strides, dtype, device = self._layout
-            self._tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            with torch.cuda.stream(self._main) if self._main else nullcontext():
+                self._tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             self._copy(_pieces(self._tensor), self._host)
             self._version, self._is_on_host = version(self._tensor), False
 
@@ -109,24 +112,27 @@ class _Offloaded(Saved):
         for saved in (self, *reversed(self._layer.alive()), *reversed(self._layer.earlier())):
             saved.fetch()
         self._wait()
-        return super().load()
+        tensor = super().load()
+        if self._main and (reader := torch.cuda.current_stream(tensor.device)) != self._main:
+            reader.wait_stream(self._main)
+            tensor.record_stream(reader)
+        return tensor
 
     def _copy(self, targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
-        device = self._layout[3]
         with ExitStack() as stack:
-            if device.type == "cuda":
-                main, side = torch.cuda.current_stream(device), _side_stream(device)
-                side.wait_stream(main)
+            if self._main:
+                side = _side_stream(self._main.device)
+                side.wait_stream(self._main)
                 stack.enter_context(torch.cuda.stream(side))
-                self._copying = main, torch.cuda.Event()
-                stack.callback(self._copying[1].record, side)
+                self._copying = torch.cuda.Event()
+                stack.callback(self._copying.record, side)
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)
 
     def _wait(self) -> None:
-        if self._copying:
-            (main, event), self._copying = self._copying, None
-            main.wait_event(event)
+        if self._copying and self._main:
+            self._main.wait_event(self._copying)
+            self._copying = None
 
     __del__ = _wait
 
@@ -167,6 +173,10 @@ def _is_worth_moving(tensor: Tensor) -> bool:
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).split(_PIECE)
+
+
+def _current_stream(tensor: Tensor) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
 
 @cache

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 
 from ringattn._torch.private import unseen_by_modes
-from ringattn._torch.streams import private_stream
 
 _live: dict[int, weakref.ref[Tensor]] = {}
 _protected_up_to: dict[torch.Stream, int] = {}
@@ -32,7 +31,6 @@ compiled: ContextVar[bool] = ContextVar("compiled", default=False)
 _waiting: ContextVar[list[tuple[np.ndarray, Tensor]] | None] = ContextVar("waiting", default=None)
 _ALIGNMENT = 128
 _uploader = ThreadPoolExecutor(1, "ringattn-tables")
-_upload_stream = cache(private_stream)
 
 
 def upload(array: np.ndarray, device: torch.device | str) -> Tensor:
@@ -114,3 +112,8 @@ def _copy(array: np.ndarray, device_index: int) -> Tensor:
         _newest += 1
         _live[_newest] = weakref.ref(table, partial(_live.pop, _newest))
     return table
+
+
+@cache
+def _upload_stream(device_index: int) -> torch.Stream:
+    return torch.Stream(torch.device("cuda", device_index))
