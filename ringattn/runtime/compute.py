@@ -84,7 +84,8 @@ class Compute:
         any_stream = actions and all(launch.any_stream for launch in self.launches(op))
         # Kernels that run side by side would add to the mask's gradient at the same time.
         if op.stream and any_stream and not (op.grad and op.grad.mask):
-            return methodcaller("on_side_stream", in_turn(actions), op.stream, op.writes[0])
+            names = [name for own in op.writes for name in self.tensors_of(own)]
+            return methodcaller("on_side_stream", in_turn(actions), op.stream, op.writes[0], names)
         return in_turn(actions)
 
     def merge(self, op: Merge) -> Action:

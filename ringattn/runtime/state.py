@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ringattn._torch.streams import private_stream
+from ringattn._torch.streams import before_free, private_stream
 from ringattn.comm import Group
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.runtime.schedule import Buffer
@@ -46,11 +46,11 @@ class State:
         if self._main is not None and self._callers_device != self.device.index:
             torch.accelerator.set_device_index(self._callers_device)
 
-    def on_side_stream(self, action: Action, stream: int, name: str) -> None:
+    def on_side_stream(self, action: Action, stream: int, name: str, results: list[str]) -> None:
         """Run beside the main stream, so that each kernel fills the GPU as the previous one drains.
 
-        Memory that a side stream has allocated is safe to reuse, because only these actions use that
-        stream, and each first waits for the main one, which is where its results are read.
+        The results are the side stream's memory, and the main stream reads them. So the side stream waits for
+        the main one as each is freed. `record_stream` would hold them back until the GPU had caught up.
         """
         if self._main is None:
             action(self)
@@ -63,6 +63,9 @@ class State:
         finally:
             torch.accelerator.set_stream(self._main)
             self.pending[name] = [side.record_event()]
+        for result in map(self.buffers.get, results):
+            if result is not None:
+                before_free(result, side.wait_stream, self._main)
 
     def wait(self, name: str) -> None:
         for work in self.pending.pop(name, ()):

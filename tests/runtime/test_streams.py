@@ -9,7 +9,7 @@ import torch
 
 import ringattn
 from ringattn.api.call import Call
-from ringattn.runtime.state import State
+from ringattn.runtime import state
 from ringattn.sharders.batch_plan import forget_recent_batches
 from ringattn.tensors import upload
 from ringattn.testing import reference
@@ -127,7 +127,7 @@ def test_calls_on_streams_that_lag_by_turns(mesh, strategy):
 @on_ranks(2)
 def test_no_other_stream_is_given_a_result_that_is_yet_to_be_read(mesh, strategy):
     sharder, whole = ringattn.ZigzagSharder(mesh_for(mesh, strategy), 1024), bf16_qkv(1024)
-    shards, wait = leaves(whole, sharder), State.wait
+    shards, wait = leaves(whole, sharder), state.State.wait
 
     def step():
         out = ringattn.attention(*shards, sharder, is_causal=True, strategy=strategy, kernel="triton")
@@ -138,9 +138,46 @@ def test_no_other_stream_is_given_a_result_that_is_yet_to_be_read(mesh, strategy
 
     with tuned(head_chunks=2, overlap=True):
         step()
-        with patch.object(State, "wait", lambda *arguments: wait(*arguments) or torch.cuda._sleep(10**8)):
+        with patch.object(
+            state.State, "wait", lambda *arguments: wait(*arguments) or torch.cuda._sleep(10**8)
+        ):
             results = step()
     assert_close(results, truth_of(whole, is_causal=True), sharder)
+
+
+@on_ranks(2)
+def test_an_output_is_read_before_the_stream_that_made_it_goes_on(mesh):
+    """Allocators that unmap memory, or share it between streams, wait only for that stream."""
+    sharder, sides, side_stream = ringattn.ZigzagSharder(mesh, 1024), [], state._side_stream
+    shards = [sharder.shard(tensor, 2) for tensor in bf16_qkv(1024)]
+
+    def noted(*key):
+        sides.append(side_stream(*key))
+        return sides[-1]
+
+    with tuned(head_chunks=1, overlap=True), patch.object(state, "_side_stream", noted):
+        out = ringattn.attention(*shards, sharder, strategy="ring", kernel="triton")
+    torch.cuda.synchronize()
+    lag()
+    read = torch.cuda.current_stream().record_event()
+    del out
+    for side in sides:
+        side.synchronize()
+    assert read.query()
+
+
+def test_offloaded_layers_on_two_streams():
+    x = torch.randn(64 << 20, device="cuda", requires_grad=True)  # Its copy outlasts a layer.
+    truth = torch.autograd.grad(x.sin().sin().sin().sin().sum(), x)
+    for _ in range(2):  # Pinning memory waits for the GPU.
+        y, before = x + 0, torch.cuda.current_stream()
+        for own in [stream("a"), stream("b")] * 2:
+            own.wait_stream(before)
+            y.record_stream(own)
+            with torch.cuda.stream(own), ringattn.memory.offload():
+                y, before = y.sin(), own
+        torch.cuda.synchronize()
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x), truth)
 
 
 @pytest.mark.parametrize("options", [{"is_causal": True}, WINDOW], ids=["causal", "window"])
