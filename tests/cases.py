@@ -354,9 +354,14 @@ def check_on_rank(mesh, *cases):
         results = actual(mesh, case)
         if mesh is None or mesh.get_rank() == mesh.size() - 1:
             truth = expected(case)
-            for name, true in truth.items():
-                if not torch.allclose(results[name].double(), true, rtol=0, atol=_limit(case, true)):
-                    truth[name] = expected(case, stored=results["out"])[name]
+            missed = [
+                name
+                for name, true in truth.items()
+                if not torch.allclose(results[name].double(), true, rtol=0, atol=_limit(case, true))
+            ]
+            if missed:
+                from_stored = expected(case, stored=results["out"])
+                truth |= {name: from_stored[name] for name in missed}
             assert_matches(case, results, truth)
 
 
