@@ -6,7 +6,6 @@ To `torch.compile` each is just another input, so a new sharder causes no recomp
 import itertools
 import os
 import secrets
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
-from ringattn._torch.private import keep_through_hooks, unseen_by_modes
+from ringattn._torch.private import before_free, keep_through_hooks, unseen_by_modes
 
 _held: dict[int, Any] = {}
 _numbers: Iterator[int]
@@ -37,7 +36,7 @@ def hold(value: object) -> Tensor:
         handle = torch.full((), number, dtype=torch.int64, device="cpu")
     vars(handle.untyped_storage())["ringattn"] = number
     _held[number] = value
-    weakref.finalize(handle.untyped_storage(), _held.pop, number).atexit = False
+    before_free(handle, _held.pop, number)
     return handle
 
 

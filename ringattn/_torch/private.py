@@ -5,6 +5,7 @@ The attention operators of `torch.ops.aten` are private too; each lives in its k
 
 import gc
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -114,6 +115,11 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     owner = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def before_free(tensor: torch.Tensor, function: Callable[..., object], *arguments: object) -> None:
+    """Call `function` once the tensor's last view is gone, and before the allocator has the memory back."""
+    weakref.finalize(tensor.untyped_storage(), function, *arguments).atexit = False
 
 
 def triton_launch(compiled: Any, programs: int, device: int) -> Callable[..., None]:

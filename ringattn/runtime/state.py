@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ringattn._torch.streams import before_free, private_stream
+from ringattn._torch.private import before_free
+from ringattn._torch.streams import private_stream
 from ringattn.comm import Group
 from ringattn.kernels.modifiers import Modifiers
 from ringattn.runtime.schedule import Buffer
@@ -49,8 +50,8 @@ class State:
     def on_side_stream(self, action: Action, stream: int, name: str, results: list[str]) -> None:
         """Run beside the main stream, so that each kernel fills the GPU as the previous one drains.
 
-        The results are the side stream's memory, and the main stream reads them. So the side stream waits for
-        the main one as each is freed. `record_stream` would hold them back until the GPU had caught up.
+        `results` are allocated on the side stream and read on the main one, so the side stream waits for the
+        main one before each is freed. `record_stream` would delay their reuse until the GPU had caught up.
         """
         if self._main is None:
             action(self)

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ringattn
 from ringattn._torch import private as torch_private
 from ringattn._torch.recomputation import Scope
-from ringattn._torch.streams import before_free, private_stream
+from ringattn._torch.streams import private_stream
 from tests.api.checkpoints import CHECKPOINTS
 from tests.cases import ON_GPU, on_ranks
 
@@ -332,7 +332,7 @@ def test_a_private_stream_is_none_of_torchs_and_does_not_wait_for_the_default_on
 def test_before_free_runs_after_the_last_view_and_while_the_memory_is_held():
     tensor, seen = torch.ones(4), []
     storage = StorageWeakRef(tensor.untyped_storage())
-    before_free(tensor, lambda: seen.append(storage.expired()))
+    torch_private.before_free(tensor, lambda: seen.append(storage.expired()))
     product = torch.ones(2, requires_grad=True) * tensor.detach()[2:]  # Only autograd will hold it.
     del tensor
     gc.collect()

@@ -33,7 +33,7 @@ def stream(name):
 
 
 def overwrite_free_memory():
-    """That of each stream which torch may hand to anyone."""
+    """Write NaN over the allocator's free blocks, on each stream of torch's pool."""
     for _ in range(32):
         with torch.cuda.stream(torch.cuda.Stream()):
             held = [torch.empty(1 << 16, device="cuda") for _ in range(32)]
@@ -138,9 +138,7 @@ def test_no_other_stream_is_given_a_result_that_is_yet_to_be_read(mesh, strategy
 
     with tuned(head_chunks=2, overlap=True):
         step()
-        with patch.object(
-            state.State, "wait", lambda *arguments: wait(*arguments) or torch.cuda._sleep(10**8)
-        ):
+        with patch.object(state.State, "wait", lambda *arguments: wait(*arguments) or lag()):
             results = step()
     assert_close(results, truth_of(whole, is_causal=True), sharder)
 
