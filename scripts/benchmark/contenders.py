@@ -100,6 +100,20 @@ def ours_on(kernel: str) -> Contender:
     )
 
 
+@contextmanager
+def torch_cp_on_cudnn(mesh: DeviceMesh, buffers: list[Tensor], dim: int) -> Iterator[None]:
+    """torch's `context_parallel` on cuDNN. Unlike torch 2.11's, it also unpatches SDPA after an exception."""
+    from torch.distributed.tensor.experimental import context_parallel
+
+    patch = context_parallel(mesh, buffers=buffers, buffer_seq_dims=[dim] * len(buffers))
+    patch.__enter__()
+    try:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            yield
+    finally:
+        patch.__exit__(None, None, None)
+
+
 def torch_cp(rotation: str) -> Contender:
     """torch's `context_parallel` on cuDNN, given the layout that spares it a copy."""
 
@@ -110,14 +124,8 @@ def torch_cp(rotation: str) -> Contender:
         def context() -> Iterator[None]:
             cp.set_rotate_method(rotation)
             cp._cp_options.enable_load_balance = cell.causal  # it refuses to balance a full mask
-            positions = torch.arange(cell.seq_len, device=DEVICE)
-            patch = cp.context_parallel(mesh, buffers=[positions], buffer_seq_dims=[0])
-            patch.__enter__()
-            try:
-                with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                    yield
-            finally:
-                patch.__exit__(None, None, None)  # told of an exception, it would stay in place
+            with torch_cp_on_cudnn(mesh, [torch.arange(cell.seq_len, device=DEVICE)], dim=0):
+                yield
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return F.scaled_dot_product_attention(q, k, v, is_causal=cell.causal, enable_gqa=True)

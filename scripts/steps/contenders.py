@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import ringattn
+from scripts.benchmark.contenders import torch_cp_on_cudnn
 
 Step = Callable[[Tensor, Tensor], object]  # Given the whole sequence's ids and positions.
 _LOSS_CHUNK = 2048  # Tokens.
@@ -31,16 +32,11 @@ def ours(memory: Any, model: Any, mesh: DeviceMesh) -> Step:
 
 def trl_recipe(model: Any, mesh: DeviceMesh) -> Step:
     """torch's context parallelism on cuDNN, a chunked loss, and checkpoints that are offloaded."""
-    from torch.distributed.tensor.experimental import context_parallel
-
     _offload_checkpoints(model)
 
     def step(ids: Tensor, positions: Tensor) -> None:
         buffers = [each.to(mesh.device_type, copy=True) for each in (ids, positions)]
-        with (
-            context_parallel(mesh, buffers=buffers, buffer_seq_dims=[1, 1]),
-            sdpa_kernel(SDPBackend.CUDNN_ATTENTION),
-        ):
+        with torch_cp_on_cudnn(mesh, buffers, dim=1):
             _with_chunked_loss(model, *buffers)
 
     return step

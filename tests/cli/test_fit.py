@@ -1,8 +1,10 @@
 """`ringattn fit`, and the benchmark of whole steps that it is held to."""
 
 import re
+from unittest.mock import patch
 
 import pytest
+import torch
 
 from ringattn import Memory
 from ringattn.cli import main
@@ -13,6 +15,7 @@ import transformers
 
 from ringattn.integrations.transformers.refusals import HAS_TESTED_CACHES
 from ringattn.memory.prediction import Batch, predict
+from scripts.steps import contenders
 from scripts.steps.__main__ import main as steps
 from scripts.steps.models import SHAPES, config_of, profile_of
 
@@ -101,6 +104,14 @@ def test_the_benchmark_runs():
         ["Qwen3-8B", "--layers=2", "--shrink=32", "--tokens=2K", "--contenders", "plain", "checkpoint+tile"]
     )
     assert [row["recipe"] for row in rows] == ["Memory()", "Memory(checkpoint=True, tile=True)"]
+
+
+def test_a_peer_that_runs_out_of_memory_leaves_sdpa_as_it_was_for_the_next():
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    with patch.object(contenders, "_with_chunked_loss", side_effect=[None, torch.OutOfMemoryError("full")]):
+        (row,) = steps(["Qwen3-8B", "--layers=1", "--shrink=32", "--tokens=2K", "--contenders=TRL"])
+    assert row["out of memory"] == "full"
+    assert torch.nn.functional.scaled_dot_product_attention is sdpa
 
 
 def test_the_picture_is_drawn(tmp_path):
