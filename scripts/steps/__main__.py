@@ -11,6 +11,7 @@ and each is dropped as it arrives. The optimizer's step and FSDP's own transfers
 import argparse
 import gc
 import json
+import sys
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,7 @@ from ringattn.cli.common import length
 from ringattn.cli.fit import Setup, training_state
 from ringattn.comm import Group
 from ringattn.integrations.transformers.memory import choice
-from ringattn.memory import budget
+from ringattn.memory import budget, offloading
 from ringattn.memory.prediction import predict
 from scripts.benchmark.cell import DEVICE, ON_GPU
 from scripts.benchmark.link import Link, emulate
@@ -54,12 +55,15 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
     add("--small-state", action="store_true", help="hold only those layers' share of FSDP's state")
     add("--document", type=length, help="pack documents of this length")
     add("--gpu", type=float, help="GiB that torch may use")
+    add("--pin", type=int, default=0, help="GiB of host memory to pin beforehand, as an earlier step would")
     add("--steps", type=int, default=1, help="of which the last counts. A short one always warms up.")
     add("--shrink", type=int, default=1, help="divide the widths by this, to try things out")
     add("--json", type=Path, help="append the rows to this file")
     given, rows = parser.parse_args(argv), []
     if given.gpu:
         torch.cuda.set_per_process_memory_fraction(given.gpu * GIB / torch.cuda.mem_get_info()[1])
+    if given.pin:
+        print(f"Pinning {given.pin} GiB took {_pin(given.pin * GIB):.1f} s", file=sys.stderr)
     with (
         emulate(RANK, RANKS, Link(300)),
         patch.object(budget, "still_to_come", lambda _: (0, 0)),  # The ballast stands for that.
@@ -74,6 +78,14 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
                         print(json.dumps(row), file=file)
             gc.collect()
     return rows
+
+
+def _pin(nbytes: int) -> float:
+    """Fill torch's cache of pinned memory, which offloading then reuses. Returns the seconds taken."""
+    start, size = clock(), offloading._PIECE
+    pieces = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for _ in range(nbytes // size)]
+    del pieces
+    return clock() - start
 
 
 def _measure(given: argparse.Namespace, name: str) -> Any:
