@@ -17,7 +17,7 @@ from ringattn.api.attention import attention, autocast
 from ringattn.comm import Group, Mesh, agreement
 from ringattn.comm.history import signature
 from ringattn.inference.pages import LONGEST_STEP, valid_tokens
-from ringattn.inference.store import Store, WholeTurn
+from ringattn.inference.store import Store, WholeTurn, all_can_fuse
 from ringattn.plan.limits import integer
 from ringattn.sharders import Sharder, plan_of
 from ringattn.sharders.batch_plan import BatchPlan
@@ -152,8 +152,8 @@ class KVCache:
     ) -> Tensor:
         """Causal attention for the tokens that were appended last.
 
-        For up to 64 whole tokens, only outputs and LSEs travel. For more, and for shards, it is
-        `attention` across the ranks.
+        For up to 64 whole tokens, only outputs and LSEs travel. On a tested GPU, a longer turn after a long
+        prompt may run that way too. Otherwise it is `attention` across the ranks.
 
         Args:
             query: Whole or sharded, as their keys were. For GQA it has a multiple of the keys' heads.
@@ -188,9 +188,11 @@ class KVCache:
             )
             return with_filler(self._sharder, out, 2)
         if query.shape[2] > LONGEST_STEP and not is_capturing(query.device):
-            valid, lengths = (newest >= 0).numpy(force=True), store.lengths_on_cpu()
-            turn = WholeTurn.of(self._group, valid, lengths.max(), query.device, None)
-            return store.attend_whole(query, turn, lengths, window_size=window_size, **options)
+            group, tokens, lengths = self._group, query.shape[2], store.lengths_on_cpu()
+            fits = tokens <= store.pages.longest_fused_step
+            if not (fits and all_can_fuse(group, tokens, lengths.max(), query.device)):
+                turn = WholeTurn.of(group, (newest >= 0).numpy(force=True), lengths.max(), query.device, None)
+                return store.attend_whole(query, turn, lengths, window_size=window_size, **options)
         call, left = self._checked["KVCache.attend"][1], check.window(window_size)[0]
         return store.attend_step(query, newest, call, left, None, **options)
 

@@ -29,7 +29,9 @@ from ringattn.tensors import merge_stacked, protect_tables, upload
 from ringattn.tensors.eight_bit import FLOAT8
 from ringattn.tensors.triton_support import is_tested_in_triton
 
-LONGEST_STEP = 64  # More new tokens than this go to the attention kernels, whose tiles are larger.
+LONGEST_STEP = 64  # Up to this many new tokens attend to the pages in place, on any device.
+# The limits for the Triton kernel. Above them it is faster to copy the pages out and call `attention`.
+_LONGEST_FUSED_STEP, _LONGEST_IN_EIGHT_BITS = 2048, 256
 _KEYS_A_PART = 256
 
 
@@ -80,7 +82,8 @@ class Pages:
         self._table = np.zeros((len(key), 0), dtype=np.int64)  # -1 where a sample has no page.
         self._decoders: dict[int, Any] = {}
         is_small = isinstance(value, Tensor) and max(key.shape[3], value.shape[3]) <= 256
-        self._is_fused = is_small and is_tested_in_triton(key.device, key.dtype)
+        longest = _LONGEST_IN_EIGHT_BITS if eight_bit else _LONGEST_FUSED_STEP
+        self.longest_fused_step = longest if is_small and key.dtype.itemsize == 2 else 0
 
     @property
     def nbytes(self) -> int:
@@ -160,7 +163,7 @@ class Pages:
 
         `indices` narrow that to some positions. A query at `limit` or past it gets NaN.
         """
-        if indices is None and query.shape[2] <= LONGEST_STEP and (decoder := self._decoder(query)):
+        if indices is None and (decoder := self._decoder(query)):
             return decoder.attend(query, positions, limit, left, sinks=sinks, **options)
         if indices is None:
             indices = self._positions(self.first_round, self.table.shape[1])[None, None]
@@ -207,15 +210,21 @@ class Pages:
         return rows.where(is_own & (rounds < count), -1)
 
     def _decoder(self, new: Tensor) -> Any:
-        """The fused step for so many new tokens, if there is one. Triton launches on the current device."""
+        """The fused step for so many new tokens, if there is one."""
         tokens = new.shape[2]
-        if not self._is_fused or (new.is_cuda and new.get_device() != torch.cuda.current_device()):
+        if not (self.longest_fused_step and can_fuse_on(new.device)):
             return None
         if tokens not in self._decoders:
             from ringattn.inference.pages_triton import Decoder
 
             self._decoders[tokens] = Decoder(self._group, self.stored, self.table, self.size, tokens)
         return self._decoders[tokens]
+
+
+def can_fuse_on(device: torch.device) -> bool:
+    """Whether the fused step can run there. Triton launches only on the current device."""
+    is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
+    return is_current and is_tested_in_triton(device, torch.bfloat16)
 
 
 def _tensors(key: Tensor, value: Tensor | int) -> list[Tensor]:

@@ -20,7 +20,10 @@ from ringattn.tensors.triton_launcher import Launcher, Site
 _PROGRAMS = 512  # About how many fill a GPU.
 _MOST_SPLITS = 64
 _TOKENS_A_WRITE = 8
-_TILINGS = {2: (64, 4, 3), 1: (64, 2, 2)}  # By the bytes of a number: keys, warps and stages.
+# BLOCK_M, BLOCK_N, warps and stages, by the cache's element size.
+_DECODE_TILES = {2: (16, 64, 4, 3), 1: (16, 64, 2, 2)}
+_PREFILL_TILES = {2: (128, 128, 8, 2), 1: (128, 64, 8, 3)}
+_MEMORY_BOUND = 64  # Up to this many queries for each key head take the decode tiles.
 _LARGEST = tl.constexpr(torch.finfo(FLOAT8).max)
 
 
@@ -63,12 +66,18 @@ class Decoder:
         key = heads, limit, left, scale, softcap, sinks is None
         sites = self._sites.get(key) or self._sites.setdefault(key, (Site(), Site(), Site()))
         rows, value_size = batch * heads * tokens, self._sizes[1]
-        tiles = batch * self._heads * -(-heads // self._heads * tokens // 16)
+        queries = heads // self._heads * tokens
+        tiling = (_DECODE_TILES if queries <= _MEMORY_BOUND else _PREFILL_TILES)[
+            self._pages[0].element_size()
+        ]
+        tiles = batch * self._heads * -(-queries // tiling[0])
         splits = min(-(-_PROGRAMS // tiles), _MOST_SPLITS)
         parts = torch.empty(splits, rows, value_size + 1, dtype=torch.float32, device=query.device)
         tensors = *self._pages, query, positions, parts
         numbers = splits, limit, left, size**-0.5 if scale is None else float(scale), float(softcap or 0)
-        sites[0].launch(tensors, [], self._describe_attend, query, tiles * splits, numbers, bool(softcap))
+        sites[0].launch(
+            tensors, [], self._describe_attend, query, tiling, tiles * splits, numbers, bool(softcap)
+        )
 
         local = parts.new_empty(rows, value_size + 1)
         sites[1].launch((parts, local), [], self._describe_merge, splits, rows, heads, False, False)
@@ -88,16 +97,16 @@ class Decoder:
         return [*self._page_places, *range(len(self._pages), len(self._pages) + others)]
 
     def _describe_attend(
-        self, query: Tensor, programs: int, numbers: tuple[Any, ...], capped: bool
+        self, query: Tensor, tiling: tuple[int, ...], programs: int, numbers: tuple[Any, ...], capped: bool
     ) -> tuple[Any, ...]:
         group = query.shape[1] // self._heads
-        keys, warps, stages = _TILINGS[self._pages[0].element_size()]
+        queries, keys, warps, stages = tiling
         keys //= 1 if sum(self._sizes[2:]) <= 256 else 2
         return (
             partial(_attend, num_warps=warps, num_stages=stages),
             programs,
             self._pointers(3),
-            (*query.stride(), group, *numbers, *self._layout, *self._sizes, capped, keys),
+            (*query.stride(), group, *numbers, *self._layout, *self._sizes, capped, queries, keys),
         )
 
     def _describe_merge(self, parts: int, rows: int, heads: int, last: bool, sinks: bool) -> tuple[Any, ...]:
@@ -178,12 +187,13 @@ def _attend(
     query, positions, parts, q_sb, q_sh, q_st, q_sd, group, splits, limit, left, scale, softcap,
     rank, ranks, rounds, held_rows, batch, heads, tokens,
     PAGE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, W: tl.constexpr, WV: tl.constexpr,
-    CAPPED: tl.constexpr, BLOCK_N: tl.constexpr,
+    CAPPED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """The query heads that share a key head are more rows of one tile, so that a key is read once."""
-    split, program, tiles = tl.program_id(0) % splits, tl.program_id(0) // splits, tl.cdiv(group * tokens, 16)
+    split, program = tl.program_id(0) % splits, tl.program_id(0) // splits
+    tiles = tl.cdiv(group * tokens, BLOCK_M)
     sample, key_head = program // tiles // heads, program // tiles % heads
-    rows = program % tiles * 16 + tl.arange(0, 16)
+    rows = program % tiles * BLOCK_M + tl.arange(0, BLOCK_M)
     inside, head, token = rows < group * tokens, key_head * group + rows // tokens, rows % tokens
     d, dv = tl.arange(0, W)[None, :], tl.arange(0, WV)[None, :]
     query += sample.to(tl.int64) * q_sb + head.to(tl.int64) * q_sh + token.to(tl.int64) * q_st
@@ -202,10 +212,11 @@ def _attend(
     share = tl.cdiv(tl.cdiv(tl.maximum(stop - start, 0), splits), BLOCK_N) * BLOCK_N
     start += split * share
     stop = tl.minimum(stop, start + share)
-    pages = table + sample * rounds
-    row_max = tl.full([16], -INF, tl.float32)
-    row_sum = tl.zeros([16], tl.float32)
-    total = tl.zeros([16, WV], tl.float32)
+    pages, end = table + sample * rounds, tl.minimum(end, stop)
+    all_see_from, all_see_until = tl.max(first), tl.min(end)
+    row_max = tl.full([BLOCK_M], -INF, tl.float32)
+    row_sum = tl.zeros([BLOCK_M], tl.float32)
+    total = tl.zeros([BLOCK_M, WV], tl.float32)
     for slot in range(start, stop, BLOCK_N):
         slots = slot + tl.arange(0, BLOCK_N)
         if PAGE % BLOCK_N == 0:  # The tile lies in one page, which spares a lookup for each key.
@@ -219,8 +230,9 @@ def _attend(
             score *= largest * tl.load(key_scales + own, slots < stop, other=0.0)[None, :]
         if CAPPED:
             score = softcap * tanh(score / softcap, False)
-        visible = (first[:, None] <= slots[None, :]) & (slots[None, :] < tl.minimum(end, stop)[:, None])
-        score = tl.where(visible, score * LOG2E, -INF)
+        score *= LOG2E
+        if (slot < all_see_from) | (slot + BLOCK_N > all_see_until):
+            score = tl.where((first[:, None] <= slots) & (slots < end[:, None]), score, -INF)
         new_max = tl.maximum(row_max, tl.max(score, 1))
         shift = tl.where(new_max == -INF, 0.0, new_max)
         p, decay = tl.exp2(score - shift[:, None]), tl.exp2(row_max - shift)

@@ -13,12 +13,22 @@ from torch import Tensor
 
 from ringattn.api.attention import attention
 from ringattn.comm import Group, Mesh, Turn
-from ringattn.inference.pages import Pages, valid_tokens
+from ringattn.inference.pages import Pages, can_fuse_on, valid_tokens
 from ringattn.sharders import EquipartitionSharder, Sharder, ZigzagSharder, plan_of
 from ringattn.sharders.batch_plan import BatchPlan
 from ringattn.tensors import upload
 
 Expand = Callable[[Tensor], tuple[Tensor, Tensor]]  # From a latent to every head's keys and values.
+
+
+def all_can_fuse(group: Group, tokens: int, longest: int, device: torch.device) -> bool:
+    """Whether a turn may take the fused step. The ranks decide together, since its collectives differ."""
+    return _keys_stay(group, tokens, longest) and all(group.all_gather_json(can_fuse_on(device), device))
+
+
+def _keys_stay(group: Group, tokens: int, longest: int) -> bool:
+    """With a long cache, it is cheaper to merge all queries' outputs than to move any key."""
+    return bool(tokens * group.size <= longest)
 
 
 class WholeTurn(NamedTuple):
@@ -32,8 +42,7 @@ class WholeTurn(NamedTuple):
         group: Group, valid: np.ndarray, longest: int, device: torch.device, link_speed: Any
     ) -> "WholeTurn":
         tokens, order = valid.shape[1], (~valid).argsort(1, kind="stable")
-        # Beside a long cache, it is cheaper to merge all queries' outputs than to move any key.
-        stay = tokens * group.size <= longest
+        stay = _keys_stay(group, tokens, longest)
         sharder = (EquipartitionSharder if stay else ZigzagSharder)(
             cast(Mesh, group),
             tokens,
@@ -100,7 +109,7 @@ class Store:
         indices: Tensor | None,
         **options: Any,
     ) -> Tensor:
-        """For a few whole tokens. Only outputs and LSEs travel."""
+        """For whole tokens. Only outputs and LSEs travel."""
         with Turn(self._group, signature, query.device, is_barrier=True) as turn:
             out = self.pages.attend(query, positions, self._max_length or 1 << 30, left, indices, **options)
             turn.seal([out])

@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ringattn
 from ringattn.api import planning
+from ringattn.inference import pages
+from ringattn.inference.store import Store
 from ringattn.layers import KVCache
 from ringattn.testing import reference
 from tests.cases import (
@@ -27,18 +29,32 @@ from tests.cases import (
 )
 
 
-def conversation(mesh, random, dtype=torch.float64, cache_dtype=None):
-    """Turns of any kind and length in any order, held to the reference on each sample's valid tokens."""
-    batch, key_heads, turns = random.randint(1, 3), random.randint(1, 2), []
+def with_padding(random, batch, tokens, is_sharded):
+    valid = torch.ones(batch, tokens, dtype=torch.bool)
+    for sample in valid if random.random() < 0.5 else ():
+        start, stop = sorted(random.randint(0, tokens) for _ in "ab")
+        sample[:start], sample[stop:] = False, False
+        sample ^= not is_sharded and random.random() < 0.5  # Whole tokens may have holes.
+    return is_sharded, valid
+
+
+def any_turns(random, batch):
     for _ in range(random.randint(1, 5)):
         is_sharded = random.random() < 0.4
         tokens = random.randint(1, 30 if is_sharded else 4) + 64 * (random.random() < 0.15)
-        valid = torch.ones(batch, tokens, dtype=torch.bool)
-        for sample in valid if random.random() < 0.5 else ():
-            start, stop = sorted(random.randint(0, tokens) for _ in "ab")
-            sample[:start], sample[stop:] = False, False
-            sample ^= not is_sharded and random.random() < 0.5  # Whole tokens may have holes.
-        turns.append((is_sharded, valid))
+        yield with_padding(random, batch, tokens, is_sharded)
+
+
+def long_turns_after_a_longer_prompt(random, batch):
+    yield True, torch.ones(batch, 450, dtype=torch.bool)
+    for tokens in (random.randint(65, 140), random.randint(22, 64)):
+        yield with_padding(random, batch, tokens, False)
+
+
+def conversation(mesh, random, dtype=torch.float64, cache_dtype=None, draw_turns=any_turns):
+    """Held to the reference on each sample's valid tokens."""
+    batch, key_heads = random.randint(1, 3), random.randint(1, 2)
+    turns = list(draw_turns(random, batch))
     valid = torch.cat([own for _, own in turns], 1).to(DEVICE)
     heads = key_heads * random.randint(1, 3), key_heads
     q, k, v = (
@@ -90,6 +106,37 @@ def test_conversations(mesh):
 def test_conversations_in_the_fused_step(mesh):
     for seed in range(5):
         conversation(mesh, Random(seed), torch.bfloat16)
+
+
+def check_long_turns(mesh, seeds, dtype):
+    """They take the fused step, unless one rank has none."""
+    converse = partial(conversation, dtype=dtype, draw_turns=long_turns_after_a_longer_prompt)
+    with patch.object(Store, "attend_whole", side_effect=AssertionError):
+        for seed in seeds:
+            converse(mesh, Random(seed), cache_dtype=torch.float8_e4m3fn if seed % 2 else None)
+    with patch.object(pages, "is_tested_in_triton", return_value=mesh.get_rank() > 0):
+        converse(mesh, Random(0))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+@on_ranks(3)
+def test_long_turns_in_the_fused_step(mesh):
+    check_long_turns(mesh, range(6), torch.bfloat16)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+@pytest.mark.parametrize("cache_dtype", [None, torch.float8_e4m3fn])
+@pytest.mark.parametrize("size", [64, 96, 128, 256])
+def test_a_long_turn_at_each_head_size(size, cache_dtype):
+    whole, cache = (
+        random_qkv(3000, heads=(8, 2), size=size, dtype=torch.bfloat16),
+        KVCache(None, dtype=cache_dtype),
+    )
+    cache.append(*(tensor[:, :, :2750] for tensor in whole[1:]))
+    with patch.object(Store, "attend_whole", side_effect=AssertionError):
+        out = step(cache, *(tensor[:, :, 2750:] for tensor in whole))
+    truth = reference(*whole, is_causal=True)[:, :, 2750:]
+    assert (out - truth).norm() < (0.05 if cache_dtype else 0.005) * truth.norm()
 
 
 @on_ranks(2)

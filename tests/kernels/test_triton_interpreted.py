@@ -25,7 +25,7 @@ from ringattn.layers import scoring
 from ringattn.tensors import merge, message, triton_support
 from ringattn.testing import ranks, reference, run_on_ranks
 from tests.cases import Case, Side, check_on_rank, deterministic
-from tests.inference.test_kv_cache import conversation
+from tests.inference.test_kv_cache import check_long_turns, conversation
 from tests.kernels.gpus import pretend
 from tests.kernels.test_fp8 import InPlainTorch
 
@@ -241,6 +241,7 @@ def converse_in_triton(mesh, seeds):
     ):
         for seed in seeds:
             conversation(mesh, Random(seed), torch.float16, torch.float8_e4m3fn if seed == 1 else None)
+        check_long_turns(mesh, range(2), torch.float16)
 
 
 def test_decoding_steps(in_interpreter):

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import ringattn
+from ringattn.inference.store import Store
 from ringattn.integrations.transformers.generation import prompts as cutting
 from ringattn.integrations.transformers.parallelism import parallelism_of
 from scripts.census.batches import make_batches, make_images
-from tests.cases import grid, on_ranks
+from tests.cases import ON_GPU, grid, on_ranks
 from tests.integrations import zoo
 from tests.integrations.transformers.test_generation import (
     WITH_LOGITS,
@@ -89,6 +90,24 @@ def test_turns_of_more_families(mesh, name):
     reference, _, cp = pair(mesh, name)
     with small_steps():
         converse(reference, cp, prompts(mesh, 101), (5, 60))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@on_ranks(2)
+def test_a_long_turn_in_bfloat16_takes_the_fused_step(mesh, name):
+    """Against float32 on the same tokens, the error is within twice that of one process in bfloat16."""
+    reference, model, cp = pair(mesh, name)
+    exact, inputs = copy.deepcopy(reference.bfloat16()).float(), prompts(mesh, 300)
+    model.bfloat16()
+    first = cp.generate(**inputs, **SHORT)
+    inputs = next_turn(inputs, first, 100)
+    if name == "gemma2":  # Padding within a window needs indices, which the fused step does not take.
+        inputs["attention_mask"][:, 300:] = 1
+    with patch.object(Store, "attend_whole", side_effect=AssertionError):
+        result = cp.generate(**inputs, **{CACHE: cache_of(first)}, **SHORT)
+    truth, alone = (own.generate(**inputs, **SHORT).logits[0] for own in (exact, reference))
+    assert (result.logits[0] - truth).norm() <= 2 * (alone - truth).norm()
 
 
 @pytest.mark.slow

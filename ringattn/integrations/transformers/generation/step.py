@@ -13,7 +13,7 @@ from ringattn.api.attention import autocast
 from ringattn.comm import Group
 from ringattn.comm.history import signature
 from ringattn.inference.pages import LONGEST_STEP
-from ringattn.inference.store import Store, WholeTurn
+from ringattn.inference.store import Store, WholeTurn, all_can_fuse
 from ringattn.integrations.transformers.anatomy import (
     attention_layers,
     language_model_of,
@@ -151,7 +151,8 @@ class Step:
             indices = (
                 self.counts.gather(1, tokens.clamp(min=0).flatten(1)).view_as(tokens).where(tokens >= 0, -1)
             )
-        if self._is_short:
+        fits = indices is None and self.tokens <= store.pages.longest_fused_step
+        if self._is_short or (fits and self._all_can_fuse):
             return store.attend_step(
                 query, self._positions, self._signature, left, indices, **options
             ).transpose(1, 2)
@@ -172,6 +173,11 @@ class Step:
     @property
     def _is_short(self) -> bool:
         return not self._sharder and self.tokens <= LONGEST_STEP
+
+    @cached_property
+    def _all_can_fuse(self) -> bool:
+        group, longest = self._layers.group, self.lengths.max()
+        return not self._sharder and all_can_fuse(group, self.tokens, longest, self.device)
 
     @cached_property
     def _padding_mask(self) -> Tensor | None:
