@@ -23,7 +23,7 @@ _TOKENS_A_WRITE = 8
 # BLOCK_M, BLOCK_N, warps and stages, by the cache's element size.
 _DECODE_TILES = {2: (16, 64, 4, 3), 1: (16, 64, 2, 2)}
 _PREFILL_TILES = {2: (128, 128, 8, 2), 1: (128, 64, 8, 3)}
-_MEMORY_BOUND = 64  # Up to this many queries for each key head take the decode tiles.
+_MOST_DECODE_QUERIES = 64  # For each key head. Up to here the kernel is memory-bound.
 _LARGEST = tl.constexpr(torch.finfo(FLOAT8).max)
 
 
@@ -67,9 +67,8 @@ class Decoder:
         sites = self._sites.get(key) or self._sites.setdefault(key, (Site(), Site(), Site()))
         rows, value_size = batch * heads * tokens, self._sizes[1]
         queries = heads // self._heads * tokens
-        tiling = (_DECODE_TILES if queries <= _MEMORY_BOUND else _PREFILL_TILES)[
-            self._pages[0].element_size()
-        ]
+        tilings = _DECODE_TILES if queries <= _MOST_DECODE_QUERIES else _PREFILL_TILES
+        tiling = tilings[self._pages[0].element_size()]
         tiles = batch * self._heads * -(-queries // tiling[0])
         splits = min(-(-_PROGRAMS // tiles), _MOST_SPLITS)
         parts = torch.empty(splits, rows, value_size + 1, dtype=torch.float32, device=query.device)
@@ -100,13 +99,13 @@ class Decoder:
         self, query: Tensor, tiling: tuple[int, ...], programs: int, numbers: tuple[Any, ...], capped: bool
     ) -> tuple[Any, ...]:
         group = query.shape[1] // self._heads
-        queries, keys, warps, stages = tiling
-        keys //= 1 if sum(self._sizes[2:]) <= 256 else 2
+        block_m, block_n, warps, stages = tiling
+        block_n //= 1 if sum(self._sizes[2:]) <= 256 else 2
         return (
             partial(_attend, num_warps=warps, num_stages=stages),
             programs,
             self._pointers(3),
-            (*query.stride(), group, *numbers, *self._layout, *self._sizes, capped, queries, keys),
+            (*query.stride(), group, *numbers, *self._layout, *self._sizes, capped, block_m, block_n),
         )
 
     def _describe_merge(self, parts: int, rows: int, heads: int, last: bool, sinks: bool) -> tuple[Any, ...]:
@@ -213,7 +212,7 @@ def _attend(
     start += split * share
     stop = tl.minimum(stop, start + share)
     pages, end = table + sample * rounds, tl.minimum(end, stop)
-    all_see_from, all_see_until = tl.max(first), tl.min(end)
+    all_see_from, all_see_until = tl.max(first), tl.min(end)  # Tiles between these need no mask.
     row_max = tl.full([BLOCK_M], -INF, tl.float32)
     row_sum = tl.zeros([BLOCK_M], tl.float32)
     total = tl.zeros([BLOCK_M, WV], tl.float32)

@@ -109,7 +109,7 @@ def test_conversations_in_the_fused_step(mesh):
 
 
 def check_long_turns(mesh, seeds, dtype):
-    """They take the fused step, unless one rank has none."""
+    """Long turns take the fused kernel. If one rank cannot run it, all ranks fall back together."""
     converse = partial(conversation, dtype=dtype, draw_turns=long_turns_after_a_longer_prompt)
     with patch.object(Store, "attend_whole", side_effect=AssertionError):
         for seed in seeds:
