@@ -19,6 +19,8 @@ _ATTENTION_COPIES = 6  # What a call holds at its peak besides its inputs and ou
 # On many ranks the gathered keys dominate instead, and it holds this many copies of them and the queries.
 _GATHERED_COPIES = 3
 _SCAN_SHARE = 0.5  # What a scan's backward holds besides what its forward saved, as a share of that.
+# Backward holds three tensors as large as `Layer.routed`, and at worst a fourth in half the precision.
+_ROUTED_COPIES = 3.5
 _LOGIT_BYTES = 12  # Of the copies that cross-entropy and its backward make of each logit.
 _PASSES = 5  # How often a forward moves each byte that it saves.
 _AS_FAST = 1.02  # Within this of the fastest, the smallest recipe wins.
@@ -36,6 +38,7 @@ class Layer(NamedTuple):
     hidden: float  # Its input.
     saved: float  # All that backward needs.
     widest: float  # The largest of those tensors.
+    routed: float  # Its experts' outputs times the router's weights, if it builds that product whole.
     mixing: float  # What attention and the scans take, give and save. Tiles cannot shrink that.
     mixed: float  # What they give.
     queries: float
@@ -51,6 +54,11 @@ class Layer(NamedTuple):
     scoring_flops: float  # Of its indexer, for each pair whatever the window.
     is_indexed: bool
     can_tile: bool
+
+    @property
+    def temporaries(self) -> float:
+        """What its MLP's backward holds at once, besides what was saved."""
+        return max(2 * self.widest, _ROUTED_COPIES * self.routed)
 
 
 class Model(NamedTuple):
@@ -147,9 +155,9 @@ def _working(layer: Layer, batch: Batch, recipe: Memory) -> float:
         recomputed = tokens * layer.saved + layer.constant - again if recipe.checkpoint else 0
         # By the time that attention's backward runs, the MLP's activations are gone.
         left = tokens * (layer.saved - layer.mixing - 3 * layer.hidden)
-        return recomputed + hidden + max(2 * tokens * layer.widest, hidden + mixing - left)
+        return recomputed + hidden + max(tokens * layer.temporaries, hidden + mixing - left)
     recomputed = tokens * layer.mixing - again if recipe.checkpoint else 0
-    tile = tiles.TILE_TOKENS * (layer.saved + 2 * layer.widest) + layer.constant + 2 * layer.trained_bytes
+    tile = tiles.TILE_TOKENS * (layer.saved + layer.temporaries) + layer.constant + 2 * layer.trained_bytes
     return recomputed + hidden + tokens * layer.mixed + max(hidden + tile, mixing)
 
 

@@ -1,18 +1,23 @@
 """`ringattn fit`, and the benchmark of whole steps that it is held to."""
 
 import re
+import weakref
 from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringattn import Memory
+from ringattn._torch.trees import flatten
 from ringattn.cli import main
 
 pytest.importorskip("transformers")
 
 import transformers
 
+from ringattn.integrations.transformers.context import NAME
+from ringattn.integrations.transformers.memory.profile import measure
 from ringattn.integrations.transformers.refusals import HAS_TESTED_CACHES
 from ringattn.memory.prediction import Batch, predict
 from scripts.steps import contenders
@@ -75,6 +80,76 @@ def test_experts_are_not_taken_for_tokens():
         return profile_of(config)[0].layers[0].widest
 
     assert widest(128) == widest(256) == widest(512)  # The profile runs 256 and 512 tokens.
+
+
+def test_an_expert_that_only_the_longer_run_reaches_is_not_taken_for_tokens():
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 32, "num_experts_per_tok": 2}
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=100, num_attention_heads=4, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").train()
+    model.config._attn_implementation = NAME
+
+    def spread_wider_when_longer(router, args, routing):
+        *rest, chosen = routing
+        return *rest, torch.arange(chosen.numel()).view_as(chosen) % (len(chosen) // 16)
+
+    model.model.layers[0].mlp.gate.register_forward_hook(spread_wider_when_longer)
+    (layer,) = measure(model, model.forward, {}, {}).layers
+    assert layer.widest == 4 * config.hidden_size
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts the storages that operators make, for as long as they live."""
+
+    now = peak = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        results = operator(*args, **kwargs or {})
+        for storage in storages(results) - storages([args, kwargs]):
+            self.add(storage.nbytes())
+            weakref.finalize(storage, self.add, -storage.nbytes())
+        return results
+
+    def add(self, nbytes):
+        self.now += nbytes
+        self.peak = max(self.peak, self.now)
+
+
+def storages(tree):
+    return {tensor.untyped_storage() for tensor in flatten(tree)[0]}
+
+
+def gemmas_experts(layer, hidden):
+    _, weights, chosen = layer.router(hidden[0])
+    return layer.experts(hidden[0], chosen, weights)
+
+
+GEMMA = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+LATENT = {"moe_latent_size": 1024, "n_routed_experts": 512, "num_experts_per_tok": 22}
+LATENT["moe_intermediate_size"] = 512  # So narrow that the experts' outputs set the peak.
+MLPS = {
+    **dict.fromkeys(
+        ("qwen3", "qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss"), ({}, lambda layer, x: layer.mlp(x))
+    ),
+    "llama4_text": ({}, lambda layer, x: layer.feed_forward(x)),
+    "gemma4_text": (GEMMA, gemmas_experts),
+    "nemotron_h": (LATENT | {"layers_block_type": ["attention", "moe"] * 2}, lambda layer, x: layer.mixer(x)),
+}
+
+
+@pytest.mark.parametrize("kind", MLPS)
+def test_the_temporaries_of_an_mlps_backward_are_counted(kind):
+    (options, mlp), tokens = MLPS[kind], 1 << 20
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=4, **options)
+    with torch.device("meta"):
+        layer = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).layers[-1]
+        hidden, grad = torch.empty(2, 1, tokens, config.hidden_size, dtype=torch.bfloat16)
+    with LiveBytes() as live:
+        out = flatten(mlp(layer, hidden.requires_grad_()))[0][0]
+        saved = live.now
+        out.backward(grad.view_as(out))
+    profile = profile_of(config)[0].layers[-1]
+    held = profile.saved + (live.peak - saved) / tokens
+    assert 0.97 < (profile.saved + profile.temporaries) / held < 1.2
 
 
 @pytest.mark.skipif(not HAS_TESTED_CACHES, reason="needs the package transformers 5.27")

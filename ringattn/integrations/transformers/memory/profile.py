@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -53,12 +54,8 @@ def measure(module: Any, forward: Callable[..., Any], keywords: Mapping[str, Any
             name: (many.bytes[name] - few.bytes[name]) / (many.tokens - few.tokens) for name in few.bytes
         }
         constant = max(few.bytes["saved"] - few.tokens * growth["saved"], 0)
-        # A weight may seem to have tokens, as one of 512 experts does, but its shape is the same in both.
-        grown = [
-            size
-            for shape, size in many.tensors - few.tensors
-            if many.tokens in (shape[:1].numel(), shape[:2].numel())
-        ]
+        # Autocast's copy of a weight may seem to have tokens, but its shape is the same in both runs.
+        grown = [size for shape, size in many.tensors - few.tensors if many.has_tokens(shape)]
         widest = max(grown, default=0) / many.tokens
         layers.append(Layer(**growth, **many.facts, widest=widest, constant=constant))
     head = module.get_output_embeddings()
@@ -152,10 +149,33 @@ class _Record:
             [size for key, size in _storages(own).items() if key not in self._weights]
             for own in (self.saved, self.mixing)
         )
-        self.tensors = Counter((tensor.shape, tensor.nbytes) for tensor in self.saved)
-        self.bytes |= {"saved": sum(saved), "mixing": sum(mixing)}
+        activations = [
+            tensor for tensor in self.saved if self._weights.keys().isdisjoint(_storages([tensor]))
+        ]
+        self.tensors = Counter((tensor.shape, tensor.nbytes) for tensor in activations)
+        # Experts gather a row for each of a token's choices, and that saves the rows' indices.
+        self._routes = {len(t) for t in activations if t.dim() == 1 and t.dtype == torch.int64}
+        self.bytes |= {"saved": sum(saved), "mixing": sum(mixing), "routed": self._routed_bytes(activations)}
         self.facts["scoring_flops"] = scoring_flops
         self.saved, self.mixing, self._weights = [], [], {}
+
+    def has_tokens(self, shape: torch.Size) -> bool:
+        is_stack = len(shape) == 3 and shape[1] == self.tokens  # Llama 4 gives each expert all the tokens.
+        return (
+            is_stack or shape[:1].numel() in {self.tokens, *self._routes} or shape[:2].numel() == self.tokens
+        )
+
+    def _routed_bytes(self, saved: Sequence[Tensor]) -> int:
+        """Of the experts' outputs times a column of the router's weights. A product saves its two factors."""
+        factors = (sorted(pair, key=Tensor.numel) for pair in pairwise(saved))
+        return max(
+            (
+                outputs.numel() * column.element_size()
+                for column, outputs in factors
+                if outputs.dim() == 2 and len(outputs) in self._routes and column.shape == (len(outputs), 1)
+            ),
+            default=0,
+        )
 
 
 def _run(module: Any, forward: Any, keywords: Mapping[str, Any], options: dict, length: int) -> list[_Record]:
