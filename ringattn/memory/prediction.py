@@ -38,7 +38,7 @@ class Layer(NamedTuple):
     hidden: float  # Its input.
     saved: float  # All that backward needs.
     widest: float  # The largest of those tensors.
-    routed: float  # Its experts' outputs times the router's weights, if it builds that product whole.
+    routed: float  # Its experts' outputs times the routing weights, or 0 if it never builds that product.
     mixing: float  # What attention and the scans take, give and save. Tiles cannot shrink that.
     mixed: float  # What they give.
     queries: float

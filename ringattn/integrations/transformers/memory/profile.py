@@ -146,36 +146,37 @@ class _Record:
 
     def finish(self, scoring_flops: float) -> None:
         saved, mixing = (
-            [size for key, size in _storages(own).items() if key not in self._weights]
+            [tensor for tensor in own if self._weights.keys().isdisjoint(_storages([tensor]))]
             for own in (self.saved, self.mixing)
         )
-        activations = [
-            tensor for tensor in self.saved if self._weights.keys().isdisjoint(_storages([tensor]))
-        ]
-        self.tensors = Counter((tensor.shape, tensor.nbytes) for tensor in activations)
-        # Experts gather a row for each of a token's choices, and that saves the rows' indices.
-        self._routes = {len(t) for t in activations if t.dim() == 1 and t.dtype == torch.int64}
-        self.bytes |= {"saved": sum(saved), "mixing": sum(mixing), "routed": self._routed_bytes(activations)}
+        self.tensors = Counter((tensor.shape, tensor.nbytes) for tensor in saved)
+        # Experts gather top-k rows for each token, and backward needs the indices of that gather.
+        self.expert_rows = {len(t) for t in saved if t.dim() == 1 and t.dtype == torch.int64}
+        self.bytes["saved"] = sum(_storages(saved).values())
+        self.bytes["mixing"] = sum(_storages(mixing).values())
+        self.bytes["routed"] = _routed_bytes(saved, self.expert_rows)
         self.facts["scoring_flops"] = scoring_flops
         self.saved, self.mixing, self._weights = [], [], {}
 
     def has_tokens(self, shape: torch.Size) -> bool:
-        is_stack = len(shape) == 3 and shape[1] == self.tokens  # Llama 4 gives each expert all the tokens.
-        return (
-            is_stack or shape[:1].numel() in {self.tokens, *self._routes} or shape[:2].numel() == self.tokens
-        )
+        is_flat = shape[:1].numel() in {self.tokens, *self.expert_rows}
+        is_batched = shape[:2].numel() == self.tokens
+        is_by_expert = len(shape) == 3 and shape[1] == self.tokens  # Llama 4 gives each expert every token.
+        return is_flat or is_batched or is_by_expert
 
-    def _routed_bytes(self, saved: Sequence[Tensor]) -> int:
-        """Of the experts' outputs times a column of the router's weights. A product saves its two factors."""
-        factors = (sorted(pair, key=Tensor.numel) for pair in pairwise(saved))
-        return max(
-            (
-                outputs.numel() * column.element_size()
-                for column, outputs in factors
-                if outputs.dim() == 2 and len(outputs) in self._routes and column.shape == (len(outputs), 1)
-            ),
-            default=0,
-        )
+
+def _routed_bytes(saved: Sequence[Tensor], expert_rows: set[int]) -> int:
+    """The size of the experts' outputs, `[rows, width]`, times the routing weights, `[rows, 1]`.
+
+    That product is not saved, but its two factors are, one after the other.
+    """
+    factors = (sorted(pair, key=Tensor.numel) for pair in pairwise(saved))
+    sizes = [
+        outputs.numel() * weights.element_size()
+        for weights, outputs in factors
+        if outputs.dim() == 2 and len(outputs) in expert_rows and weights.shape == (len(outputs), 1)
+    ]
+    return max(sizes, default=0)
 
 
 def _run(module: Any, forward: Any, keywords: Mapping[str, Any], options: dict, length: int) -> list[_Record]:
