@@ -18,6 +18,7 @@ import transformers
 
 from ringattn.integrations.transformers.context import NAME
 from ringattn.integrations.transformers.memory.profile import measure
+from ringattn.integrations.transformers.own_batches.cost import cost_of
 from ringattn.integrations.transformers.refusals import HAS_TESTED_CACHES
 from ringattn.memory.prediction import Batch, predict
 from scripts.steps import contenders
@@ -150,6 +151,17 @@ def test_the_temporaries_of_an_mlps_backward_are_counted(kind):
     profile = profile_of(config)[0].layers[-1]
     held = profile.saved + (live.peak - saved) / tokens
     assert 0.97 < (profile.saved + profile.temporaries) / held < 1.2
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma4_text"])
+def test_a_token_costs_only_the_experts_that_it_meets(kind):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=4, **MLPS[kind][0])
+    unmet = (128 - 8) * 3 * config.hidden_size * config.moe_intermediate_size
+    layers = profile_of(config)[0].layers
+    assert [layer.weights - layer.active_weights for layer in layers] == [unmet] * 4
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    assert cost_of(model).weights == sum(layer.active_weights for layer in layers)
 
 
 @pytest.mark.skipif(not HAS_TESTED_CACHES, reason="needs the package transformers 5.27")

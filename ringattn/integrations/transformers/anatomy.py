@@ -3,7 +3,7 @@
 import inspect
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
@@ -102,6 +102,12 @@ def router_setting(model: Any, name: str) -> Any:
     return (
         getattr(model, name) if hasattr(model, name) else getattr(model.config.get_text_config(), name, None)
     )
+
+
+def active_share(model: Any, weight: Tensor) -> float:
+    """How much of a weight one token meets. A weight of three dimensions holds all of a layer's experts."""
+    chosen = router_setting(model, "num_experts_per_tok") or router_setting(model, "top_k_experts")
+    return min(chosen / len(weight), 1) if chosen and weight.dim() == 3 else 1
 
 
 def named_arguments(module: nn.Module) -> list[str]:

@@ -20,11 +20,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, Aut
 from ringattn._torch.data_parallel import full_size
 from ringattn._torch.trees import flatten
 from ringattn.comm import Group
-from ringattn.integrations.transformers.anatomy import (
-    decoder_of,
-    language_model_of,
-    router_setting,
-)
+from ringattn.integrations.transformers.anatomy import active_share, decoder_of, language_model_of
 from ringattn.integrations.transformers.attention import Attention
 from ringattn.integrations.transformers.batch import WholeBatch
 from ringattn.integrations.transformers.context import NAME, RUNNING, Shard, running
@@ -104,13 +100,10 @@ class _Record:
         self.mixing: list[Tensor] = []
         self.bytes = dict.fromkeys(("saved", "mixing", "mixed", "queries", "gathered", "kept"), 0.0)
         self.bytes["hidden"] = hidden.nbytes
-        # Each weight's size, and the number of experts that it holds.
-        sizes = [(p.numel(), p.dim() == 3 and len(p)) for p in layer.parameters()]
-        chosen = router_setting(model, "num_experts_per_tok") or math.inf
         self.facts: dict[str, Any] = {
-            "weights": sum(size for size, _ in sizes),
+            "weights": sum(p.numel() for p in layer.parameters()),
             "trained_bytes": sum(p.numel() * p.element_size() for p in layer.parameters() if p.requires_grad),
-            "active_weights": int(sum(size * min(chosen / n, 1) if n else size for size, n in sizes)),
+            "active_weights": int(sum(p.numel() * active_share(model, p) for p in layer.parameters())),
             "key_heads": 1,
             "flops_per_pair": 0.0,
             "window": math.inf,

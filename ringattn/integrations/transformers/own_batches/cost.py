@@ -1,20 +1,18 @@
 """What a model's tokens and its attention cost. It only guides the placement, so it may be rough."""
 
-import math
 from collections import Counter
 from typing import Any
 
 from ringattn._torch.data_parallel import full_size
-from ringattn.integrations.transformers.anatomy import attention_layers, decoder_of, router_setting
+from ringattn.integrations.transformers.anatomy import active_share, attention_layers, decoder_of
 from ringattn.memory.layers import layers_of
 from ringattn.plan.pool import AttentionLayer, Cost
 
 
 def cost_of(model: Any) -> Cost:
     decoder, head = decoder_of(model), model.get_output_embeddings()
-    chosen = router_setting(model, "num_experts_per_tok") or math.inf
     weights = sum(
-        full_size(p) * (min(chosen / len(p), 1) if p.dim() == 3 else 1)  # One holds all of a layer's experts.
+        full_size(p) * active_share(model, p)
         for module in (*layers_of(decoder), *([] if head is None else [head]))
         for p in module.parameters()
     )
