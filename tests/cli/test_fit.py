@@ -164,6 +164,18 @@ def test_a_token_costs_only_the_experts_that_it_meets(kind):
     assert cost_of(model).weights == sum(layer.active_weights for layer in layers)
 
 
+def test_experts_that_are_listed_by_layer_cost_their_mean():
+    def costs(top_k):
+        config = transformers.HunYuanMoEV1Config(
+            num_hidden_layers=2, num_experts=8, moe_topk=top_k, head_dim=128
+        )
+        with torch.device("meta"):
+            model = transformers.AutoModel.from_config(config)
+        return cost_of(model), sum(layer.active_weights for layer in profile_of(config)[0].layers)
+
+    assert costs([1, 3]) == costs(2) != costs(3)
+
+
 @pytest.mark.skipif(not HAS_TESTED_CACHES, reason="needs the package transformers 5.27")
 def test_compressed_attention_and_its_indexer_are_counted():
     kinds = ["compressed_sparse_attention", "heavily_compressed_attention"]

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
@@ -107,7 +108,9 @@ def router_setting(model: Any, name: str) -> Any:
 def active_share(model: Any, weight: Tensor) -> float:
     """How much of a weight one token meets. A weight of three dimensions holds all of a layer's experts."""
     chosen = router_setting(model, "num_experts_per_tok") or router_setting(model, "top_k_experts")
-    return min(chosen / len(weight), 1) if chosen and weight.dim() == 3 else 1
+    if not chosen or weight.dim() != 3:
+        return 1
+    return min(float(np.mean(chosen)) / len(weight), 1)  # Hunyuan lists a number for each layer.
 
 
 def named_arguments(module: nn.Module) -> list[str]:
