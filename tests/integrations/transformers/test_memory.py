@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ringattn
@@ -67,6 +67,12 @@ def test_hybrids_and_shared_keys(mesh, name):
         models = Pair(mesh, name, {"memory": recipe})
         with small_pieces():
             models.check(*make_batches(models.reference, "packed", None))
+
+
+@on_ranks(2)
+def test_layers_that_differ_in_their_experts_a_token(mesh):
+    models = Pair(mesh, "HunYuanMoEV1ForCausalLM", {"memory": "auto"}, num_hidden_layers=2, moe_topk=[1, 3])
+    models.check(*make_batches(models.reference, "packed", None))
 
 
 @on_ranks(2)
@@ -223,6 +229,22 @@ def test_data_parallel_ranks_with_other_numbers_of_tiles(mesh, wrapper):
             )
         gathers[memory] = gather.call_count
     assert len(set(gathers.values())) == 1 and bool(gathers[None]) == (wrapper == "fsdp"), gathers
+
+
+@on_ranks(2)
+def test_a_head_that_casts_its_output_does_not_round_the_losses(mesh):
+    """accelerate 1.15 gives every FSDP unit this policy."""
+    (reference, model, cp), batch = pair(mesh, "llama", Memory()), batch_for(mesh)
+    policy = MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+    fully_shard(model.lm_head, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh)
+    with small_pieces():
+        output = model(**(shard := cp.shard_batch(batch)))
+        actual = zoo.step(model, output.loss)
+    torch.testing.assert_close(cp.unshard(output.token_losses, shard), token_losses(reference, batch))
+    actual = {name: t.full_tensor() if hasattr(t, "full_tensor") else t for name, t in actual.items()}
+    expected = zoo.step(reference, zoo.one_process(reference, batch).loss)
+    assert zoo.worst_error(actual | {"loss": cp.global_loss(actual["loss"])}, expected)[0] < zoo.TOLERANCE
 
 
 @on_ranks(2)

@@ -88,12 +88,17 @@ class _Head:
 
     def call(self, _: Any, call: Any, hidden: Tensor) -> Tensor:
         if gathers_itself(self.module):  # Inside its hooks, so that it gathers its weights only once.
-            with around(self.module, self._losses_and_logits):
+            with around(self.module, self._complex_losses_and_logits):
                 losses, logits = call(hidden)
         else:
             losses, logits = self._losses_and_logits(call, hidden)
-        self.results.append(losses)
+        self.results.append(losses.real.contiguous())
         return logits
+
+    def _complex_losses_and_logits(self, project: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """FSDP's `output_dtype` would round real losses, and their gradients."""
+        losses, logits = self._losses_and_logits(project, hidden)
+        return torch.complex(losses, torch.zeros_like(losses)), logits
 
     def _losses_and_logits(self, project: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
         # Whatever else lies outside the backbone may touch the logits.
