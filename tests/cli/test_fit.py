@@ -164,7 +164,7 @@ def test_a_token_costs_only_the_experts_that_it_meets(kind):
     assert cost_of(model).weights == sum(layer.active_weights for layer in layers)
 
 
-def test_experts_that_are_listed_by_layer_cost_their_mean():
+def test_a_top_k_for_each_layer_costs_its_mean():
     def costs(top_k):
         config = transformers.HunYuanMoEV1Config(
             num_hidden_layers=2, num_experts=8, moe_topk=top_k, head_dim=128

@@ -106,11 +106,11 @@ def router_setting(model: Any, name: str) -> Any:
 
 
 def active_share(model: Any, weight: Tensor) -> float:
-    """How much of a weight one token meets. A weight of three dimensions holds all of a layer's experts."""
-    chosen = router_setting(model, "num_experts_per_tok") or router_setting(model, "top_k_experts")
-    if not chosen or weight.dim() != 3:
+    """The share of a weight that is active for one token: top-k over the number of experts, or all of it."""
+    if weight.dim() != 3:  # A layer's experts are stacked in the first of three dimensions.
         return 1
-    return min(float(np.mean(chosen)) / len(weight), 1)  # Hunyuan lists a number for each layer.
+    top_k = router_setting(model, "num_experts_per_tok") or router_setting(model, "top_k_experts")
+    return min(float(np.mean(top_k)) / len(weight), 1) if top_k else 1  # Hunyuan lists one for each layer.
 
 
 def named_arguments(module: nn.Module) -> list[str]:

@@ -44,6 +44,12 @@ def token_losses(model, batch):
     return F.cross_entropy(model(**batch, use_cache=False).logits.mT, targets, reduction="none")
 
 
+def assert_global_match(cp, actual, expected):
+    """For a step whose gradients DDP or FSDP has already reduced."""
+    actual = {name: t.full_tensor() if hasattr(t, "full_tensor") else t for name, t in actual.items()}
+    assert zoo.worst_error(actual | {"loss": cp.global_loss(actual["loss"])}, expected)[0] < zoo.TOLERANCE
+
+
 def counting_attention():
     return patch.object(Call, "forward", autospec=True, side_effect=Call.forward)
 
@@ -70,7 +76,7 @@ def test_hybrids_and_shared_keys(mesh, name):
 
 
 @on_ranks(2)
-def test_layers_that_differ_in_their_experts_a_token(mesh):
+def test_a_top_k_for_each_layer(mesh):
     models = Pair(mesh, "HunYuanMoEV1ForCausalLM", {"memory": "auto"}, num_hidden_layers=2, moe_topk=[1, 3])
     models.check(*make_batches(models.reference, "packed", None))
 
@@ -222,11 +228,7 @@ def test_data_parallel_ranks_with_other_numbers_of_tiles(mesh, wrapper):
         for _ in range(2):  # The first step also measures the model.
             with small_pieces(), patch.object(dist, name, wraps=getattr(dist, name)) as gather:
                 actual = zoo.step(model, outer(**cp.shard_batch(batches[axes["dp"].get_local_rank()])).loss)
-            actual = {n: t.full_tensor() if hasattr(t, "full_tensor") else t for n, t in actual.items()}
-            assert (
-                zoo.worst_error(actual | {"loss": cp.global_loss(actual["loss"])}, expected)[0]
-                < zoo.TOLERANCE
-            )
+            assert_global_match(cp, actual, expected)
         gathers[memory] = gather.call_count
     assert len(set(gathers.values())) == 1 and bool(gathers[None]) == (wrapper == "fsdp"), gathers
 
@@ -242,9 +244,7 @@ def test_a_head_that_casts_its_output_does_not_round_the_losses(mesh):
         output = model(**(shard := cp.shard_batch(batch)))
         actual = zoo.step(model, output.loss)
     torch.testing.assert_close(cp.unshard(output.token_losses, shard), token_losses(reference, batch))
-    actual = {name: t.full_tensor() if hasattr(t, "full_tensor") else t for name, t in actual.items()}
-    expected = zoo.step(reference, zoo.one_process(reference, batch).loss)
-    assert zoo.worst_error(actual | {"loss": cp.global_loss(actual["loss"])}, expected)[0] < zoo.TOLERANCE
+    assert_global_match(cp, actual, zoo.step(reference, zoo.one_process(reference, batch).loss))
 
 
 @on_ranks(2)

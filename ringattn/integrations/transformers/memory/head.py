@@ -90,13 +90,14 @@ class _Head:
         if gathers_itself(self.module):  # Inside its hooks, so that it gathers its weights only once.
             with around(self.module, self._complex_losses_and_logits):
                 losses, logits = call(hidden)
+            losses = losses.real.contiguous()
         else:
             losses, logits = self._losses_and_logits(call, hidden)
-        self.results.append(losses.real.contiguous())
+        self.results.append(losses)
         return logits
 
     def _complex_losses_and_logits(self, project: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """FSDP's `output_dtype` would round real losses, and their gradients."""
+        """FSDP casts real outputs to its `output_dtype`. As complex numbers, the losses stay unrounded."""
         losses, logits = self._losses_and_logits(project, hidden)
         return torch.complex(losses, torch.zeros_like(losses)), logits
 
